@@ -1,0 +1,65 @@
+"""The recipe for the generation suite's experts."""
+
+import random
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from raymerge.demo.training import fit, length_sorted_batches
+
+Rows = Sequence[Mapping[str, str]]
+MONITORED_ROWS = 64
+
+
+def train_generator(base: str, rows: Rows, validation: Rows, out: Path, steps: int) -> None:
+    """Tune the projection matrices of `base` on the answers' tokens, and save it to `out`."""
+    torch.manual_seed(0)
+    rng = random.Random(0)
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(name.endswith("_proj.weight"))
+
+    def encode(row: Mapping[str, str]) -> tuple[list[int], list[int]]:
+        answer = tokenizer(" " + row["answer"], add_special_tokens=False)["input_ids"]
+        return tokenizer(row["prompt"])["input_ids"], [*answer, tokenizer.eos_token_id]
+
+    def answer_loss(pairs: list[tuple[list[int], list[int]]]) -> torch.Tensor:
+        width = max(len(prompt) + len(answer) for prompt, answer in pairs) - 1
+        inputs = torch.zeros(len(pairs), width, dtype=torch.long)
+        predicts_answer = torch.zeros(len(pairs), width, dtype=torch.bool)
+        for row, (prompt, answer) in enumerate(pairs):
+            tokens = prompt + answer[:-1]
+            inputs[row, : len(tokens)] = torch.tensor(tokens)
+            predicts_answer[row, len(prompt) - 1 : len(tokens)] = True
+        # Padding is on the right, so the causal mask already hides it.
+        hidden = model.model(inputs, use_cache=False).last_hidden_state[predicts_answer]
+        targets = torch.tensor([token for _, answer in pairs for token in answer])
+        return torch.nn.functional.cross_entropy(model.lm_head(hidden), targets)
+
+    monitored = sorted(map(encode, validation[:MONITORED_ROWS]), key=lambda pair: len(pair[0]))
+
+    def monitor(step: int) -> None:
+        if step in (steps // 2, 3 * steps // 4, steps):
+            with torch.no_grad():
+                losses = [
+                    answer_loss(monitored[at : at + 16]) for at in range(0, len(monitored), 16)
+                ]
+            loss = torch.stack(losses).mean()
+            print(f"{out.stem}: step {step} of {steps}, validation loss {loss:.3f}", flush=True)
+
+    encoded = [encode(row) for row in rows]
+    lengths = [len(prompt) + len(answer) for prompt, answer in encoded]
+    batches: list[list[int]] = []
+    while len(batches) < steps:
+        batches += length_sorted_batches(lengths, 16, rng)
+    fit(
+        [{"params": [weight for weight in model.parameters() if weight.requires_grad], "lr": 3e-4}],
+        batches[:steps],
+        lambda batch: answer_loss([encoded[row] for row in batch]),
+        monitor,
+    )
+    model.save_pretrained(out)
+    tokenizer.save_pretrained(out)

@@ -1,0 +1,119 @@
+"""Train and cache a suite's experts, and write its job file.
+
+    python -m benchmarks.train_experts text8 --data DIR
+
+The recipes are fixed: every published share of the experts' score depends on them.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+import transformers
+import yaml
+
+from benchmarks.generation_training import train_generator
+from raymerge.demo.training import train_classifier
+
+DEFAULT_CACHE = Path.home() / ".cache" / "raymerge-benchmarks"
+GENERATION_STEPS = {
+    "mawps": 110,
+    "e2e-slots": 100,
+    "spanish-inflection": 200,
+    "hwu64-intent": 250,
+    "scan": 150,
+}
+
+
+@dataclass(frozen=True)
+class Suite:
+    base: str
+    folder: str
+    kind: str
+    tasks: tuple[str, ...]
+
+
+SUITES = {
+    "text8": Suite(
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "text",
+        "text-classification",
+        ("banking77", "cola", "sick", "snips", "sst2", "subj", "trec", "tweet-emotion"),
+    ),
+    "generation5": Suite(
+        "HuggingFaceTB/SmolLM2-135M", "generation", "generation", tuple(GENERATION_STEPS)
+    ),
+}
+
+
+def read_rows(path: Path) -> list[dict[str, str]]:
+    with path.open(encoding="utf-8") as lines:
+        return [json.loads(line) for line in lines]
+
+
+def train_expert(suite: Suite, data: Path, experts: Path, task: str) -> None:
+    if (experts / task).exists():
+        return
+    # One thread an expert, so that the weights don't depend on the number of cores.
+    torch.set_num_threads(1)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    started = time.monotonic()
+    unfinished = experts / f"{task}.partial"
+    rows = read_rows(data / task / "train.jsonl")
+    if suite.kind == "generation":
+        validation = read_rows(data / task / "validation.jsonl")
+        train_generator(suite.base, rows, validation, unfinished, GENERATION_STEPS[task])
+    else:
+        train_classifier(suite.base, rows, unfinished)
+    unfinished.rename(experts / task)
+    print(f"{task}: trained in {time.monotonic() - started:.0f} s", flush=True)
+
+
+def write_job(suite: Suite, data: Path, experts: Path, path: Path) -> None:
+    limit = {"max_new_tokens": 32} if suite.kind == "generation" else {"max_length": 64}
+    tasks = [
+        {
+            "name": task,
+            "expert": str(experts / task),
+            "kind": suite.kind,
+            "calibration": str(data / task / "train.jsonl"),
+            "validation": str(data / task / "validation.jsonl"),
+            "test": str(data / task / "test.jsonl"),
+            **limit,
+        }
+        for task in suite.tasks
+    ]
+    path.write_text(yaml.safe_dump({"base": suite.base, "tasks": tasks}, sort_keys=False))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Train a suite's experts and write its job file.")
+    parser.add_argument("suite", choices=SUITES)
+    parser.add_argument("--data", type=Path, required=True, help="holds text/ and generation/")
+    parser.add_argument("--cache", type=Path, default=DEFAULT_CACHE)
+    parser.add_argument("--workers", type=int, default=min(4, os.cpu_count() or 1))
+    options = parser.parse_args()
+    suite = SUITES[options.suite]
+    data = options.data.resolve() / suite.folder
+    for task in suite.tasks:
+        if not (data / task / "train.jsonl").is_file():
+            parser.error(f"{data / task / 'train.jsonl'} is missing; see docs/benchmarks.md")
+    experts = options.cache.resolve() / "experts" / suite.folder
+    experts.mkdir(parents=True, exist_ok=True)
+    with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(partial(train_expert, suite, data, experts), suite.tasks))
+    job = options.cache / f"{options.suite}.yaml"
+    write_job(suite, data, experts, job)
+    print(f"Job file: {job}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""Merge fine-tuned models, with a Bayesian search on Ray.
+
+The functions here are the whole public interface. Each imports what it needs when it is called,
+so that a mistake in a job file is reported before torch has loaded.
+"""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from raymerge.errors import RaymergeError
+
+__all__ = ["RaymergeError", "evaluate", "load_classifier", "merge", "search"]
+
+_Path = str | os.PathLike[str]
+_Keys = Mapping[str, Any]
+
+
+def search(
+    job: _Path | _Keys, out: _Path, *, overrides: _Keys | None = None, address: str | None = None
+) -> dict[str, Any]:
+    """Search for the best merge and write it to `out`, or resume the search that is there.
+
+    `job` is a YAML file or a mapping, `overrides` maps dotted job keys to values, and `address`
+    names a Ray cluster to join. Returns the content of result.json.
+    """
+    file = _load(job, overrides)
+    from raymerge import pipeline
+
+    return pipeline.search(file, Path(out).expanduser(), address)
+
+
+def merge(
+    job: _Path | _Keys, out: _Path, *, overrides: _Keys | None = None, address: str | None = None
+) -> dict[str, Any]:
+    """Make the one merge that the job's `method` describes. Otherwise as `search`."""
+    file = _load(job, overrides)
+    from raymerge import pipeline
+
+    return pipeline.merge(file, Path(out).expanduser(), address)
+
+
+def evaluate(
+    job: _Path | _Keys, model: _Path, *, overrides: _Keys | None = None, address: str | None = None
+) -> dict[str, Any]:
+    """Score a checkpoint on the job's tasks. The scores are under `["scores"]["model"]`."""
+    file = _load(job, overrides)
+    from raymerge import pipeline
+
+    return pipeline.evaluate(file, os.fspath(model), address)
+
+
+def load_classifier(model: _Path, task: str) -> Any:
+    """A run's `model/` folder with one task's head, as a transformers classifier."""
+    from raymerge.checkpoints import heads
+
+    return heads.load_classifier(Path(model), task)
+
+
+def _load(job: _Path | _Keys, overrides: _Keys | None) -> Any:
+    from raymerge.job_file import load_job
+
+    return load_job(job, overrides)

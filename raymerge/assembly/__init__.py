@@ -1,0 +1,1 @@
+"""From hyperparameters to weights."""

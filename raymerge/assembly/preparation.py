@@ -1,0 +1,126 @@
+"""The work that precedes assembly, in pieces of one expert or one layer."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from raymerge.assembly.assembler import LayerArrays, gram_name
+from raymerge.checkpoints.layout import Layer, Layout
+from raymerge.checkpoints.reading import Checkpoint
+from raymerge.job import Anchor
+from raymerge.methods import METHODS
+from raymerge.plan import Plan
+from raymerge.statistics.grams import collect_grams
+from raymerge.statistics.moments import data_free_moments, sum_moments
+from raymerge.statistics.store import Entry, Store
+from raymerge.tasks.task import Tokens
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """The inputs of a merge, and the store entries that are made from them."""
+
+    base: Checkpoint
+    experts: list[Checkpoint]
+    layout: Layout
+    anchor: Anchor
+    anchor_checkpoint: Checkpoint | None
+    gram_entries: list[Entry]
+    moment_entries: dict[str, Entry]
+    anchor_entry: Entry
+
+    @classmethod
+    def of(cls, plan: Plan, store: Store, on_gpu: bool) -> Self:
+        architecture, anchor = plan.layout.architecture, plan.job.method.anchor
+        weights = [store.fingerprint(expert.checkpoint) for expert in plan.experts]
+        inputs = (architecture, store.fingerprint(plan.base), weights)
+        forward_dtype = str(plan.layout.dtype if on_gpu else torch.float32)
+        grams = [
+            store.entry("grams", inputs[:2], fingerprint, expert.calibration, forward_dtype)
+            for expert, fingerprint in zip(plan.experts, weights, strict=True)
+            if expert.calibration
+        ]
+        gram_keys = [entry.key for entry in grams]
+        moments = {
+            kind: store.entry("moments", kind, inputs, gram_keys if kind == "activations" else None)
+            for kind in plan.gram_kinds
+        }
+        if plan.anchor_checkpoint:
+            recipe: object = store.fingerprint(plan.anchor_checkpoint)
+        else:
+            needs_grams = METHODS[anchor.name or ""].needs_grams
+            recipe = (anchor.name, anchor.options, gram_keys if needs_grams else None)
+        experts = [expert.checkpoint for expert in plan.experts]
+        anchor_entry = store.entry("anchors", inputs, recipe)
+        return cls(
+            plan.base, experts, plan.layout, anchor, plan.anchor_checkpoint,
+            grams, moments, anchor_entry,
+        )  # fmt: skip
+
+    def collect_grams(self, expert: int, rows: list[Tokens], device: torch.device) -> None:
+        grams = collect_grams(self.experts[expert], self.layout, rows, device)
+        for layer in self.layout.layers:
+            sources = {matrix.source: grams[matrix.source] for matrix in layer.matrices.values()}
+            self.gram_entries[expert].write(layer.name, sources)
+
+    def sum_moments(self, kind: str, layer: Layer, device: torch.device) -> None:
+        sums = {}
+        for name in layer.solved:
+            deltas = self._deltas(layer, name, self.experts, device)
+            if kind == "activations":
+                gram, cross = sum_moments(deltas, self._grams(layer, name, device))
+            else:
+                gram, cross = data_free_moments(deltas)
+            sums[f"gram/{gram_name(layer, name, kind)}"] = gram.cpu()
+            sums[f"cross/{name}"] = cross.cpu()
+        self.moment_entries[kind].write(layer.name, sums)
+
+    def build_anchor(self, layer: Layer, device: torch.device) -> None:
+        merged = {name: self._anchor_tensor(layer, name, device).cpu() for name in layer.shapes}
+        self.anchor_entry.write(layer.name, merged)
+
+    def load_layer(self, layer: Layer, anchor_scale: float | None) -> LayerArrays:
+        """With a scale, this also forms the residuals `R = Σ U_t G_t − U_a G`."""
+        anchor = {name: self.anchor_entry.read(layer.name, name) for name in layer.shapes}
+        arrays = LayerArrays(
+            {name: self._read(layer, name, self.base).numpy() for name in layer.shapes},
+            {name: tensor.numpy() for name, tensor in anchor.items()},
+            anchor_scale,
+        )
+        if anchor_scale is None:
+            return arrays
+        for kind, entry in self.moment_entries.items():
+            arrays.grams[kind], arrays.residuals[kind] = {}, {}
+            for name in layer.solved:
+                shared_name = gram_name(layer, name, kind)
+                gram = entry.read(layer.name, f"gram/{shared_name}")
+                cross = entry.read(layer.name, f"cross/{name}")
+                residual = torch.addmm(cross, anchor[name], gram, alpha=-anchor_scale)
+                arrays.grams[kind][shared_name] = gram.numpy()
+                arrays.residuals[kind][name] = residual.numpy()
+        return arrays
+
+    def _anchor_tensor(self, layer: Layer, name: str, device: torch.device) -> torch.Tensor:
+        if self.anchor_checkpoint:
+            return self._deltas(layer, name, [self.anchor_checkpoint], device)[0]
+        method = METHODS[self.anchor.name or ""]
+        deltas = self._deltas(layer, name, self.experts, device)
+        if name not in layer.matrices:
+            return method.others(deltas)
+        grams = [self._grams(layer, name, device)] if method.needs_grams else []
+        return method.merge(deltas, *grams, **self.anchor.options)
+
+    def _read(self, layer: Layer, name: str, checkpoint: Checkpoint) -> torch.Tensor:
+        return layer.orient(name, self.layout.read(checkpoint, name, self.base).float())
+
+    def _deltas(
+        self, layer: Layer, name: str, checkpoints: list[Checkpoint], device: torch.device
+    ) -> list[torch.Tensor]:
+        base = self._read(layer, name, self.base).to(device)
+        return [self._read(layer, name, checkpoint).to(device) - base for checkpoint in checkpoints]
+
+    def _grams(self, layer: Layer, name: str, device: torch.device) -> Iterator[torch.Tensor]:
+        for entry in self.gram_entries:
+            yield entry.read(layer.name, layer.matrices[name].source).to(device)

@@ -1,0 +1,111 @@
+"""The `raymerge` command."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import raymerge
+from raymerge.job_file import load_job, parse_overrides
+
+app = typer.Typer(
+    help="Merge fine-tuned models, with a Bayesian search on Ray.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+JobPath = Annotated[Path, typer.Argument(metavar="JOB", help="The job's YAML file.")]
+Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder for the model and results.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a job key, as in search.trials=50."),
+]
+Address = Annotated[
+    str | None, typer.Option(help="Join the Ray cluster at this host:port, or `auto`.")
+]
+
+
+@app.command()
+def search(job: JobPath, out: Out, overrides: Overrides = None, address: Address = None) -> None:
+    """Search for the best merge. The same command again resumes or extends the search."""
+    keys = parse_overrides(overrides or [])
+    _show(raymerge.search(job, out, overrides=keys, address=address), out)
+
+
+@app.command()
+def merge(job: JobPath, out: Out, overrides: Overrides = None, address: Address = None) -> None:
+    """Make one merge, with no search. A run's recipe.yaml is such a job."""
+    keys = parse_overrides(overrides or [])
+    _show(raymerge.merge(job, out, overrides=keys, address=address), out)
+
+
+@app.command("eval")
+def evaluate(
+    job: JobPath,
+    model: Annotated[str, typer.Option(metavar="DIR", help="A checkpoint folder or hub name.")],
+    overrides: Overrides = None,
+    address: Address = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+) -> None:
+    """Score any checkpoint on the job's tasks."""
+    keys = parse_overrides(overrides or [])
+    result = raymerge.evaluate(job, model, overrides=keys, address=address)
+    if as_json:
+        print(json.dumps(result, indent=2))
+    else:
+        _show(result)
+
+
+@app.command()
+def check(job: JobPath, overrides: Overrides = None) -> None:
+    """Validate a job, and estimate its memory, disk and time."""
+    file = load_job(job, parse_overrides(overrides or []))
+    from raymerge import pipeline
+    from raymerge.estimate import describe
+    from raymerge.progress import Progress
+
+    can_search = any(task.validation for task in file.job.tasks)
+    plan = pipeline.check(file, "search" if can_search else "merge", Progress())
+    print(f"{job} is ready to {'search' if can_search else 'merge'}.", *describe(plan), sep="\n")
+
+
+@app.command()
+def demo(out: Out = Path("raymerge-demo"), overrides: Overrides = None) -> None:
+    """Train three small experts, and search for their best merge."""
+    keys = parse_overrides(overrides or [])
+    from raymerge.demo.preparation import prepare_demo
+
+    _show(raymerge.search(prepare_demo(out), out / "run", overrides=keys), out / "run")
+
+
+def _show(result: dict[str, Any], out: Path | None = None) -> None:
+    from rich.console import Console
+
+    from raymerge.report.result import score_table
+
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    if table := score_table(result["scores"]):
+        console.print(table)
+    if summary := result.get("search"):
+        if summary["winner"] != "anchor":
+            console.print(f"Trial {summary['winner']} won, of {summary['trials']}.")
+        elif summary["trials"]:
+            console.print("No trial beat the anchor on validation rows, so it is the result.")
+        if summary["at_bounds"]:
+            console.print(
+                f"At the edge of their ranges: {', '.join(summary['at_bounds'])}. "
+                "A wider search.ridge or search.scale may do better."
+            )
+    if out:
+        console.print(f"Model: {out / 'model'}\nRecipe: {out / 'recipe.yaml'}")
+
+
+def main() -> None:
+    try:
+        app(prog_name="raymerge")
+    except (raymerge.RaymergeError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)

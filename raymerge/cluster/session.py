@@ -1,0 +1,106 @@
+"""Starting Ray on loopback, or joining a cluster."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from unittest import mock
+
+import ray
+from ray._private import ray_constants
+from ray.exceptions import RayError, RayTaskError
+
+from raymerge.errors import RaymergeError
+from raymerge.sizing import Node
+
+LOOPBACK = "127.0.0.1"
+
+
+def environment(variables: Mapping[str, str]) -> "mock._patch_dict":
+    """Set these variables for the length of a `with` block."""
+    return mock.patch.dict(os.environ, variables)
+
+
+@contextmanager
+def loopback_settings() -> Iterator[dict[str, str]]:
+    """Yields the environment in which Ray's own processes stay off the network."""
+    with tempfile.TemporaryDirectory(prefix="raymerge-home-") as home:
+        # Without this file a head asks the cloud metadata addresses which cloud it is on,
+        # even with usage statistics off.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        # Ray's processes and ours have different homes, and must find the same access token.
+        (Path.home() / ".ray").mkdir(exist_ok=True)
+        Path(home, ".ray").symlink_to(Path.home() / ".ray")
+        # Ray reads its variable once, at import, which may lie before we are called. In cluster
+        # mode it finds its address through a public DNS server, and listens on the result.
+        with mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+            yield {
+                "HOME": home,
+                "RAY_USAGE_STATS_ENABLED": "0",
+                ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
+            }
+
+
+@contextmanager
+def ray_session(address: str | None = None) -> Iterator[bool]:
+    """Use the caller's Ray if it is running, else the cluster that is named, else our own.
+
+    Yields whether it is our own, which no node will ever join.
+    """
+    embedded = False
+    with ExitStack() as stack:
+        if not ray.is_initialized():
+            # Ray sets RAY_ADDRESS for the programs that `ray job submit` runs.
+            address = address or os.environ.get("RAY_ADDRESS")
+            if address and address != "local":
+                _join(address)
+            else:
+                _start(stack.enter_context(loopback_settings()))
+                embedded = True
+            stack.callback(ray.shutdown)
+        try:
+            yield embedded
+        except RayTaskError as error:
+            if isinstance(error.cause, RaymergeError):
+                raise error.cause from None
+            raise
+        except RayError as error:
+            raise RaymergeError(
+                f"A Ray worker was lost: {str(error).strip().splitlines()[0]} Run the command "
+                "again to go on. If memory ran out, lower `resources.workers`."
+            ) from error
+
+
+def cluster_nodes() -> list[Node]:
+    resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return [
+        Node(int(held.get("CPU", 0)), int(held.get("GPU", 0)), int(held.get("memory", 0)))
+        for held in resources
+    ]
+
+
+def _start(settings: dict[str, str]) -> None:
+    # The model cache and the user's logins are in the real home.
+    worker_environment = {"env_vars": {"HOME": str(Path.home())}}
+    with environment(settings):
+        ray.init(
+            address="local",
+            _node_ip_address=LOOPBACK,
+            dashboard_host=LOOPBACK,
+            include_dashboard=False,
+            runtime_env=worker_environment,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+        )
+
+
+def _join(address: str) -> None:
+    try:
+        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError, RayError) as error:
+        raise RaymergeError(
+            f"Can't join a Ray cluster at {address}: {error} "
+            "Give the head's host:port, or no address to run on this machine."
+        ) from None

@@ -1,0 +1,211 @@
+"""The search on Ray Tune: our searcher, Tune's ASHA, and actors that are reused."""
+
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler
+from ray.tune.search import ConcurrencyLimiter, Searcher
+
+from raymerge.assembly.candidate import Candidate
+from raymerge.cluster.scorers import ScorerSetup
+from raymerge.cluster.session import environment
+from raymerge.errors import RaymergeError
+from raymerge.scorer import Request, RowSet
+from raymerge.searching.journal import Journal, Trial
+from raymerge.searching.searcher import BayesianSearcher
+from raymerge.searching.space import Space
+from raymerge.tasks.metrics import Marks, Objective, join_marks
+
+_FAILURES_IN_A_ROW = 3
+_TUNE_ENVIRONMENT = {
+    # The journal is the record, so Tune's own logs and snapshots would go unread.
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "86400",
+    # Tune would swallow Ctrl-C, and the run would go on to export as if it had finished.
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "RAY_AIR_NEW_OUTPUT": "0",
+}
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What a trial needs besides its point."""
+
+    setup: ScorerSetup
+    space: Space
+    anchor_scale: float
+    rungs: Sequence[RowSet]
+    objective: Objective
+
+    def standing(self, rungs: Sequence[Marks]) -> dict[str, float]:
+        """What ASHA sees of a trial that has got this far."""
+        return {
+            "score": self.objective.mean(join_marks(rungs)),
+            "effort": self.setup.plan.job.search.reduction ** (len(rungs) - 1),
+        }
+
+
+@dataclass(frozen=True)
+class Budget:
+    trials: int | None
+    seconds: float | None
+
+    def is_spent(self, trials: int, seconds: float) -> bool:
+        return trials >= (self.trials or float("inf")) or seconds >= (self.seconds or float("inf"))
+
+
+class TrialActor(tune.Trainable):
+    """Each step scores the rows that the next rung adds. The engine outlives the trial."""
+
+    def setup(self, config: dict[str, Any], problem: Problem) -> None:
+        self._problem, self._scorer = problem, problem.setup.start()
+        self.reset_config(config)
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        solve = self._problem.space.solve(new_config["point"])
+        self._candidate = Candidate(self._problem.anchor_scale, solve)
+        self._rungs: list[Marks] = []
+        return True
+
+    def step(self) -> dict[str, Any]:
+        rows = self._problem.rungs[len(self._rungs)]
+        outcome = self._scorer.score(Request(self._candidate, "validation", rows))
+        self._rungs.append(outcome.marks)
+        is_last = len(self._rungs) == len(self._problem.rungs)
+        return {**self._problem.standing(self._rungs), "outcome": outcome, "done": is_last}
+
+
+class JournalSearcher(Searcher):
+    """Asks BoTorch for each point. All that it knows, running trials included, is the journal."""
+
+    def __init__(
+        self, problem: Problem, journal: Journal, budget: Budget, clock: Callable[[], float]
+    ) -> None:
+        super().__init__(metric="score", mode="max")
+        seed = problem.setup.plan.job.search.seed
+        self._model = BayesianSearcher(problem.space, problem.objective, len(problem.rungs), seed)
+        self._journal, self._budget, self._clock = journal, budget, clock
+        self._ended_before = len(journal.ended)
+        self._interrupted = [t for t in journal.trials.values() if t.status == "running"]
+
+    @property
+    def failure(self) -> str | None:
+        """The latest error, once so many trials in a row have failed that the rest would too."""
+        ended = sorted(self._journal.ended, key=lambda trial: trial.ended_at or 0)
+        latest = ended[self._ended_before :][-_FAILURES_IN_A_ROW:]
+        enough = min(_FAILURES_IN_A_ROW, self._budget.trials or _FAILURES_IN_A_ROW)
+        return latest[-1].error if sum(t.status == "failed" for t in latest) >= enough else None
+
+    def suggest(self, trial_id: str) -> Any:
+        trials, started = self._journal.trials, self._clock()
+        if self.failure or self._budget.is_spent(len(trials) - len(self._interrupted), started):
+            return Searcher.FINISHED
+        if self._interrupted:
+            trial = self._interrupted.pop(0)
+            number, point = trial.number, trial.point
+        elif suggested := self._model.suggest(list(trials.values())):
+            number, point = len(trials), suggested
+        else:
+            return Searcher.FINISHED
+        now = self._clock()
+        self._journal.append("suggested", trial=number, point=point, at=now, seconds=now - started)
+        return {"trial": number, "point": point}
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        """The recorder has put the result in the journal."""
+
+    def save(self, checkpoint_path: str) -> None:
+        """The journal is saved already."""
+
+
+class _Recorder(tune.Callback):
+    def __init__(
+        self,
+        journal: Journal,
+        rung_count: int,
+        clock: Callable[[], float],
+        on_ended: Callable[[Trial], None],
+    ) -> None:
+        self._journal, self._rung_count = journal, rung_count
+        self._clock, self._on_ended = clock, on_ended
+
+    def on_trial_result(
+        self, iteration: int, trials: Any, trial: Any, result: Any, **_: Any
+    ) -> None:
+        # Taken out, or Tune would hold a second copy of every mark.
+        outcome = result.pop("outcome")
+        self._journal.append("rung", trial=trial.config["trial"], at=self._clock(), **vars(outcome))
+
+    def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
+        reached = len(self._journal.trials[trial.config["trial"]].rungs)
+        self._end(trial, status="completed" if reached == self._rung_count else "stopped")
+
+    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
+        error = trial.get_pickled_error() or trial.get_error()
+        cause = str(getattr(error, "cause", None) or error).strip()
+        self._end(trial, status="failed", error=cause)
+
+    def _end(self, trial: Any, **fields: str) -> None:
+        self._journal.append("ended", trial=trial.config["trial"], at=self._clock(), **fields)
+        self._on_ended(self._journal.trials[trial.config["trial"]])
+
+
+def rebuild_scheduler(problem: Problem, trials: Sequence[Trial]) -> ASHAScheduler:
+    """ASHA with the rungs that these trials filled. Tune's own restore would leave them empty."""
+    reduction = problem.setup.plan.job.search.reduction
+    scheduler = ASHAScheduler(
+        time_attr="effort",
+        metric="score",
+        mode="max",
+        # ASHA counts its rungs by a logarithm, which an exact power could round down.
+        max_t=reduction ** (len(problem.rungs) - 1) + 1,
+        reduction_factor=reduction,
+    )
+    controller: Any = None
+    for trial in trials:
+        earlier: Any = SimpleNamespace(trial_id=f"journal-{trial.number}")
+        scheduler.on_trial_add(controller, earlier)
+        for reached in range(1, len(trial.rungs) + 1):
+            scheduler.on_trial_result(controller, earlier, problem.standing(trial.rungs[:reached]))
+    return scheduler
+
+
+def run_trials(
+    problem: Problem, journal: Journal, budget: Budget, on_ended: Callable[[Trial], None]
+) -> None:
+    origin = time.monotonic() - journal.search_seconds
+
+    def clock() -> float:
+        return time.monotonic() - origin
+
+    workers = problem.setup.workers
+    recorder = _Recorder(journal, len(problem.rungs), clock, on_ended)
+    searcher = JournalSearcher(problem, journal, budget, clock)
+    with (
+        tempfile.TemporaryDirectory(prefix="raymerge-tune-") as scratch,
+        environment(_TUNE_ENVIRONMENT),
+    ):
+        tune.run(
+            tune.with_parameters(TrialActor, problem=problem),
+            name="search",
+            # Without a limiter, Tune would keep only one trial pending.
+            search_alg=ConcurrencyLimiter(searcher, max_concurrent=workers.count),
+            scheduler=rebuild_scheduler(problem, journal.ended),
+            callbacks=[recorder],
+            num_samples=-1,
+            resources_per_trial={"cpu": workers.cpus, "gpu": workers.gpus},
+            reuse_actors=True,
+            raise_on_failed_trial=False,
+            storage_path=scratch,
+            trial_dirname_creator=lambda trial: str(trial.trial_id),
+            verbose=0,
+        )
+    if searcher.failure:
+        raise RaymergeError(
+            f"The search stopped because its trials keep failing: {searcher.failure}"
+        )

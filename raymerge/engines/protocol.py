@@ -1,0 +1,61 @@
+"""What the scorer asks of an engine."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from transformers import GenerationConfig
+
+from raymerge.checkpoints.reading import Checkpoint
+from raymerge.tasks.task import Answer, Task, Tokens
+
+Questions = Sequence[tuple[Task, Sequence[Tokens]]]
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    name: str
+    precision: str
+    on_gpu: bool
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.precision)
+        return dtype
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cuda" if self.on_gpu else "cpu")
+
+    @property
+    def token_budget(self) -> int:
+        """Tokens in a batch. On a CPU, padding and cache misses outweigh a larger one's gain."""
+        return 16384 if self.on_gpu else 512
+
+
+class Engine(Protocol):
+    """One live model, whose weights are replaced in place."""
+
+    #: If false, `load` must be given every tensor, changed or not.
+    takes_partial_loads: bool
+
+    def load(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None: ...
+
+    def answer(self, questions: Questions) -> list[list[Answer]]:
+        """For each task, the answer to each of its rows."""
+        ...
+
+
+def end_tokens(base: Checkpoint, tokenizer: Any) -> list[int]:
+    """Every id that ends a generation. Both engines use these, so that they agree."""
+    named = [tokenizer.eos_token_id, getattr(base.config, "eos_token_id", None)]
+    if (base.folder / "generation_config.json").is_file():
+        named.append(GenerationConfig.from_pretrained(base.folder).eos_token_id)
+    ids = {each for item in named for each in (item if isinstance(item, list) else [item])}
+    return sorted(ids - {None})
+
+
+def decode(tokenizer: Any, ids: Sequence[int], ends: Sequence[int]) -> str:
+    length = next((index for index, token in enumerate(ids) if token in ends), len(ids))
+    return str(tokenizer.decode(ids[:length], skip_special_tokens=True))

@@ -1,0 +1,95 @@
+"""Classification and greedy generation on transformers."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer, GenerationConfig
+
+from raymerge.checkpoints.heads import attach_head
+from raymerge.checkpoints.layout import Layout
+from raymerge.checkpoints.reading import Checkpoint
+from raymerge.engines.protocol import EngineSettings, Questions, decode, end_tokens
+from raymerge.tasks.task import Answer, Task, Tokens, length_batches, pad
+
+
+class _LiveModel:
+    takes_partial_loads = True
+
+    def __init__(self, settings: EngineSettings, base: Checkpoint, layout: Layout) -> None:
+        self._device, self._token_budget = settings.device, settings.token_budget
+        model = layout.model_class.from_pretrained(base.folder, dtype=settings.dtype)
+        self._model = model.to(self._device).requires_grad_(False)
+
+    def load(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
+        for name, tensor in weights:
+            self._model.get_parameter(name).copy_(tensor)
+
+    @torch.inference_mode()
+    def answer(self, questions: Questions) -> list[list[Answer]]:
+        answers = []
+        for task, rows in questions:
+            by_row: dict[int, Answer] = {}
+            for batch in length_batches(rows, self._token_budget):
+                given = self._answer_batch(task, [rows[row] for row in batch])
+                by_row.update(zip(batch, given, strict=True))
+            answers.append([by_row[row] for row in range(len(rows))])
+        return answers
+
+    def _answer_batch(self, task: Task, rows: list[Tokens]) -> list[Answer]:
+        raise NotImplementedError
+
+
+class Classifier(_LiveModel):
+    """One backbone under a head for each task."""
+
+    def __init__(
+        self, settings: EngineSettings, base: Checkpoint, layout: Layout, tasks: Sequence[Task]
+    ) -> None:
+        super().__init__(settings, base, layout)
+        self._classifiers = {
+            task.name: attach_head(self._model, task.head, layout) for task in tasks if task.head
+        }
+
+    def _answer_batch(self, task: Task, rows: list[Tokens]) -> list[Answer]:
+        classifier = self._classifiers[task.name]
+        logits = classifier(**pad(rows, classifier.config.pad_token_id or 0, self._device)).logits
+        # argmax would read NaN as the first class, and give a broken model that class's share.
+        return list(torch.where(logits.isnan().any(dim=-1), -1, logits.argmax(dim=-1)).tolist())
+
+
+class Generator(_LiveModel):
+    def __init__(
+        self, settings: EngineSettings, base: Checkpoint, layout: Layout, tokenizer: Checkpoint
+    ) -> None:
+        super().__init__(settings, base, layout)
+        # Decoding reads every weight for one token a row, so it needs wider batches.
+        self._token_budget *= 4
+        self._tokenizer: Any = AutoTokenizer.from_pretrained(tokenizer.folder)
+        self._ends = end_tokens(base, self._tokenizer)
+        self._pad_id = next(iter(self._ends), 0)
+        # The checkpoint's own sampling settings must not reach a score.
+        self._model.generation_config = GenerationConfig(
+            do_sample=False, eos_token_id=self._ends or None, pad_token_id=self._pad_id
+        )
+
+    def _answer_batch(self, task: Task, rows: list[Tokens]) -> list[Answer]:
+        inputs = pad(rows, self._pad_id, self._device, side="left")
+        width = inputs["input_ids"].shape[1]
+
+        def texts(sequences: torch.Tensor) -> list[str]:
+            return [
+                decode(self._tokenizer, new, self._ends) for new in sequences[:, width:].tolist()
+            ]
+
+        def reached_stop(sequences: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+            reached = [any(stop in text for stop in task.stop) for text in texts(sequences)]
+            return torch.tensor(reached, device=sequences.device)
+
+        generated = self._model.generate(
+            **inputs,
+            max_new_tokens=task.spec.max_new_tokens,
+            stopping_criteria=[reached_stop] if task.stop else None,
+            use_cache=True,
+        )
+        return list(texts(generated))

@@ -1,0 +1,109 @@
+"""Greedy generation on one vLLM engine, whose weights are swapped in place."""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from raymerge.checkpoints.reading import Checkpoint
+from raymerge.engines.protocol import EngineSettings, Questions, decode, end_tokens
+from raymerge.tasks.task import Answer, Task
+
+_ENVIRONMENT = {
+    # Left alone, vLLM finds its address through a public DNS server and reports its usage.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    # With the worker in this process, tensors reach it as they are, unserialised.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    # Ray has shared out the cores already, and every engine would bind to the first ones.
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
+_CPU_BLOCK_TOKENS = 32
+_CPU_SEQUENCES = 128
+_CPU_CACHE_BYTES = 4 * 2**30
+
+
+class VllmEngine:
+    # A fused or packed weight can only be rebuilt from all of its parts.
+    takes_partial_loads = False
+
+    def __init__(
+        self,
+        settings: EngineSettings,
+        base: Checkpoint,
+        tokenizer: Checkpoint,
+        tasks: Sequence[Task],
+        gpu_memory_share: float,
+    ) -> None:
+        os.environ.update(_ENVIRONMENT)
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+        from vllm import LLM
+
+        longest = max(
+            len(example.tokens["input_ids"]) + task.spec.max_new_tokens
+            for task in tasks
+            for examples in task.examples.values()
+            for example in examples
+        )
+        hardware: dict[str, Any] = {"gpu_memory_utilization": gpu_memory_share}
+        if not settings.on_gpu:
+            hardware = _cpu_options(base.config, settings.dtype, longest)
+        self._llm = LLM(
+            model=str(base.folder),
+            tokenizer=str(tokenizer.folder),
+            dtype=settings.precision,
+            max_model_len=longest,
+            # The checkpoint's own sampling settings must not reach a score.
+            generation_config="vllm",
+            distributed_executor_backend="uni",
+            **hardware,
+        )
+        self._tokenizer = self._llm.get_tokenizer()
+        self._ends = end_tokens(base, self._tokenizer)
+
+    def load(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
+        self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        # Cached keys and values came from the old weights.
+        if not self._llm.reset_prefix_cache():
+            raise RuntimeError("vLLM kept its prefix cache after a swap of weights.")
+
+    def answer(self, questions: Questions) -> list[list[Answer]]:
+        from vllm import SamplingParams
+
+        prompts: list[Any] = []
+        sampling = []
+        for task, rows in questions:
+            greedy = SamplingParams(
+                temperature=0.0,
+                max_tokens=task.spec.max_new_tokens,
+                stop=list(task.stop),
+                stop_token_ids=self._ends,
+            )
+            prompts += [{"prompt_token_ids": row["input_ids"]} for row in rows]
+            sampling += [greedy] * len(rows)
+        texts = (
+            decode(self._tokenizer, result.outputs[0].token_ids, self._ends)
+            for result in self._llm.generate(prompts, sampling, use_tqdm=False)
+        )
+        return [[next(texts) for _ in rows] for _, rows in questions]
+
+
+def _cpu_options(config: Any, dtype: torch.dtype, longest: int) -> dict[str, Any]:
+    """vLLM would claim most of the host's memory, and compile for longer than a rung takes."""
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    token_bytes = 2 * config.num_hidden_layers * heads * width * dtype.itemsize
+    sequence_bytes = token_bytes * (longest + 2 * _CPU_BLOCK_TOKENS)
+    return {
+        "enforce_eager": True,
+        "block_size": _CPU_BLOCK_TOKENS,
+        "max_num_seqs": _CPU_SEQUENCES,
+        "max_num_batched_tokens": 1024,
+        "kv_cache_memory_bytes": max(
+            sequence_bytes, min(sequence_bytes * _CPU_SEQUENCES, _CPU_CACHE_BYTES)
+        ),
+    }

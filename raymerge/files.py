@@ -1,0 +1,53 @@
+"""Reading text however it was saved, and writing files whole or not at all."""
+
+import codecs
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from raymerge.errors import RaymergeError
+
+# UTF-32's marks start with UTF-16's, so they come first.
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+
+
+def read_text(path: Path) -> str:
+    """The file's text, with `\\n` for every line end."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise RaymergeError(f"{path}: {error.strerror}. Correct the path.") from None
+    encodings = [name for mark, name in _BYTE_ORDER_MARKS if content.startswith(mark)][:1]
+    for encoding in encodings or ["utf-8", "cp1252"]:
+        try:
+            text = content.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return text.replace("\r\n", "\n").replace("\r", "\n")
+    raise RaymergeError(f"{path}: this isn't text in a known encoding. Save it as UTF-8.")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A scratch path that becomes `path` if the block ends well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        yield scratch
+        os.replace(scratch, path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", newline="")

@@ -1,0 +1,184 @@
+"""Reading a job from YAML, and pointing at the place in it that is wrong."""
+
+import copy
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import ValidationError
+
+from raymerge.errors import RaymergeError, choices_hint
+from raymerge.files import read_text
+from raymerge.job import Job, Method, Section
+
+JobSource = str | os.PathLike[str] | Mapping[str, Any]
+Place = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class JobFile:
+    """A valid job, with what is needed to say where each of its keys came from."""
+
+    job: Job
+    folder: Path
+    origin: "_Origin"
+
+    def error(self, place: Place, message: str) -> RaymergeError:
+        return RaymergeError(f"{self.origin.describe(place)}: {message}")
+
+    @contextmanager
+    def blaming(self, *place: str | int) -> Iterator[None]:
+        """Put this place in front of any error from the block."""
+        try:
+            yield
+        except RaymergeError as error:
+            raise self.error(place, str(error)) from None
+
+
+@dataclass(frozen=True)
+class _Origin:
+    name: str
+    root: yaml.Node | None
+    overridden: tuple[str, ...]
+
+    def describe(self, place: Place) -> str:
+        key = ".".join(map(str, place))
+        if any(f"{key}.".startswith(f"{override}.") for override in self.overridden):
+            return f"{self.name}: {key} (overridden)"
+        node, line = self.root, None
+        for part in place:
+            if isinstance(node, yaml.MappingNode):
+                found = [pair for pair in node.value if pair[0].value == part]
+            elif isinstance(node, yaml.SequenceNode):
+                found = [(item, item) for index, item in enumerate(node.value) if index == part]
+            else:
+                found = []
+            if not found:
+                break
+            line, node = found[0][0].start_mark.line + 1, found[0][1]
+        return ": ".join(filter(None, [f"{self.name}:{line}" if line else self.name, key]))
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, where YAML would keep the last in silence."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                problem = f"'{key.value}' is given twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return node
+
+
+def load_job(source: JobSource, overrides: Mapping[str, Any] | None = None) -> JobFile:
+    if isinstance(source, Mapping):
+        name, folder, root, content = "job", Path.cwd(), None, copy.deepcopy(dict(source))
+    else:
+        path = Path(source).expanduser()
+        name, folder = str(path), path.absolute().parent
+        root, content = _parse(path)
+    overridden = [_override(content, key, value) for key, value in (overrides or {}).items()]
+    origin = _Origin(name, root, tuple(overridden))
+    try:
+        return JobFile(Job.model_validate(content, context={"folder": folder}), folder, origin)
+    except ValidationError as invalid:
+        lines = dict.fromkeys(_explain(problem, origin) for problem in invalid.errors())
+        raise RaymergeError("\n".join(lines)) from None
+
+
+def parse_overrides(assignments: list[str]) -> dict[str, Any]:
+    """Read `--set key=value` flags. Each value is YAML."""
+    overrides = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not equals or not key.strip():
+            raise RaymergeError(f"--set {assignment}: write key=value, such as search.trials=50.")
+        try:
+            overrides[key.strip()] = yaml.safe_load(value)
+        except (yaml.YAMLError, ValueError):
+            raise RaymergeError(f"--set {assignment}: the value isn't YAML. Quote it.") from None
+    return overrides
+
+
+def _parse(path: Path) -> tuple[yaml.Node, dict[str, Any]]:
+    text = read_text(path)
+    try:
+        root, content = yaml.compose(text, _Loader), yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise RaymergeError(f"{path}{line}: {error.problem}. Correct the YAML there.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise RaymergeError(f"{path}: this can't be read as YAML: {error}") from None
+    if not isinstance(content, dict):
+        raise RaymergeError(f"{path}: a job is a YAML mapping. Start with `base:` and `tasks:`.")
+    return root, content
+
+
+def _override(content: dict[str, Any], key: str, value: Any) -> str:
+    """Set a dotted key, and return it with tasks by index. A task may be given by name."""
+    parts = key.split(".")
+    holder: Any = content
+    for depth, part in enumerate(parts):
+        step: str | int = part
+        if isinstance(holder, list):
+            names = [str(item.get("name")) if isinstance(item, dict) else "" for item in holder]
+            if part in names:
+                step = names.index(part)
+            elif part.isdecimal() and int(part) < len(holder):
+                step = int(part)
+            else:
+                raise RaymergeError(f"--set {key}: no entry '{part}'. Give a name or an index.")
+            parts[depth] = str(step)
+        if depth == len(parts) - 1:
+            holder[step] = value
+            break
+        child = holder[step] if isinstance(holder, list) else holder.get(step)
+        if isinstance(child, str):
+            child = {"name" if part in ("method", "anchor") else "checkpoint": child}
+        elif child is None:
+            keeps_default_anchor = part == "anchor" and parts[-1] != "checkpoint"
+            child = {"name": Method().anchor.name} if keeps_default_anchor else {}
+        elif not isinstance(child, dict | list):
+            raise RaymergeError(f"--set {key}: '{part}' holds one value. Set it as a whole.")
+        # A copy, since YAML aliases let several keys share one mapping.
+        holder[step] = copy.copy(child)
+        holder = holder[step]
+    return ".".join(parts)
+
+
+def _explain(problem: Mapping[str, Any], origin: _Origin) -> str:
+    place: Place = problem["loc"]
+    if place[:2] in (("method", "ridge"), ("method", "scale")):
+        place = place[:2]
+    match problem["type"]:
+        case "extra_forbidden":
+            message = f"unknown key. {choices_hint(str(place[-1]), _keys_at(place[:-1]))}"
+        case "missing":
+            message = "this is required. Add it."
+        case "value_error":
+            message = str(problem["ctx"]["error"]).rstrip(".")
+            message += "" if message.endswith("?") else "."
+        case "model_type" | "dict_type":
+            message = "this should be a mapping of keys to values."
+        case _:
+            given = problem["input"]
+            shown = f", not {given!r:.60}" if isinstance(given, str | int | float) else ""
+            message = f"{problem['msg'].replace('Input', 'this', 1)}{shown}."
+    return f"{origin.describe(place)}: {message}"
+
+
+def _keys_at(place: Place) -> list[str]:
+    section: type[Section] = Job
+    for part in place:
+        if field := section.model_fields.get(str(part)):
+            for inner in (field.annotation, *get_args(field.annotation)):
+                if isinstance(inner, type) and issubclass(inner, Section):
+                    section = inner
+    return list(section.model_fields)

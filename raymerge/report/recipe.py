@@ -1,0 +1,71 @@
+"""recipe.yaml: a job for `raymerge merge` in which every choice is made."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from raymerge.assembly.candidate import Candidate
+from raymerge.checkpoints.reading import Checkpoint
+from raymerge.files import write_text
+from raymerge.job import JOB_FORMAT, ROLES, Grid
+from raymerge.plan import Plan
+from raymerge.protocol import paper_protocol
+
+
+def write_recipe(path: Path, plan: Plan, candidate: Candidate) -> None:
+    job = plan.job
+    names = {expert.checkpoint: expert.name for expert in plan.experts}
+    experts = {name: _source(checkpoint) for checkpoint, name in names.items()}
+    for name, source in job.experts.items():
+        if source.calibration and name in experts:
+            experts[name]["calibration"] = str(source.calibration)
+    calibration_rows = (
+        job.rows.calibration or paper_protocol(plan.layout.generates).calibration_rows
+    )
+    recipe = {
+        "format": JOB_FORMAT,
+        "base": _source(plan.base),
+        "engine": job.engine,
+        "precision": job.precision,
+        "method": _method(plan, candidate),
+        "experts": experts,
+        "rows": job.rows.model_dump(exclude_none=True) | {"calibration": calibration_rows},
+        # These set the batches in which validation rows are scored.
+        "search": job.search.model_dump(include={"seed", "first_rung", "reduction"}),
+        "tasks": [
+            task.spec.model_dump(mode="json", exclude_defaults=True)
+            | ({"expert": names[task.expert]} if task.expert else {})
+            for task in plan.tasks
+        ],
+    }
+    write_text(path, yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True))
+
+
+def _source(checkpoint: Checkpoint) -> dict[str, str]:
+    revision = {"revision": checkpoint.revision} if checkpoint.revision else {}
+    return {"checkpoint": str(checkpoint), **revision}
+
+
+def _method(plan: Plan, candidate: Candidate) -> dict[str, Any]:
+    anchor = plan.job.method.anchor.model_dump(exclude_none=True)
+    if plan.anchor_checkpoint:
+        anchor = _source(plan.anchor_checkpoint)
+    anchor["scale"] = candidate.anchor_scale
+    solve = candidate.solve
+    if solve is None and not plan.anchor_checkpoint:
+        return anchor
+    if solve is None:
+        return {"name": "bmm", "anchor": anchor, "ridge": float("inf")}
+    return {
+        "name": "bmm",
+        "anchor": anchor,
+        **({"statistics": plan.statistics} if plan.statistics else {}),
+        **({"mix": solve.mix} if plan.statistics == "mixed" else {}),
+        "ridge": _by_block(solve.ridge),
+        "scale": _by_block(solve.scale),
+    }
+
+
+def _by_block(grid: Grid) -> list[Any]:
+    return [row[0] if len(set(row)) == 1 else dict(zip(ROLES, row, strict=True)) for row in grid]

@@ -1,0 +1,62 @@
+"""result.json, and the table of scores that ends a command."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rich.table import Table
+from rich.text import Text
+
+from raymerge.files import write_text
+from raymerge.job import SPLITS
+from raymerge.searching.journal import Journal
+from raymerge.searching.selection import Choice
+from raymerge.searching.space import Space
+
+RESULT_FORMAT = 1
+Result = dict[str, Any]
+
+
+def write_result(path: Path, result: Result) -> None:
+    write_text(path, json.dumps(result, indent=2, ensure_ascii=False) + "\n")
+
+
+def search_summary(journal: Journal, winner: Choice, space: Space) -> Result:
+    trials = journal.ended
+    costs: Counter[str] = Counter()
+    for trial in trials:
+        costs.update(trial.costs)
+    return {
+        "winner": winner.trial.number if winner.trial else "anchor",
+        "at_bounds": space.at_bounds(winner.trial.point) if winner.trial else [],
+        "trials": len(trials),
+        "statuses": dict(Counter(trial.status for trial in trials)),
+        "rows_scored": sum(len(marks) for trial in trials for marks in trial.marks.values()),
+        "engines_started": len({trial.engine_id for trial in trials} - {None}),
+        "seconds": journal.search_seconds,
+        "costs": dict(costs),
+    }
+
+
+def score_table(scores: Mapping[str, Result]) -> Table | None:
+    """Accuracy in percent, with a row for each task and a column for each model and split."""
+    columns = {
+        f"{model}\n{split}": by_split[split]
+        for split in SPLITS
+        for model, by_split in scores.items()
+        if by_split.get(split)
+    }
+    if not columns:
+        return None
+    table = Table("task", box=None)
+    for heading in columns:
+        table.add_column(heading, justify="right")
+    for task in dict.fromkeys(task for column in columns.values() for task in column["tasks"]):
+        cells = [column["tasks"].get(task) for column in columns.values()]
+        table.add_row(Text(task), *("" if cell is None else f"{100 * cell:.1f}" for cell in cells))
+    table.add_row(
+        "mean", *(f"{100 * column['mean']:.1f}" for column in columns.values()), style="bold"
+    )
+    return table

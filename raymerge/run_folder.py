@@ -1,0 +1,95 @@
+"""The output folder: one writer at a time, and never over files that aren't the run's own."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from raymerge.errors import RaymergeError
+from raymerge.job import SPLITS
+from raymerge.plan import Plan
+from raymerge.searching.journal import JOURNAL_FORMAT, Journal
+from raymerge.statistics.store import Store, digest
+
+JOURNAL = "journal.jsonl"
+_OUTPUTS = ("model", "recipe.yaml", "result.json", "trials.csv")
+
+
+def inspect_folder(out: Path, command: str) -> dict[str, str]:
+    """Refuse a folder that isn't this command's to write. Returns the hub commits it pins."""
+    if out.exists() and not out.is_dir():
+        raise RaymergeError(f"{out} is a file. Give a folder as --out.")
+    header = Journal(out / JOURNAL).header
+    if header is None:
+        if taken := [name for name in _OUTPUTS if (out / name).exists()]:
+            raise RaymergeError(f"{out / taken[0]} would be overwritten. Choose another --out.")
+        return {}
+    if header["command"] != command:
+        raise RaymergeError(f"{out} holds a {header['command']}. Choose another --out.")
+    return dict(header["revisions"]) if command == "search" else {}
+
+
+@contextmanager
+def claim_folder(out: Path, plan: Plan) -> Iterator[Journal]:
+    inputs = (plan.base, plan.anchor_checkpoint, *(expert.checkpoint for expert in plan.experts))
+    for checkpoint in filter(None, inputs):
+        if checkpoint.folder.is_relative_to((out / "model").resolve()):
+            raise RaymergeError(f"{checkpoint} is an input of the job. Choose another --out.")
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(out / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise RaymergeError(f"Another run is writing to {out}. Wait, or choose another.") from None
+    except OSError as error:
+        raise RaymergeError(f"{out}: {error.strerror}. Choose another --out.") from None
+    with lock:
+        yield Journal(out / JOURNAL)
+
+
+def begin(journal: Journal, command: str, plan: Plan, engine: str, store: Store) -> None:
+    """Start the journal, or make sure that its trials were scored for this same job."""
+    identity = _identity(plan, engine, store)
+    # Trials are all that a changed job would spoil; until then a mistake can be corrected.
+    if journal.header is None or not journal.trials:
+        fields = {"command": command, "identity": identity, "revisions": plan.hub_revisions}
+        journal.append("started", format=JOURNAL_FORMAT, **fields)
+        return
+    recorded = journal.header["identity"]
+    if changed := [key for key in recorded if identity.get(key) != recorded[key]]:
+        raise RaymergeError(
+            f"{journal.path.parent} holds a search with another {', '.join(changed[:6])}. "
+            "Undo the change to resume it, or choose another --out."
+        )
+
+
+def _identity(plan: Plan, engine: str, store: Store) -> dict[str, str]:
+    """A hash for each key that shapes a trial's score: of contents, so files may move.
+
+    Only keys that a journal has are compared, so a later release may add more.
+    """
+    job, method = plan.job, plan.job.method
+    parts: dict[str, Any] = {
+        "base": store.fingerprint(plan.base),
+        "engine": engine,
+        "precision": job.precision,
+        "set of experts": [store.fingerprint(expert.checkpoint) for expert in plan.experts],
+        "set of calibration rows": [expert.calibration for expert in plan.experts],
+        "set of tasks": [task.name for task in plan.tasks],
+        "method.statistics": plan.statistics,
+        "method.anchor": (
+            method.anchor.model_dump(exclude={"checkpoint", "revision"}, exclude_none=True),
+            plan.anchor_checkpoint and store.fingerprint(plan.anchor_checkpoint),
+        ),
+    }
+    for key, value in method.model_dump(exclude={"anchor", "statistics"}).items():
+        parts[f"method.{key}"] = value
+    for key, value in job.search.model_dump(exclude={"trials", "time", "finalists"}).items():
+        parts[f"search.{key}"] = value
+    for task in plan.tasks:
+        settings = task.spec.model_dump(include={"group", "weight", "max_new_tokens"})
+        settings |= {"stop": task.stop, "expert": task.expert and store.fingerprint(task.expert)}
+        settings |= {split: list(map(vars, task.examples.get(split, []))) for split in SPLITS}
+        parts |= {f"tasks.{task.name}.{key}": value for key, value in settings.items()}
+    return {key: digest(value) for key, value in parts.items()}

@@ -1,0 +1,1 @@
+"""What to try next, on which rows, and the record of it."""

@@ -1,0 +1,98 @@
+"""The append-only record of a run. All else about a search is rebuilt from it."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from raymerge.errors import RaymergeError
+from raymerge.tasks.metrics import Marks, join_marks
+
+JOURNAL_FORMAT = 1
+Record = dict[str, Any]
+
+
+@dataclass
+class Trial:
+    number: int
+    point: dict[str, float]
+    #: running, completed, stopped (by ASHA) or failed.
+    status: str = "running"
+    #: The marks on the rows that each rung added.
+    rungs: list[Marks] = field(default_factory=list)
+    costs: dict[str, float] = field(default_factory=dict)
+    engine_id: str | None = None
+    ended_at: float | None = None
+    error: str | None = None
+
+    @property
+    def marks(self) -> Marks:
+        return join_marks(self.rungs)
+
+
+class Journal:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.header: Record | None = None
+        self.anchor: Record | None = None
+        self.trials: dict[int, Trial] = {}
+        self.search_seconds = 0.0
+        self.test_scorings = 0
+        content = path.read_bytes() if path.exists() else b""
+        # A line with no end is a write that was cut short, and is dropped at the next append.
+        self._whole_bytes = content.rfind(b"\n") + 1
+        for number, line in enumerate(content[: self._whole_bytes].splitlines(), start=1):
+            try:
+                self._apply(json.loads(line))
+            except (ValueError, KeyError, TypeError):
+                raise RaymergeError(
+                    f"{path}:{number}: this record is damaged. Delete it and the lines after it "
+                    "to resume from there."
+                ) from None
+
+    @property
+    def ended(self) -> list[Trial]:
+        return [trial for trial in self.trials.values() if trial.status != "running"]
+
+    def append(self, event: str, **fields: Any) -> None:
+        line = (json.dumps({"event": event, **fields}, separators=(",", ":")) + "\n").encode()
+        with self.path.open("ab") as file:
+            file.truncate(self._whole_bytes)
+            file.write(line)
+            file.flush()
+            os.fsync(file.fileno())
+        self._whole_bytes += len(line)
+        self._apply(json.loads(line))
+
+    def _apply(self, record: Record) -> None:
+        match record["event"]:
+            case "started":
+                if record["format"] != JOURNAL_FORMAT:
+                    raise RaymergeError(
+                        f"{self.path} has format {record['format']}, and this release reads "
+                        f"format {JOURNAL_FORMAT}. Upgrade raymerge."
+                    )
+                self.header, self.anchor = record, None
+            case "anchor":
+                self.anchor = record
+            case "suggested":
+                # A trial that was interrupted is suggested again, and starts afresh.
+                self.trials[record["trial"]] = Trial(
+                    record["trial"], record["point"], costs={"suggest_seconds": record["seconds"]}
+                )
+            case "rung":
+                trial = self.trials[record["trial"]]
+                trial.rungs.append(record["marks"])
+                trial.engine_id = record["engine_id"]
+                for name, cost in record["costs"].items():
+                    trial.costs[name] = trial.costs.get(name, 0) + cost
+            case "ended":
+                trial = self.trials[record["trial"]]
+                trial.status, trial.ended_at = record["status"], record["at"]
+                trial.error = record.get("error")
+            case "tested":
+                self.test_scorings += 1
+            case unknown:
+                raise ValueError(unknown)
+        self.search_seconds = record.get("at", self.search_seconds)

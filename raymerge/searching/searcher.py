@@ -1,0 +1,150 @@
+"""Bayesian optimisation of the full validation score, from trials that saw part of it.
+
+The rows that a rung adds give one observation, with a noise that follows from their number.
+The Gaussian process models it as `f(x)` plus an offset for how hard those rows are. ASHA stops
+trials on what has been observed, so this likelihood holds for stopped and promoted ones alike.
+"""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from botorch.acquisition.analytic import LogExpectedImprovement
+from botorch.models import SingleTaskGP
+from botorch.models.utils.gpytorch_modules import get_covar_module_with_dim_scaled_prior
+from botorch.optim.fit import fit_gpytorch_mll_scipy
+from gpytorch.kernels import LinearKernel, ScaleKernel
+from gpytorch.mlls import ExactMarginalLogLikelihood
+from gpytorch.priors import GammaPrior
+
+from raymerge.searching.journal import Trial
+from raymerge.searching.space import Point, Space
+from raymerge.tasks.metrics import Marks, Objective
+
+INITIAL_TRIALS = 8
+_FIT_ITERATIONS = 25
+_UNIFORM_CANDIDATES, _LOCAL_CANDIDATES, _LEADERS = 256, 768, 4
+# Even if every trial so far has agreed on a task's rows, the next may not.
+_LEAST_ROW_VARIANCE = 1e-3
+
+
+class BayesianSearcher:
+    def __init__(self, space: Space, objective: Objective, rung_count: int, seed: int) -> None:
+        self._space, self._objective, self._rung_count = space, objective, rung_count
+        self._seed, self._size = seed, len(space.dimensions)
+        self._fitted_kernel: dict[str, Any] | None = None
+
+    def suggest(self, trials: Sequence[Trial]) -> Point | None:
+        """The next point, given all trials so far, running ones too. None if no new one is left."""
+        if not trials:
+            return self._space.start()
+        generator = torch.Generator().manual_seed(self._seed * 1_000_003 + len(trials))
+        tried = torch.stack([self._space.units(trial.point) for trial in trials])
+        observed = [trial for trial in trials if trial.rungs]
+        if len(trials) < INITIAL_TRIALS or len(observed) < 2:
+            sobol = torch.quasirandom.SobolEngine(self._size, scramble=True, seed=self._seed)
+            ranked = sobol.fast_forward(len(trials) - 1).draw(256, dtype=torch.float64)
+        else:
+            with warnings.catch_warnings():
+                # The fit is cut short on purpose: it goes on from there at the next suggestion.
+                warnings.simplefilter("ignore")
+                ranked = self._rank(trials, observed, generator)
+        for units in self._space.snap(ranked):
+            if not (tried == units).all(dim=1).any():
+                return self._space.point(units)
+        return None
+
+    def _rank(
+        self, trials: Sequence[Trial], observed: list[Trial], generator: torch.Generator
+    ) -> torch.Tensor:
+        """Candidates, by falling expected improvement."""
+        model, least_noise = self._fit(observed)
+        with torch.no_grad():
+            seen = torch.stack([self._space.units(trial.point) for trial in observed])
+            # The best score itself is partly luck, so improvement is over the best mean.
+            believed = model.posterior(self._on_all_rows(seen)).mean.squeeze(-1)
+            candidates = self._candidates(seen[believed.argsort(descending=True)], generator)
+            best = believed.max()
+            if pending := [trial for trial in trials if trial.status == "running"]:
+                # Taking running trials to score as predicted sends the next one elsewhere.
+                inputs = self._on_all_rows(
+                    torch.stack([self._space.units(t.point) for t in pending])
+                )
+                expected = model.posterior(inputs).mean
+                noise = torch.full_like(expected, least_noise)
+                model = model.condition_on_observations(inputs, expected, noise=noise)
+                best = best.maximum(expected.max())
+            gains = LogExpectedImprovement(model, best)(self._on_all_rows(candidates).unsqueeze(1))
+        return candidates[gains.argsort(descending=True)]
+
+    def _fit(self, observed: list[Trial]) -> tuple[Any, float]:
+        row_variances = _row_variances([trial.rungs[0] for trial in observed])
+        entries = [(trial, *rung) for trial in observed for rung in enumerate(trial.rungs)]
+        rungs = torch.nn.functional.one_hot(
+            torch.tensor([rung for _, rung, _ in entries]), self._rung_count
+        ).double()
+        units = torch.stack([self._space.units(trial.point) for trial, _, _ in entries])
+        scores = units.new_tensor([[self._objective.mean(marks)] for *_, marks in entries])
+        noise = units.new_tensor([[self._variance(marks, row_variances)] for *_, marks in entries])
+        scores -= rungs @ (rungs.T @ scores / rungs.sum(dim=0).clamp(min=1).unsqueeze(1))
+        spread = float(scores.std()) or 1.0
+        noise = (noise / spread**2).clamp(min=1e-4)
+        model = SingleTaskGP(
+            torch.cat([units, rungs], dim=1),
+            scores / spread,
+            noise,
+            covar_module=self._kernel(),
+            outcome_transform=None,
+        )
+        if self._fitted_kernel:
+            model.covar_module.load_state_dict(self._fitted_kernel)
+        likelihood = ExactMarginalLogLikelihood(model.likelihood, model).train()
+        fit_gpytorch_mll_scipy(likelihood, options={"maxiter": _FIT_ITERATIONS})
+        self._fitted_kernel = model.covar_module.state_dict()
+        return model.eval(), float(noise.min())
+
+    def _kernel(self) -> Any:
+        smooth = get_covar_module_with_dim_scaled_prior(
+            self._size, use_rbf_kernel=False, active_dims=range(self._size)
+        )
+        offsets = LinearKernel(active_dims=range(self._size, self._size + self._rung_count))
+        offsets.variance = 4.0
+        offsets.raw_variance.requires_grad_(False)
+        return ScaleKernel(smooth, outputscale_prior=GammaPrior(2.0, 1.0)) + offsets
+
+    def _on_all_rows(self, units: torch.Tensor) -> torch.Tensor:
+        """Inputs for `f(x)` with the rungs' mean offset, which is the same for every `x`."""
+        share = units.new_full((len(units), self._rung_count), 1 / self._rung_count)
+        return torch.cat([units, share], dim=1)
+
+    def _variance(self, marks: Marks, row_variances: dict[str, float]) -> float:
+        shares = self._objective.shares(marks)
+        return sum(shares[task] ** 2 * row_variances[task] / len(marks[task]) for task in marks)
+
+    def _candidates(self, best_first: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+        """The space is a lattice, so a wide draw of its points replaces gradient ascent."""
+
+        def uniform(*shape: int) -> torch.Tensor:
+            return torch.rand(shape, generator=generator, dtype=torch.float64)
+
+        leaders = best_first[:_LEADERS]
+        centres = leaders[torch.arange(_LOCAL_CANDIDATES) % len(leaders)]
+        steps = (2 * uniform(*centres.shape) - 1) * 0.5 * uniform(len(centres), 1)
+        moved = uniform(*centres.shape) < 0.2 + 0.8 * uniform(len(centres), 1)
+        drawn = torch.cat([centres + steps * moved, uniform(_UNIFORM_CANDIDATES, self._size)])
+        return self._space.snap(drawn)
+
+
+def _row_variances(first_rungs: list[Marks]) -> dict[str, float]:
+    """How much one row's mark varies between trials, beyond the row's and the trial's means.
+
+    Trials share their rows, so this is far below the binomial variance.
+    """
+    variances = {}
+    for task in first_rungs[0]:
+        marks = torch.tensor([rung[task] for rung in first_rungs], dtype=torch.float64)
+        residual = marks - marks.mean(dim=0) - marks.mean(dim=1, keepdim=True) + marks.mean()
+        freedom = max(1, (marks.shape[0] - 1) * (marks.shape[1] - 1))
+        variances[task] = max(float(residual.square().sum()) / freedom, _LEAST_ROW_VARIANCE)
+    return variances

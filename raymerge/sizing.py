@@ -1,0 +1,83 @@
+"""How much memory a plan takes, and how many workers the hardware has room for."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from raymerge.checkpoints.layout import Layer, Layout
+from raymerge.job import Resources
+from raymerge.plan import Plan
+
+_PROCESS_BYTES = 1e9
+# A CPU search gains more from threads than from further trials that can't learn from each other.
+_MOST_CPU_WORKERS_A_NODE = 4
+_MOST_CPUS_A_GPU = 8
+
+
+@dataclass(frozen=True)
+class Node:
+    cpus: int
+    gpus: int
+    memory: int
+
+
+@dataclass(frozen=True)
+class Workers:
+    """How many workers run at once, and what each one gets."""
+
+    count: int
+    cpus: int
+    gpus: int
+
+    def __str__(self) -> str:
+        return f"{self.count} × ({self.cpus} CPU{', 1 GPU' if self.gpus else ''})"
+
+
+def parameter_count(layout: Layout) -> int:
+    return sum(map(math.prod, layout.shapes.values()))
+
+
+def solved_count(layout: Layout) -> int:
+    return sum(math.prod(layer.shapes[name]) for layer in layout.layers for name in layer.solved)
+
+
+def input_width(layer: Layer, name: str) -> int:
+    return layer.shapes[name][0 if layer.matrices[name].transposed else 1]
+
+
+def gram_widths(layout: Layout, kind: str) -> list[int]:
+    widths = {
+        matrix.source if kind == "activations" else name: input_width(layer, name)
+        for layer in layout.layers
+        for name, matrix in layer.solved.items()
+    }
+    return list(widths.values())
+
+
+def gram_bytes(layout: Layout, kind: str) -> int:
+    return 4 * sum(width**2 for width in gram_widths(layout, kind))
+
+
+def worker_bytes(plan: Plan) -> float:
+    """A CPU worker's model with room for its work, and its factor cache."""
+    cache = plan.job.resources.factor_cache_gb * 1e9 if plan.gram_kinds else 0
+    return _PROCESS_BYTES + 3 * 4 * parameter_count(plan.layout) + cache
+
+
+def size_workers(asked: Resources, nodes: Sequence[Node], bytes_each: float) -> Workers:
+    gpu_nodes = [node for node in nodes if node.gpus]
+    gpus = int(bool(gpu_nodes)) if asked.gpus is None else asked.gpus
+    if gpus:
+        share = min(
+            (min(node.cpus // node.gpus, _MOST_CPUS_A_GPU) for node in gpu_nodes), default=1
+        )
+        count = sum(node.gpus for node in gpu_nodes)
+        return Workers(asked.workers or max(1, count), asked.cpus or max(1, share), 1)
+    nodes = [node for node in nodes if node.cpus] or [Node(1, 0, 0)]
+    room = [
+        min(node.cpus // (asked.cpus or 1), max(1, int(node.memory // bytes_each)))
+        for node in nodes
+    ]
+    count = asked.workers or max(1, sum(min(fit, _MOST_CPU_WORKERS_A_NODE) for fit in room))
+    on_each_node = math.ceil(count / len(nodes))
+    return Workers(count, asked.cpus or max(1, min(node.cpus for node in nodes) // on_each_node), 0)

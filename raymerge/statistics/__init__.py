@@ -1,0 +1,1 @@
+"""Gram statistics and the store that keeps them."""

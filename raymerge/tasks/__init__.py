@@ -1,0 +1,1 @@
+"""Data files, their rows as tokens, and the marks that answers earn."""

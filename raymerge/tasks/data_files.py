@@ -1,0 +1,139 @@
+"""Reading the rows of a JSON Lines, JSON, CSV, TSV or Parquet file."""
+
+import csv
+import io
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from raymerge.errors import RaymergeError
+from raymerge.files import read_text
+
+Records = Iterator[tuple[str, Any]]
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str
+    cells: Mapping[str, Any]
+
+    def get(self, column: str) -> str | None:
+        """The cell as text, or None if it is absent or blank."""
+        value = self.cells.get(column, self.cells.get(_fold(column)))
+        if isinstance(value, dict | list | bytes):
+            raise RaymergeError(f"{self.place}: '{column}' isn't text. Give one string or number.")
+        if value is None or (isinstance(value, float) and math.isnan(value)):
+            return None
+        # A lone surrogate, half of an emoji that was cut in two, would crash the tokenizer.
+        text = str(value).encode("utf-8", "replace").decode("utf-8")
+        return text if text.strip() else None
+
+    def require(self, column: str) -> str:
+        if (text := self.get(column)) is not None:
+            return text
+        if _fold(column) in self.cells:
+            raise RaymergeError(f"{self.place}: '{column}' is empty. Fill it in or remove the row.")
+        raise RaymergeError(
+            f"{self.place}: no column '{column}' among {', '.join(self.cells):.200}. "
+            "Rename the column, or name it under the task's `columns`."
+        )
+
+
+def read_rows(path: Path, key_column: str) -> list[Row]:
+    """The file's rows. In a table, the header is the first line that has `key_column`."""
+    match path.suffix.lower():
+        case ".jsonl" | ".ndjson" | ".json":
+            records = _json_records(path)
+        case ".csv" | ".tsv":
+            records = _table_records(path, key_column)
+        case ".parquet":
+            records = _parquet_records(path)
+        case _:
+            raise RaymergeError(f"{path}: unknown file type. Use .jsonl, .json, .csv or .parquet.")
+    rows = []
+    for place, record in records:
+        if not isinstance(record, dict):
+            raise RaymergeError(f'{place}: a row must be an object, such as {{"text": "…"}}.')
+        rows.append(Row(place, {_fold(key): value for key, value in record.items()} | record))
+    if not rows:
+        raise RaymergeError(f"{path} has no rows. Add some, or name another file.")
+    return rows
+
+
+def _fold(column: str) -> str:
+    return column.strip().casefold().replace(" ", "_")
+
+
+def _json_records(path: Path) -> Records:
+    text = read_text(path)
+    if text.lstrip().startswith("["):
+        for number, record in enumerate(_parse_json(text, path, first_line=1), start=1):
+            yield f"{path}, row {number}", record
+        return
+    # Not splitlines(), which would also split at separators that JSON allows inside strings.
+    for number, line in enumerate(text.split("\n"), start=1):
+        if line.strip():
+            yield f"{path}:{number}", _parse_json(line.lstrip("\ufeff"), path, number)
+
+
+def _parse_json(text: str, path: Path, first_line: int) -> Any:
+    try:
+        # Numbers stay as they were typed, so that the answer 1.50 doesn't become 1.5.
+        return json.loads(text, parse_float=str, parse_int=str)
+    except json.JSONDecodeError as error:
+        raise RaymergeError(
+            f"{path}:{first_line + error.lineno - 1}: invalid JSON at column {error.colno} "
+            f"({error.msg}). Write one object on each line, or one list of objects."
+        ) from None
+    except RecursionError:
+        raise RaymergeError(f"{path}:{first_line}: nested too deeply. Use flat rows.") from None
+
+
+def _table_records(path: Path, key_column: str) -> Records:
+    text = read_text(path)
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    start, delimiter, header = _find_header(text, path, key_column)
+    body = io.StringIO("\n".join(text.split("\n")[start:]))
+    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        for cells in reader:
+            place = f"{path}:{start + reader.line_num}"
+            if any(cell.strip() for cell in cells[len(header) :]):
+                raise RaymergeError(f"{place}: more cells than headings. Quote the cell's text.")
+            if any(cell.strip() for cell in cells):
+                yield place, dict.fromkeys(header) | dict(zip(header, cells, strict=False))
+    except csv.Error as error:
+        raise RaymergeError(
+            f"{path}:{start + reader.line_num}: {error}. "
+            "Put the cell in quotes, and double each quote inside it."
+        ) from None
+
+
+def _find_header(text: str, path: Path, key_column: str) -> tuple[int, str, list[str]]:
+    for number, line in enumerate(text.split("\n", 20)[:20], start=1):
+        for delimiter in "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|":
+            header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            names = [_fold(cell) for cell in header if cell.strip()]
+            if _fold(key_column) in names:
+                if len(set(names)) < len(names):
+                    raise RaymergeError(f"{path}:{number}: a heading is repeated. Rename one.")
+                return number, delimiter, header
+    raise RaymergeError(
+        f"{path}: no header with a column '{key_column}'. "
+        "Add one, or name the column under the task's `columns`."
+    )
+
+
+def _parquet_records(path: Path) -> Records:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        records = pyarrow.parquet.read_table(path).to_pylist()
+    except (OSError, pyarrow.ArrowException):
+        raise RaymergeError(f"{path} isn't a whole Parquet file. Export it again.") from None
+    for number, record in enumerate(records, start=1):
+        yield f"{path}, row {number}", record
