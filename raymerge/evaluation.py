@@ -80,6 +80,8 @@ class Evaluation:
 
     def rungs(self, stage: str, asked: Sequence[tuple[Candidate, int]]) -> list[Marks]:
         rungs = row_sets(self._plan, "validation")
+        if len(reached := {rung for _, rung in asked}) == 1:
+            stage += f", rung {min(reached) + 1} of {len(rungs)}"
         return self._score(stage, [Request(model, "validation", rungs[i]) for model, i in asked])
 
     def whole(self, stage: str, model: Model, split: Split) -> Marks:

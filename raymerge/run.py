@@ -12,7 +12,8 @@ from raymerge.checkpoints.heads import is_classifier
 from raymerge.cluster.scorers import ScorerPool, ScorerSetup
 from raymerge.cluster.session import cluster_nodes
 from raymerge.cluster.stages import Stages
-from raymerge.cluster.tuning import Budget, Problem, run_trials
+from raymerge.cluster.trial_actor import Problem
+from raymerge.cluster.tuning import Budget, run_trials
 from raymerge.engines import choose_engine
 from raymerge.engines.protocol import EngineSettings
 from raymerge.errors import RaymergeError

@@ -187,3 +187,8 @@ def build_generation(folder):
         train(model, read_rows(folder / task / "train.jsonl"), loss_of, steps=150)
         save(folder / "experts" / task, model, tokenizer)
     return write_job(folder, tasks, resources={"gpus": 0, "workers": 1})
+
+
+def calibration(job):
+    tasks = yaml.safe_load(job.read_text())["tasks"]
+    return {job.parent / t["expert"]: read_rows(job.parent / t["calibration"]) for t in tasks}

@@ -10,6 +10,7 @@ from unittest import mock
 
 import ray
 from ray._private import ray_constants
+from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray.exceptions import RayError, RayTaskError
 
 from raymerge.errors import RaymergeError
@@ -30,9 +31,6 @@ def loopback_settings() -> Iterator[dict[str, str]]:
         # Without this file a head asks the cloud metadata addresses which cloud it is on,
         # even with usage statistics off.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
-        # Ray's processes and ours have different homes, and must find the same access token.
-        (Path.home() / ".ray").mkdir(exist_ok=True)
-        Path(home, ".ray").symlink_to(Path.home() / ".ray")
         # Ray reads its variable once, at import, which may lie before we are called. In cluster
         # mode it finds its address through a public DNS server, and listens on the result.
         with mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
@@ -40,6 +38,7 @@ def loopback_settings() -> Iterator[dict[str, str]]:
                 "HOME": home,
                 "RAY_USAGE_STATS_ENABLED": "0",
                 ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
+                **_token_location(),
             }
 
 
@@ -79,6 +78,14 @@ def cluster_nodes() -> list[Node]:
         Node(int(held.get("CPU", 0)), int(held.get("GPU", 0)), int(held.get("memory", 0)))
         for held in resources
     ]
+
+
+def _token_location() -> dict[str, str]:
+    """Ray's processes and ours have different homes, and must find the same access token."""
+    ensure_token_if_auth_enabled()
+    token = Path.home() / ".ray" / "auth_token"
+    is_used = token.exists() and not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & set(os.environ)
+    return {"RAY_AUTH_TOKEN_PATH": str(token)} if is_used else {}
 
 
 def _start(settings: dict[str, str]) -> None:

@@ -1,12 +1,14 @@
 """Statistics and the anchor as Ray tasks, and the layers' place in the object store."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import ray
 import torch
 
+from raymerge.assembly.assembler import LayerArrays
 from raymerge.assembly.preparation import Preparation
+from raymerge.checkpoints.layout import Layer
 from raymerge.plan import Plan
 from raymerge.progress import Progress, silence_libraries
 from raymerge.sizing import Workers
@@ -14,22 +16,21 @@ from raymerge.sizing import Workers
 Call = tuple[Any, ...]
 
 
-# Ray would otherwise start a new process, and import torch again, for each task on a GPU.
-@ray.remote(max_calls=0)
-def _work(cpus: int, function: Callable[..., Any], *arguments: Any) -> Any:
+def _work(preparation: Preparation, workers: Workers, calls: Sequence[Call]) -> None:
     silence_libraries()
-    torch.set_num_threads(cpus)
-    try:
-        return function(*arguments)
-    finally:
-        torch.cuda.empty_cache()
+    torch.set_num_threads(workers.cpus)
+    for function, *arguments in calls:
+        function(preparation, *arguments, torch.device("cuda" if workers.gpus else "cpu"))
+
+
+def _load_layer(preparation: Preparation, layer: Layer, anchor_scale: float | None) -> LayerArrays:
+    return preparation.load_layer(layer, anchor_scale)
 
 
 class Stages:
     def __init__(self, preparation: Preparation, workers: Workers, progress: Progress) -> None:
         self._preparation, self._workers, self._progress = preparation, workers, progress
         self._shared = ray.put(preparation)
-        self._device = torch.device("cuda" if workers.gpus else "cpu")
 
     def compute_statistics(self, plan: Plan) -> dict[str, int]:
         """Fill in what the store lacks. Counts the experts' Grams and the layers' sums."""
@@ -57,11 +58,9 @@ class Stages:
 
     def place_layers(self, anchor_scale: float | None) -> list[Any]:
         """A reference to each layer's arrays. Ray can remake a lost one by its task."""
-        cpus = self._workers.cpus
+        task: Any = ray.remote(num_cpus=self._workers.cpus)(_load_layer)
         layers = [
-            _work.options(num_cpus=cpus).remote(
-                cpus, Preparation.load_layer, self._shared, layer, anchor_scale
-            )
+            task.remote(self._shared, layer, anchor_scale)
             for layer in self._preparation.layout.layers
         ]
         # Actors that started first could take every CPU from the tasks that they wait for.
@@ -71,17 +70,17 @@ class Stages:
     def _run(self, stage: str, calls: Sequence[Call]) -> None:
         if not calls:
             return
-        cpus, waiting = self._workers.cpus, list(reversed(calls))
-        task = _work.options(num_cpus=cpus, num_gpus=self._workers.gpus)
+        workers = self._workers
+        task: Any = ray.remote(num_cpus=workers.cpus, num_gpus=workers.gpus)(_work)
+        # Ray ends a process after each task on a GPU, so there a task does a worker's whole share.
+        count = min(workers.count, len(calls)) if workers.gpus else len(calls)
+        waiting = [calls[start::count] for start in reversed(range(count))]
         running: list[Any] = []
-        with self._progress.stage(stage, len(calls)) as advance:
+        with self._progress.stage(stage, count) as advance:
             while waiting or running:
                 # No more at once than there are workers, whose number was fitted to memory.
-                while waiting and len(running) < self._workers.count:
-                    function, *arguments = waiting.pop()
-                    running.append(
-                        task.remote(cpus, function, self._shared, *arguments, self._device)
-                    )
+                while waiting and len(running) < workers.count:
+                    running.append(task.remote(self._shared, workers, waiting.pop()))
                 finished, running = ray.wait(running)
                 ray.get(finished)
                 advance("")

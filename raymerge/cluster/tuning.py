@@ -1,4 +1,4 @@
-"""The search on Ray Tune: our searcher, Tune's ASHA, and actors that are reused."""
+"""The search on Ray Tune: our searcher and Tune's ASHA, both rebuilt from the journal."""
 
 import tempfile
 import time
@@ -11,15 +11,11 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import ConcurrencyLimiter, Searcher
 
-from raymerge.assembly.candidate import Candidate
-from raymerge.cluster.scorers import ScorerSetup
 from raymerge.cluster.session import environment
+from raymerge.cluster.trial_actor import Problem, TrialActor
 from raymerge.errors import RaymergeError
-from raymerge.scorer import Request, RowSet
 from raymerge.searching.journal import Journal, Trial
 from raymerge.searching.searcher import BayesianSearcher
-from raymerge.searching.space import Space
-from raymerge.tasks.metrics import Marks, Objective, join_marks
 
 _FAILURES_IN_A_ROW = 3
 _TUNE_ENVIRONMENT = {
@@ -33,51 +29,12 @@ _TUNE_ENVIRONMENT = {
 
 
 @dataclass(frozen=True)
-class Problem:
-    """What a trial needs besides its point."""
-
-    setup: ScorerSetup
-    space: Space
-    anchor_scale: float
-    rungs: Sequence[RowSet]
-    objective: Objective
-
-    def standing(self, rungs: Sequence[Marks]) -> dict[str, float]:
-        """What ASHA sees of a trial that has got this far."""
-        return {
-            "score": self.objective.mean(join_marks(rungs)),
-            "effort": self.setup.plan.job.search.reduction ** (len(rungs) - 1),
-        }
-
-
-@dataclass(frozen=True)
 class Budget:
     trials: int | None
     seconds: float | None
 
     def is_spent(self, trials: int, seconds: float) -> bool:
         return trials >= (self.trials or float("inf")) or seconds >= (self.seconds or float("inf"))
-
-
-class TrialActor(tune.Trainable):
-    """Each step scores the rows that the next rung adds. The engine outlives the trial."""
-
-    def setup(self, config: dict[str, Any], problem: Problem) -> None:
-        self._problem, self._scorer = problem, problem.setup.start()
-        self.reset_config(config)
-
-    def reset_config(self, new_config: dict[str, Any]) -> bool:
-        solve = self._problem.space.solve(new_config["point"])
-        self._candidate = Candidate(self._problem.anchor_scale, solve)
-        self._rungs: list[Marks] = []
-        return True
-
-    def step(self) -> dict[str, Any]:
-        rows = self._problem.rungs[len(self._rungs)]
-        outcome = self._scorer.score(Request(self._candidate, "validation", rows))
-        self._rungs.append(outcome.marks)
-        is_last = len(self._rungs) == len(self._problem.rungs)
-        return {**self._problem.standing(self._rungs), "outcome": outcome, "done": is_last}
 
 
 class JournalSearcher(Searcher):

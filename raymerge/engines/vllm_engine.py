@@ -62,11 +62,14 @@ class VllmEngine:
             distributed_executor_backend="uni",
             **hardware,
         )
+        self._packs_tied_head = not settings.on_gpu and base.config.tie_word_embeddings
         self._tokenizer = self._llm.get_tokenizer()
         self._ends = end_tokens(base, self._tokenizer)
 
     def load(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        if self._packs_tied_head:
+            self._llm.apply_model(_repack_head)
         # Cached keys and values came from the old weights.
         if not self._llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept its prefix cache after a swap of weights.")
@@ -90,6 +93,15 @@ class VllmEngine:
             for result in self._llm.generate(prompts, sampling, use_tqdm=False)
         )
         return [[next(texts) for _ in rows] for _, rows in questions]
+
+
+def _repack_head(model: Any) -> None:
+    """On a CPU, a tied head keeps a packed copy of the embeddings, which a reload leaves stale."""
+    from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+    for module in model.modules():
+        if isinstance(module, ParallelLMHead):
+            module.quant_method.process_weights_after_loading(module)
 
 
 def _cpu_options(config: Any, dtype: torch.dtype, longest: int) -> dict[str, Any]:

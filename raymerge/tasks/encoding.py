@@ -4,7 +4,7 @@ import random
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from raymerge.checkpoints.heads import labels_of
 from raymerge.checkpoints.reading import Checkpoint
@@ -12,6 +12,8 @@ from raymerge.errors import RaymergeError, choices_hint
 from raymerge.job import Columns, TaskSpec
 from raymerge.tasks.data_files import Row, read_rows
 from raymerge.tasks.task import Example, Tokens
+
+_Item = TypeVar("_Item")
 
 
 @dataclass
@@ -35,8 +37,9 @@ class Encoder:
         self, path: Path, spec: TaskSpec, head: Checkpoint | None, limit: int | None
     ) -> list[Example]:
         columns = spec.columns
-        rows = _sample(self._read(path, columns), limit)
+        rows = self._read(path, columns)
         if head is None:
+            rows = _sample(rows, limit)
             prompts = [row.require(columns.prompt) for row in rows]
             tokens = self._prompts(rows, prompts, room=spec.max_new_tokens)
             answers = [row.require(columns.answer).strip() for row in rows]
@@ -44,7 +47,8 @@ class Encoder:
             return list(map(Example, tokens, answers))
         labels = labels_of(head)
         classes = [class_index(row, columns.label, labels, str(head)) for row in rows]
-        return list(map(Example, self._texts(path, rows, columns, spec.max_length), classes))
+        tokens = self._texts(path, _sample(rows, limit), columns, spec.max_length)
+        return list(map(Example, tokens, _sample(classes, limit)))
 
     def _read(self, path: Path, columns: Columns) -> list[Row]:
         return read_rows(path, columns.prompt if self.generates else columns.text)
@@ -113,7 +117,7 @@ def _join(prompt: str, answer: str | None) -> str:
     return prompt + ("" if prompt[-1].isspace() else " ") + answer.strip()
 
 
-def _sample(rows: list[Row], limit: int | None) -> list[Row]:
+def _sample(rows: list[_Item], limit: int | None) -> list[_Item]:
     """Not the first rows, since files are often sorted by label. The seed is fixed, so that
     searches with different seeds share their statistics."""
     if limit is None or len(rows) <= limit:

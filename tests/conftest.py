@@ -1,0 +1,57 @@
+import os
+import shutil
+
+import pytest
+import torch
+from hypothesis import settings
+
+import raymerge
+from raymerge.cluster.session import ray_session
+from raymerge.progress import silence_libraries
+from tests import suites
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_store(tmp_path_factory):
+    silence_libraries()
+    os.environ["RAYMERGE_STORE"] = str(tmp_path_factory.mktemp("store"))
+    os.environ.pop("RAY_ADDRESS", None)
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """One real Ray for the whole session, started the way that a user's run starts it."""
+    with ray_session():
+        yield
+
+
+@pytest.fixture(scope="session")
+def text_job(tmp_path_factory):
+    return suites.build_classification(tmp_path_factory.mktemp("text"))
+
+
+@pytest.fixture(scope="session")
+def generation_job(tmp_path_factory):
+    return suites.build_generation(tmp_path_factory.mktemp("generation"))
+
+
+@pytest.fixture
+def own_job(text_job, tmp_path):
+    """A copy of the classification suite that a test may change."""
+    return shutil.copytree(text_job.parent, tmp_path / "suite") / "job.yaml"
+
+
+@pytest.fixture(scope="session")
+def text_run(cluster, text_job, tmp_path_factory):
+    out = tmp_path_factory.mktemp("runs") / "text"
+    overrides = {"resources.workers": 2, "resources.cpus": 1, "store": str(out.parent / "store")}
+    raymerge.search(text_job, out, overrides=overrides)
+    return out

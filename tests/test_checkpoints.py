@@ -1,0 +1,156 @@
+"""What the check accepts and refuses, and the export."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModel, AutoModelForSequenceClassification
+
+from raymerge.checkpoints import export
+from raymerge.checkpoints.heads import head_for_scoring
+from raymerge.checkpoints.reading import Checkpoint
+from raymerge.errors import RaymergeError
+from raymerge.statistics.store import Store
+from tests.local import merged_weights, plan_of
+from tests.suites import read_rows, write_rows
+
+QUERY = "bert.encoder.layer.0.attention.self.query.weight"
+
+
+def edit_weights(folder, change):
+    tensors = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors")
+
+
+def edit_json(path, change):
+    content = json.loads(path.read_text())
+    change(content)
+    path.write_text(json.dumps(content))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: t.update({QUERY: t[QUERY][:-1]}), r"query.weight has shape \[31, 32\]"),
+        (lambda t: t.pop(QUERY), "lacks the base's tensor"),
+        (lambda t: t.update({QUERY: torch.randn(32, 32)}), "unrelated to the base's"),
+        (lambda t: t[QUERY].fill_diagonal_(torch.nan), "NaN or infinite"),
+        (lambda t: t.pop("classifier.weight"), "no classification head"),
+    ],
+)
+def test_mismatched_weights_are_refused(own_job, change, message):
+    edit_weights(own_job.parent / "experts/third", change)
+    with pytest.raises(RaymergeError, match=rf"job.yaml:\d+: tasks.1.expert: .*third.*{message}"):
+        plan_of(own_job)
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        ("config.json", lambda c: c.update(num_attention_heads=4), "num_attention_heads = 4"),
+        ("config.json", lambda c: c.update(quantization_config={"bits": 4}), "quantised"),
+        ("tokenizer.json", lambda t: t["model"]["vocab"].update(w0=8, w1=7), "gives id 7|id 8"),
+    ],
+)
+def test_mismatched_settings_are_refused(own_job, file, change, message):
+    edit_json(own_job.parent / "experts/third" / file, change)
+    with pytest.raises(RaymergeError, match=message):
+        plan_of(own_job)
+
+
+def test_a_cut_short_file_is_refused(own_job):
+    weights = own_job.parent / "experts/low/model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(RaymergeError, match="cut short"):
+        plan_of(own_job)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"tasks.low.expert": "experts/lwo"}, "there is no folder .*lwo"),
+        ({"experts.mine": "experts/low", "tasks.low.expert": "mien"}, "Did you mean 'mine'"),
+        ({"tasks.low.expert": None}, "takes its head from an `expert`"),
+        ({"tasks.low.calibration": None}, "'low' has no calibration rows"),
+        ({"tasks.low.columns.label": "gold"}, r"validation.jsonl:1: no column 'gold'"),
+        ({"search.blocks": 4}, "4 blocks can't be made of 3 layers"),
+        ({"engine": "vllm"}, "generation tasks only"),
+    ],
+)
+def test_an_unworkable_job_is_refused(text_job, overrides, message):
+    with pytest.raises(RaymergeError, match=message):
+        plan_of(text_job, overrides)
+
+
+def test_an_unknown_label_is_refused_even_outside_the_rows_that_are_used(own_job):
+    path = own_job.parent / "pair/test.jsonl"
+    rows = read_rows(path)
+    rows[4]["label"] = "evn"
+    write_rows(path, rows)
+    with pytest.raises(RaymergeError, match=r"test.jsonl:5: the label 'evn' .*mean 'even'"):
+        plan_of(own_job, {"rows.test": 1})
+
+
+def test_long_rows_are_never_cut_in_silence(text_job, generation_job):
+    plan = plan_of(text_job, {"tasks.low.max_length": 5})
+    assert max(len(row.tokens["input_ids"]) for row in plan.tasks[0].examples["test"]) == 5
+    assert any("rows are cut to 5 tokens" in notice for notice in plan.notices)
+    with pytest.raises(RaymergeError, match=r"validation.jsonl:\d+: .*exceed the model's 64"):
+        plan_of(generation_job, {"tasks.first.max_new_tokens": 58})
+
+
+def test_a_generation_task_needs_no_expert(generation_job):
+    plan = plan_of(generation_job, {"tasks.last.expert": None})
+    assert [expert.name for expert in plan.experts] == ["first"]
+    assert len(plan.tasks_with("validation")) == 2
+
+
+def test_shards_and_pickles_merge_the_same(text_job, own_job):
+    low, third = (own_job.parent / "experts" / name for name in ("low", "third"))
+    model = AutoModelForSequenceClassification.from_pretrained(text_job.parent / "experts/low")
+    torch.save(load_file(third / "model.safetensors"), third / "pytorch_model.bin")
+    for folder in (low, third):
+        (folder / "model.safetensors").unlink()
+    model.save_pretrained(low, max_shard_size="20KB")
+    torch.testing.assert_close(merged_weights(own_job), merged_weights(text_job))
+
+
+def test_a_sharded_export_loads_and_a_failed_one_keeps_the_last(text_job, tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "SHARD_BYTES", 20_000)
+    plan, weights = plan_of(text_job), merged_weights(text_job)
+
+    def failing():
+        yield from weights.items()
+        raise OSError("No space left on device")
+
+    export.export_model(tmp_path / "model", weights.items(), plan.base, plan.layout, None, {})
+    with pytest.raises(OSError, match="No space"):
+        export.export_model(tmp_path / "model", failing(), plan.base, plan.layout, None, {})
+    assert len(list((tmp_path / "model").glob("*.safetensors"))) > 2
+    loaded = dict(AutoModel.from_pretrained(tmp_path / "model").named_parameters())
+    torch.testing.assert_close(loaded, weights, atol=0, rtol=0)
+
+
+def test_eval_uses_a_classifiers_own_head_only_for_its_own_labels(text_job, own_job):
+    plan = plan_of(text_job)
+    experts = [expert.checkpoint for expert in plan.experts]
+    rival = Checkpoint(own_job.parent / "experts/low")
+    heads = [head_for_scoring(rival, t.name, t.head, experts, plan.layout) for t in plan.tasks]
+    assert heads == [rival, *experts[1:]]
+
+
+def test_the_store_follows_content_and_notices_damage(text_job, own_job, tmp_path):
+    store = Store(tmp_path / "store")
+    original, copied = (Checkpoint(job.parent / "experts/low") for job in (text_job, own_job))
+    assert store.fingerprint(original) == store.fingerprint(copied)
+    edit_weights(copied.folder, lambda tensors: tensors[QUERY].mul_(1.01))
+    assert store.fingerprint(original) != store.fingerprint(copied)
+
+    entry = store.entry("grams", "anything")
+    entry.write("layer-0", {"gram": torch.eye(8)})
+    assert entry.has("layer-0")
+    path = entry.folder / "layer-0.safetensors"
+    path.write_bytes(path.read_bytes()[:-1])
+    assert not entry.has("layer-0")

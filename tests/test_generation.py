@@ -1,0 +1,113 @@
+"""Generation on real vLLM and on transformers. These tests fail, not skip, without vLLM."""
+
+import json
+import subprocess
+import sys
+from importlib import util
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import raymerge
+from raymerge.engines import choose_engine
+from raymerge.engines.protocol import EngineSettings
+from raymerge.scorer import Request, Scorer
+from tests.local import plan_of
+from tests.suites import read_rows, write_rows
+
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+
+
+def probe(*arguments):
+    """Each engine gets a process of its own, as it does in a search."""
+    command = [sys.executable, "-m", "tests.vllm_probe", *map(str, arguments)]
+    finished = subprocess.run(command, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr[-3000:]
+    return json.loads(finished.stdout.splitlines()[-1])
+
+
+def assert_swap_equals_fresh_engine(job, exported, device):
+    before, swapped = probe("swap", job, exported, device)
+    (fresh,) = probe("fresh", job, exported, device)
+    assert swapped["texts"] == fresh["texts"]
+    assert swapped["logprobs"] == pytest.approx(fresh["logprobs"], abs=1e-3)
+    assert swapped["texts"] != before["texts"]
+    assert swapped["logprobs"] != pytest.approx(before["logprobs"], abs=1e-2)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_swapped_engine_agrees_with_a_fresh_one(tmp_path, device):
+    """A published fine-tune, whose tied embeddings differ from the base's."""
+    # Longer than a cache block, so that a stale prefix cache would be hit.
+    preamble = "Here is a short list of questions and their answers, in plain English. " * 3
+    questions = ["Who are you?", "What is 2 + 3?", "Name a colour.", "Why is the sky blue?"]
+    rows = [{"prompt": f"{preamble}\nQ: {text}\nA:", "answer": "-"} for text in questions]
+    task = {"name": "chat", "kind": "generation", "expert": f"{SMOL}-Instruct", "stop": []}
+    task |= {"validation": str(write_rows(tmp_path / "rows.jsonl", rows)), "max_new_tokens": 8}
+    method = {"anchor": "average", "statistics": "data-free", "scale": 0.9}
+    job = tmp_path / "job.yaml"
+    job.write_text(json.dumps({"base": SMOL, "tasks": [task], "method": method}))
+    assert_swap_equals_fresh_engine(job, tmp_path / "model", device)
+
+
+@pytest.fixture(scope="module")
+def generation_run(cluster, generation_job, tmp_path_factory):
+    out = tmp_path_factory.mktemp("generation-run")
+    overrides = {"engine": "vllm", "method.statistics": "mixed", "search.trials": 10}
+    return out, raymerge.search(generation_job, out, overrides=overrides)
+
+
+def test_a_search_uses_one_vllm_engine(generation_run):
+    out, result = generation_run
+    assert result["engine"] == "vllm"
+    assert result["search"]["trials"] == 10
+    assert result["search"]["engines_started"] == 1
+    assert "mix" in (out / "trials.csv").read_text().splitlines()[0].split(",")
+
+
+def greedy_accuracy(folder, rows):
+    model, loading = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(loading.values())
+    tokenizer, right = AutoTokenizer.from_pretrained(folder), 0
+    for row in rows:
+        inputs = tokenizer(row["prompt"], return_tensors="pt")
+        new = model.generate(**inputs, max_new_tokens=6)[0, inputs["input_ids"].shape[1] :]
+        right += tokenizer.decode(new, skip_special_tokens=True) == row["answer"]
+    return right / len(rows)
+
+
+def test_vllm_scores_hold_for_the_exported_model_on_transformers(generation_run, generation_job):
+    out, result = generation_run
+    for task in ("first", "last"):
+        rows = read_rows(generation_job.parent / task / "test.jsonl")
+        for name, folder in (
+            ("merged", out / "model"),
+            ("experts", generation_job.parent / "experts" / task),
+        ):
+            assert greedy_accuracy(folder, rows) == result["scores"][name]["test"]["tasks"][task]
+    assert result["scores"]["experts"]["test"]["mean"] > 0.8
+
+
+@pytest.mark.parametrize("stop", [None, ["w3"]])
+def test_the_transformers_engine_scores_as_unbatched_generation_does(generation_job, stop):
+    plan = plan_of(generation_job, {"tasks.first.stop": stop})
+    scorer = Scorer(plan, EngineSettings("transformers", "float32", False), layers=[])
+    rows = read_rows(generation_job.parent / "first" / "test.jsonl")
+    expert = plan.experts[0].checkpoint
+    marks = scorer.score(Request(expert, "test", {"first": range(len(rows))})).marks["first"]
+    reachable = [row for row in rows if not stop or "w3" not in row["answer"]]
+    assert (len(reachable) < len(rows)) == bool(stop)
+    assert sum(marks) == round(greedy_accuracy(expert.folder, reachable) * len(reachable))
+
+
+def test_without_vllm_auto_uses_transformers_and_says_so(generation_job, monkeypatch):
+    plan = plan_of(generation_job)
+    assert choose_engine(plan.job, plan.layout, torch.cuda.is_available())[0].name == "vllm"
+    find_spec = util.find_spec
+    monkeypatch.setattr(util, "find_spec", lambda n, *rest: n != "vllm" and find_spec(n, *rest))
+    settings, notice = choose_engine(plan.job, plan.layout, on_gpu=False)
+    assert settings.name == "transformers"
+    assert "vLLM isn't installed" in notice
+    with pytest.raises(raymerge.RaymergeError, match="engine.*vLLM isn't installed"):
+        plan_of(generation_job, {"engine": "vllm"})

@@ -1,0 +1,163 @@
+"""Jobs and data files, as people write and save them."""
+
+import csv
+import io
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from raymerge.errors import RaymergeError
+from raymerge.job_file import load_job, parse_overrides
+from raymerge.tasks.data_files import Row, read_rows
+from raymerge.tasks.encoding import class_index
+
+JOB = """\
+base: base
+tasks:
+  - name: sst2
+    expert: experts/sst2
+    kind: text-classification
+    validation: data/rows.jsonl
+method:
+  ridge: 1e-4
+"""
+
+
+@pytest.fixture
+def job(tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "rows.jsonl").touch()
+    (tmp_path / "job.yaml").write_text(JOB)
+    return tmp_path / "job.yaml"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("validation:", "validaton:", r"job.yaml:6: tasks.0.validaton: .*mean 'validation'"),
+        ("method:", "methods:", r"job.yaml:7: methods: unknown key. Did you mean 'method'"),
+        ("rows.jsonl", "gone.jsonl", r"job.yaml:6: tasks.0.validation: there is no file .*gone"),
+        ("1e-4", "-1", r"job.yaml:8: method.ridge: .*greater than 0, not -1"),
+        ("1e-4", "{mlp_in: 1}", "add a value for attention_in"),
+        ("1e-4", "{mlp-in: 1}", "Did you mean 'mlp_in'"),
+        ("ridge: 1e-4", "anchor: tvs", r"job.yaml:8: method.anchor.name: .*'tsv'"),
+        ("ridge: 1e-4", "anchor: {name: tsv, alpha: 1}", "`alpha` belongs to regmean"),
+        ("    kind: text-classification\n", "", r"job.yaml:3: tasks.0.kind: this is required"),
+        ("name: sst2", "name: ../up", r"job.yaml:3: tasks.0.name: use up to"),
+        ("method:", "base: other\nmethod:", r"job.yaml:7: 'base' is given twice"),
+        ("  ridge", "\tridge", r"job.yaml:8: .*Correct the YAML"),
+        ("method:", "format: 2\nmethod:", "Upgrade raymerge"),
+        ("method:", "search: {scale: [2, 1]}\nmethod:", "lower bound first"),
+        (JOB, "", "a job is a YAML mapping"),
+    ],
+)
+def test_a_wrong_job_is_refused_with_place_and_fix(job, old, new, message):
+    job.write_text(JOB.replace(old, new))
+    with pytest.raises(RaymergeError, match=message):
+        load_job(job)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_job_saved_on_windows_reads_the_same(job, encoding):
+    clean = load_job(job).job
+    text = "# café\n" + JOB.replace("data/rows", "data\\rows")
+    job.write_text(text, encoding=encoding, newline="\r\n")
+    assert load_job(job).job == clean
+    assert clean.method.ridge == ((1e-4,) * 4,)
+
+
+def test_overrides_reach_tasks_and_shorthands(job):
+    flags = ["tasks.sst2.weight=2", "method.anchor.scale=1.2", "search.time=2h", "base.revision=v1"]
+    loaded = load_job(job, parse_overrides(flags)).job
+    assert loaded.tasks[0].weight == 2
+    assert (loaded.method.anchor.name, loaded.method.anchor.scale) == ("tsv", 1.2)
+    assert loaded.search.time == 7200
+    assert (loaded.base.checkpoint, loaded.base.revision) == ("base", "v1")
+    with pytest.raises(RaymergeError, match=r"search.trails \(overridden\): .*mean 'trials'"):
+        load_job(job, {"search.trails": 3})
+    with pytest.raises(RaymergeError, match="write key=value"):
+        parse_overrides(["search.trials"])
+
+
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=5), inner),
+    max_leaves=5,
+)
+
+
+@given(
+    st.sampled_from(["base", "tasks", "experts", "method", "method.ridge", "search.time"]), values
+)
+def test_any_value_gives_a_job_or_an_error_that_names_its_key(key, value):
+    try:
+        assert load_job({"base": "b"}, {key: value}).job.base.checkpoint
+    except RaymergeError as error:
+        assert key in str(error)
+
+
+texts = st.text(st.sampled_from("ab é,;\"'\n\t=7\u2028"), min_size=1).map(lambda t: f"x{t}x")
+
+
+@given(
+    st.lists(texts | st.sampled_from(["NA", "007", "1.50"]), min_size=1, max_size=5),
+    st.sampled_from(["jsonl", "json", ",", ";", "\t"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    st.sampled_from(["\n", "\r\n"]),
+)
+def test_rows_read_the_same_however_they_were_saved(tmp_path_factory, cells, form, encoding, end):
+    rows = [{"text": text, "label": "1"} for text in cells]
+    if form == "jsonl":
+        content = "\n\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
+    elif form == "json":
+        content = json.dumps(rows, indent=1)
+    else:
+        table = io.StringIO()
+        lines = [["My data"], [], [" Text ", "LABEL"], *(row.values() for row in rows), ["", ""]]
+        csv.writer(table, delimiter=form, lineterminator="\n").writerows(lines)
+        content = table.getvalue()
+    path = tmp_path_factory.getbasetemp() / f"rows.{form if form.isalpha() else 'csv'}"
+    path.write_text(content, encoding=encoding, newline=end)
+    assert [(row.get("text"), row.get("label")) for row in read_rows(path, "text")] == [
+        (text, "1") for text in cells
+    ]
+
+
+def test_parquet_is_read(tmp_path):
+    pyarrow.parquet.write_table(
+        pyarrow.table({"text": ["a"], "label": [1]}), tmp_path / "a.parquet"
+    )
+    assert read_rows(tmp_path / "a.parquet", "text")[0].get("label") == "1"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"text": "a"}\n{"text": ', r"a.jsonl:2: invalid JSON"),
+        ("a.jsonl", '{"text": "a"}\n"b"', r"a.jsonl:2: a row must be an object"),
+        ("a.jsonl", "\n", "has no rows"),
+        ("a.csv", "text,label\na,b,c\n", r"a.csv:2: more cells than headings"),
+        ("a.csv", 'text,label\n"a,b\nc,d\n', "Put the cell in quotes"),
+        ("a.csv", "sentence,label\na,b\n", "no header with a column 'text'"),
+        ("a.parquet", "text", "isn't a whole Parquet file"),
+    ],
+)
+def test_a_broken_data_file_is_refused(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(RaymergeError, match=message):
+        read_rows(tmp_path / name, "text")
+
+
+def test_labels_are_names_or_ids():
+    def index(label, labels=("negative", "positive")):
+        return class_index(Row("a.csv:2", {"label": label}), "label", list(labels), "expert")
+
+    assert [index(label) for label in ("positive", " Positive", 1, "1.0", "0")] == [1, 1, 1, 1, 0]
+    assert index("1.0", ("1", "2")) == 0
+    for label, labels in (("2", "ab"), ("-1", "ab"), ("0", "12")):
+        with pytest.raises(RaymergeError, match=r"a.csv:2: the label"):
+            index(label, labels)

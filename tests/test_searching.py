@@ -1,0 +1,225 @@
+"""Rungs, the searcher, the choices and the journal, without Ray's processes."""
+
+import json
+import random
+from statistics import fmean
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from raymerge.assembly.candidate import Candidate
+from raymerge.cluster.trial_actor import Problem
+from raymerge.cluster.tuning import rebuild_scheduler
+from raymerge.errors import RaymergeError
+from raymerge.job import Job, Resources, Search, TaskSpec
+from raymerge.searching.journal import Journal, Trial
+from raymerge.searching.rungs import rung_rows
+from raymerge.searching.searcher import BayesianSearcher
+from raymerge.searching.selection import Choice, choose_anchor_scale, choose_winner
+from raymerge.searching.space import Space
+from raymerge.sizing import Node, Workers, size_workers
+from raymerge.tasks.metrics import Objective, exact_match
+
+OBJECTIVE = Objective([TaskSpec(name="t", kind="generation")])
+
+
+def make_space(generates=True, **keys):
+    return Space(Job(base="b", **keys), generates, depth=6)
+
+
+@given(
+    st.dictionaries(st.sampled_from("abcd"), st.integers(1, 700), min_size=1),
+    st.integers(1, 64),
+    st.integers(2, 5),
+)
+def test_rungs_share_out_every_row_once(counts, first_rung, reduction):
+    search = Search(first_rung=first_rung, reduction=reduction)
+    rungs = rung_rows(counts, search)
+    assert rungs == rung_rows(counts, search)
+    assert rungs[0].keys() == counts.keys()
+    assert all(rungs)
+    for task, count in counts.items():
+        assert sorted(row for rung in rungs for row in rung.get(task, [])) == list(range(count))
+
+
+def test_rungs_grow_by_the_reduction_and_follow_the_seed():
+    rungs = rung_rows({"a": 512, "b": 256}, Search())
+    assert [(len(r["a"]), len(r["b"])) for r in rungs] == [(32, 16), (96, 48), (384, 192)]
+    assert rungs != rung_rows({"a": 512, "b": 256}, Search(seed=1))
+
+
+def test_the_default_space_is_the_papers():
+    encoder, llama = make_space(generates=False), make_space()
+    assert (len(encoder.dimensions), len(llama.dimensions)) == (15, 5)
+    for space, bounds in ((encoder, [1e-4, 1]), (llama, [1e-3, 100])):
+        corners = [torch.full([len(space.dimensions)], unit) for unit in (0.0, 1.0)]
+        assert [space.point(corner)["ridge.0.mlp_in"] for corner in corners] == bounds
+
+
+@given(st.lists(st.floats(-0.5, 1.5), min_size=11, max_size=11), st.sampled_from([0.003, 0.7, 50]))
+def test_points_stay_in_range_and_survive_a_round_trip(units, high):
+    search = {"blocks": 2, "ridge": (0.003, high)}
+    space = make_space(search=search, method={"statistics": "mixed"})
+    point = space.point(torch.tensor(units, dtype=torch.float64))
+    assert space.point(space.units(point)) == point
+    assert all(axis.low <= point[name] <= axis.high for name, axis in space.dimensions.items())
+
+
+def true_score(space, point):
+    best = torch.tensor([0.8, 0.2, 0.7, 0.3, 0.75])
+    return 0.9 - 0.5 * float((space.units(point) - best).square().sum())
+
+
+def noisy_marks(score, rows, rng):
+    return {"t": [int(rng.random() < score) for _ in range(rows)]}
+
+
+def test_the_searcher_beats_random_search_from_stopped_trials():
+    """Only trial 0 passes the first rung, whose rows are also harder than the rest."""
+    space, found, drawn = make_space(), [], []
+    for seed in range(3):
+        rng, trials = random.Random(seed), []
+        searcher = BayesianSearcher(space, OBJECTIVE, rung_count=2, seed=seed)
+        for number in range(24):
+            point = searcher.suggest(trials)
+            score = true_score(space, point)
+            rungs = [noisy_marks(score - 0.1, 400, rng), noisy_marks(score, 400, rng)]
+            trials.append(Trial(number, point, "stopped", rungs[: 1 + (number == 0)]))
+        assert len({tuple(trial.point.values()) for trial in trials}) == 24
+        found.append(max(true_score(space, trial.point) for trial in trials))
+        for _ in range(20):
+            units = torch.tensor([[rng.random() for _ in range(5)] for _ in range(24)])
+            drawn.append(max(true_score(space, space.point(row)) for row in units))
+    assert fmean(found) > fmean(drawn) + 0.03
+
+
+def test_a_running_trial_pushes_the_next_suggestion_away():
+    space = make_space(search={"ridge": (1, 1)})
+    rng, trials = random.Random(0), []
+    for number, unit in enumerate((0.0, 0.05, 0.1, 0.15, 0.5, 0.85, 0.9, 0.95, 1.0)):
+        point = space.point(torch.tensor([0, 0, 0, 0, unit]))
+        score = 0.5 + 0.3 * torch.sin(torch.tensor(unit * 3 * torch.pi)).abs() * (unit != 0.5)
+        trials.append(Trial(number, point, "stopped", [noisy_marks(score, 2000, rng)]))
+
+    def suggest(*more):
+        return BayesianSearcher(space, OBJECTIVE, 1, seed=0).suggest([*trials, *more])
+
+    first = suggest()
+    knowing = suggest(Trial(9, first, "running"))
+    # A failed trial is excluded too, but tells the model nothing.
+    unknowing = suggest(Trial(9, first, "failed"))
+    distances = [abs(point["scale.0"] - first["scale.0"]) for point in (knowing, unknowing)]
+    assert distances[0] > 0.1 > distances[1] > 0
+
+
+def test_the_searcher_ends_when_the_space_is_used_up():
+    searcher = BayesianSearcher(
+        make_space(search={"ridge": (1, 1), "scale": (1, 1)}), OBJECTIVE, 1, 0
+    )
+    assert searcher.suggest([Trial(0, searcher.suggest([]))]) is None
+
+
+def test_asha_remembers_its_rungs():
+    setup = SimpleNamespace(plan=SimpleNamespace(job=Job(base="b")))
+    problem = Problem(setup, make_space(), 1.0, [{}, {}, {}], OBJECTIVE)
+    earlier = [Trial(n, {}, "stopped", [{"t": [0.6]}, {"t": [0.8]}]) for n in range(4)]
+
+    def decisions(trials, marks):
+        scheduler, trial = rebuild_scheduler(problem, trials), SimpleNamespace(trial_id="new")
+        scheduler.on_trial_add(None, trial)
+        rungs = [{"t": [mark]} for mark in marks]
+        standings = [problem.standing(rungs[: end + 1]) for end in range(len(rungs))]
+        return [scheduler.on_trial_result(None, trial, standing) for standing in standings]
+
+    assert decisions([], [0.5]) == ["CONTINUE"]
+    assert decisions(earlier, [0.5]) == ["STOP"]
+    assert decisions(earlier, [0.65, 0.7]) == ["CONTINUE", "STOP"]
+
+
+def test_the_usual_anchor_scale_survives_an_unlucky_first_rung():
+    def score(asked):
+        first = {0.5: 0.9, 1.0: 0.1, 1.5: 0.8, 2.0: 0.7}
+        return [
+            {"t": [first[c.anchor_scale]] if rung == 0 else [float(c.anchor_scale == 1)] * 3}
+            for c, rung in asked
+        ]
+
+    assert choose_anchor_scale((0.5, 1.5, 2.0), 1.0, 2, score, OBJECTIVE).candidate == Candidate(
+        1.0
+    )
+    assert choose_anchor_scale((0.5, 1.5, 2.0), 1.0, 1, score, OBJECTIVE).candidate == Candidate(
+        0.5
+    )
+
+
+@pytest.mark.parametrize(("rest", "winner"), [(0.0, None), (0.25, None), (0.5, 1)])
+def test_a_stopped_finalist_is_judged_on_all_rows_and_must_beat_the_anchor(rest, winner):
+    space = make_space()
+    trials = [
+        Trial(0, space.start(), "completed", [{"t": [0.5]}, {"t": [0.25]}]),
+        Trial(1, space.start(), "stopped", [{"t": [0.75]}]),
+    ]
+    anchor = Choice(Candidate(1.0), {"t": [0.5, 0.5]})
+    choice = choose_winner(
+        anchor, trials, space, 3, 2, lambda asked: [{"t": [rest]} for _ in asked], OBJECTIVE
+    )
+    assert (choice.trial and choice.trial.number) == winner
+
+
+def test_a_journal_cut_at_any_byte_opens_and_goes_on(tmp_path):
+    journal = Journal(tmp_path / "journal.jsonl")
+    journal.append("started", format=1)
+    journal.append("suggested", trial=0, point={"x": 1}, at=1, seconds=0.1)
+    journal.append("rung", trial=0, marks={"é": [1]}, costs={}, engine_id="e", at=2)
+    journal.append("ended", trial=0, status="stopped", at=3)
+    whole = journal.path.read_bytes()
+    for length in range(len(whole) + 1):
+        journal.path.write_bytes(whole[:length])
+        Journal(journal.path).append("tested")
+        reopened = Journal(journal.path)
+        assert reopened.test_scorings == 1
+        assert len(reopened.ended) == (length == len(whole))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [("{oops", "jsonl:1: .*damaged"), (json.dumps({"event": "started", "format": 2}), "Upgrade")],
+)
+def test_an_unreadable_journal_is_refused(tmp_path, line, message):
+    (tmp_path / "journal.jsonl").write_text(line + "\n")
+    with pytest.raises(RaymergeError, match=message):
+        Journal(tmp_path / "journal.jsonl")
+
+
+def test_the_mean_is_taken_within_groups_first():
+    def mean(*keys):
+        tasks = [TaskSpec(name=n, kind="generation", **k) for n, k in zip("abc", keys, strict=True)]
+        return Objective(tasks).mean({"a": [1, 1], "b": [0], "c": [1, 0, 0, 0]})
+
+    assert mean({}, {}, {}) == pytest.approx(1.25 / 3)
+    assert mean({"weight": 2}, {}, {}) == pytest.approx(2.25 / 4)
+    assert mean({"group": "x", "weight": 3}, {"group": "x"}, {"group": "y"}) == pytest.approx(0.5)
+
+
+def test_exact_match_ignores_only_outer_space_and_what_follows_a_stop():
+    assert exact_match(" 42 \nQuestion:", "42", ["\n"]) == 1
+    assert exact_match("42\nQuestion:", "42", []) == 0
+    assert exact_match("Paris", "paris", []) == 0
+
+
+@pytest.mark.parametrize(
+    ("asked", "nodes", "expected"),
+    [
+        ({}, [Node(2, 0, 16)], Workers(2, 1, 0)),
+        ({}, [Node(16, 0, 64)], Workers(4, 4, 0)),
+        ({}, [Node(16, 0, 5)], Workers(1, 16, 0)),
+        ({"workers": 1}, [Node(2, 0, 16)], Workers(1, 2, 0)),
+        ({}, [Node(4, 0, 16), Node(16, 4, 64)], Workers(4, 4, 1)),
+        ({"gpus": 0}, [Node(2, 1, 16)], Workers(2, 1, 0)),
+    ],
+)
+def test_workers_fit_the_hardware(asked, nodes, expected):
+    assert size_workers(Resources(**asked), nodes, bytes_each=4) == expected

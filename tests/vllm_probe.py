@@ -1,0 +1,48 @@
+"""Prints what one vLLM engine generates: python -m tests.vllm_probe swap|fresh JOB MODEL DEVICE
+
+`swap` loads two candidates in turn and exports the second. `fresh` starts from that export.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+from raymerge.assembly.candidate import Candidate
+from raymerge.checkpoints.export import export_model
+from raymerge.checkpoints.reading import Checkpoint
+from raymerge.engines import start_engine
+from raymerge.engines.protocol import EngineSettings
+from raymerge.scorer import Scorer
+from tests.local import candidate_of, plan_of, prepare_layers
+
+
+def observe(engine, task):
+    from vllm import SamplingParams
+
+    rows = [example.tokens for example in task.examples["validation"]]
+    (texts,) = engine.answer([(task, rows)])
+    prompts = [{"prompt_token_ids": row["input_ids"]} for row in rows]
+    sampling = SamplingParams(temperature=0, max_tokens=4, logprobs=0)
+    results = engine._llm.generate(prompts, sampling, use_tqdm=False)
+    return {"texts": texts, "logprobs": [r.outputs[0].cumulative_logprob for r in results]}
+
+
+def main(mode, job, model, device):
+    plan = plan_of(job)
+    settings = EngineSettings("vllm", "float32", on_gpu=device == "cuda")
+    if mode == "fresh":
+        exported = Checkpoint(Path(model))
+        engine = start_engine(settings, exported, exported, plan.layout, plan.tasks, 0.3)
+        return [observe(engine, plan.tasks[0])]
+    scorer, seen = Scorer(plan, settings, prepare_layers(plan)), []
+    for candidate in (Candidate(anchor_scale=0.2), candidate_of(plan)):
+        scorer.load(candidate)
+        seen.append(observe(scorer.engine, plan.tasks[0]))
+    layers = (scorer.layer_weights(index, candidate) for index in range(len(plan.layout.layers)))
+    weights = (item for layer in layers for item in layer.items())
+    export_model(Path(model), weights, plan.base, plan.layout, plan.tokenizer, {})
+    return seen
+
+
+if __name__ == "__main__":
+    print("\n" + json.dumps(main(*sys.argv[1:])))
