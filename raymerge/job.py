@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -57,7 +58,8 @@ def _require_file(path: Path) -> Path:
 
 def _require_plain_name(name: str) -> str:
     # A name becomes a folder and a column heading.
-    if not re.fullmatch(r"\w([\w .+()-]{0,98}[\w)])?", name):
+    unaccented = "".join(letter for letter in name if unicodedata.category(letter)[0] != "M")
+    if not re.fullmatch(r"\w([\w .+()-]{0,98}[\w)])?", unaccented):
         raise ValueError(
             "use up to 100 letters, digits, spaces and ._+()-, a letter or digit first"
         )

@@ -109,5 +109,5 @@ def test_without_vllm_auto_uses_transformers_and_says_so(generation_job, monkeyp
     settings, notice = choose_engine(plan.job, plan.layout, on_gpu=False)
     assert settings.name == "transformers"
     assert "vLLM isn't installed" in notice
-    with pytest.raises(raymerge.RaymergeError, match="engine.*vLLM isn't installed"):
+    with pytest.raises(raymerge.RaymergeError, match=r"engine.*vLLM isn't installed"):
         plan_of(generation_job, {"engine": "vllm"})

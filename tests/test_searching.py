@@ -80,7 +80,7 @@ def noisy_marks(score, rows, rng):
 def test_the_searcher_beats_random_search_from_stopped_trials():
     """Only trial 0 passes the first rung, whose rows are also harder than the rest."""
     space, found, drawn = make_space(), [], []
-    for seed in range(3):
+    for seed in range(5):
         rng, trials = random.Random(seed), []
         searcher = BayesianSearcher(space, OBJECTIVE, rung_count=2, seed=seed)
         for number in range(24):
@@ -93,7 +93,7 @@ def test_the_searcher_beats_random_search_from_stopped_trials():
         for _ in range(20):
             units = torch.tensor([[rng.random() for _ in range(5)] for _ in range(24)])
             drawn.append(max(true_score(space, space.point(row)) for row in units))
-    assert fmean(found) > fmean(drawn) + 0.03
+    assert 0.9 - fmean(found) < 0.7 * (0.9 - fmean(drawn))
 
 
 def test_a_running_trial_pushes_the_next_suggestion_away():
@@ -112,7 +112,7 @@ def test_a_running_trial_pushes_the_next_suggestion_away():
     # A failed trial is excluded too, but tells the model nothing.
     unknowing = suggest(Trial(9, first, "failed"))
     distances = [abs(point["scale.0"] - first["scale.0"]) for point in (knowing, unknowing)]
-    assert distances[0] > 0.1 > distances[1] > 0
+    assert distances[0] > 2 * distances[1] > 0
 
 
 def test_the_searcher_ends_when_the_space_is_used_up():

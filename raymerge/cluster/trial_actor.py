@@ -1,5 +1,6 @@
 """The actor that runs trials. Apart from the searcher, so that workers never import BoTorch."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ from ray import tune
 
 from raymerge.assembly.candidate import Candidate
 from raymerge.cluster.scorers import ScorerSetup
+from raymerge.errors import RaymergeError
 from raymerge.scorer import Request, RowSet
 from raymerge.searching.space import Space
 from raymerge.tasks.metrics import Marks, Objective, join_marks
@@ -46,7 +48,11 @@ class TrialActor(tune.Trainable):
 
     def step(self) -> dict[str, Any]:
         rows = self._problem.rungs[len(self._rungs)]
-        outcome = self._scorer.score(Request(self._candidate, "validation", rows))
+        try:
+            outcome = self._scorer.score(Request(self._candidate, "validation", rows))
+        except RaymergeError as error:
+            # The candidate is at fault, not the actor, which Tune would replace if this raised.
+            return {"score": math.nan, "failure": str(error), "done": True}
         self._rungs.append(outcome.marks)
         is_last = len(self._rungs) == len(self._problem.rungs)
         return {**self._problem.standing(self._rungs), "outcome": outcome, "done": is_last}

@@ -1,9 +1,12 @@
 """The search on Ray Tune: our searcher and Tune's ASHA, both rebuilt from the journal."""
 
+import logging
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -95,17 +98,21 @@ class _Recorder(tune.Callback):
         self, iteration: int, trials: Any, trial: Any, result: Any, **_: Any
     ) -> None:
         # Taken out, or Tune would hold a second copy of every mark.
-        outcome = result.pop("outcome")
-        self._journal.append("rung", trial=trial.config["trial"], at=self._clock(), **vars(outcome))
+        if outcome := result.pop("outcome", None):
+            number = trial.config["trial"]
+            self._journal.append("rung", trial=number, at=self._clock(), **vars(outcome))
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
-        reached = len(self._journal.trials[trial.config["trial"]].rungs)
-        self._end(trial, status="completed" if reached == self._rung_count else "stopped")
+        if failure := trial.last_result.get("failure"):
+            self._end(trial, status="failed", error=failure)
+        else:
+            reached = len(self._journal.trials[trial.config["trial"]].rungs)
+            self._end(trial, status="completed" if reached == self._rung_count else "stopped")
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
-        error = trial.get_pickled_error() or trial.get_error()
-        cause = str(getattr(error, "cause", None) or error).strip()
-        self._end(trial, status="failed", error=cause)
+        report = Path(trial.error_file).read_text(errors="replace") if trial.error_file else ""
+        last_lines = "\n".join(report.strip().splitlines()[-3:])
+        self._end(trial, status="failed", error=last_lines or "its worker was lost")
 
     def _end(self, trial: Any, **fields: str) -> None:
         self._journal.append("ended", trial=trial.config["trial"], at=self._clock(), **fields)
@@ -132,6 +139,18 @@ def rebuild_scheduler(problem: Problem, trials: Sequence[Trial]) -> ASHASchedule
     return scheduler
 
 
+@contextmanager
+def _without_tune_logs() -> Iterator[None]:
+    """They would break up the progress display, which reports failed trials itself."""
+    logger = logging.getLogger("ray.tune")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
 def run_trials(
     problem: Problem, journal: Journal, budget: Budget, on_ended: Callable[[Trial], None]
 ) -> None:
@@ -146,6 +165,7 @@ def run_trials(
     with (
         tempfile.TemporaryDirectory(prefix="raymerge-tune-") as scratch,
         environment(_TUNE_ENVIRONMENT),
+        _without_tune_logs(),
     ):
         tune.run(
             tune.with_parameters(TrialActor, problem=problem),
