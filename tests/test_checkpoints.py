@@ -1,19 +1,26 @@
 """What the check accepts and refuses, and the export."""
 
 import json
+import re
 
 import pytest
 import torch
+import yaml
 from safetensors.torch import load_file, save_file
-from transformers import AutoModel, AutoModelForSequenceClassification
+from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
 
+from raymerge.assembly.candidate import Candidate
 from raymerge.checkpoints import export
 from raymerge.checkpoints.heads import head_for_scoring
 from raymerge.checkpoints.reading import Checkpoint
+from raymerge.demo.preparation import BASE
+from raymerge.engines.protocol import EngineSettings
 from raymerge.errors import RaymergeError
+from raymerge.report.recipe import write_recipe
+from raymerge.scorer import Request, Scorer
 from raymerge.statistics.store import Store
-from tests.local import merged_weights, plan_of
-from tests.suites import read_rows, write_rows
+from tests.local import candidate_of, merged_weights, plan_of, prepare_layers
+from tests.suites import encode_texts, make_tokenizer, read_rows, save, write_rows
 
 QUERY = "bert.encoder.layer.0.attention.self.query.weight"
 
@@ -154,3 +161,42 @@ def test_the_store_follows_content_and_notices_damage(text_job, own_job, tmp_pat
     path = entry.folder / "layer-0.safetensors"
     path.write_bytes(path.read_bytes()[:-1])
     assert not entry.has("layer-0")
+
+
+def test_a_recipe_pins_hub_models_to_their_commits(tmp_path):
+    plan = plan_of({"base": BASE, "experts": {"same": BASE}, "method": "average"})
+    write_recipe(tmp_path / "recipe.yaml", plan, Candidate(1.0))
+    recipe = yaml.safe_load((tmp_path / "recipe.yaml").read_text())
+    for source in (recipe["base"], recipe["experts"]["same"]):
+        assert source["checkpoint"] == BASE
+        assert re.fullmatch("[0-9a-f]{40}", source["revision"])
+    assert plan_of(tmp_path / "recipe.yaml").base == plan.base
+
+
+@pytest.mark.parametrize("family", ["roberta", "distilbert"])
+def test_other_encoders_score_as_their_own_classifiers_do(own_job, family):
+    """RoBERTa's classifier has no pooler, and DistilBERT's head has a hidden layer."""
+    torch.manual_seed(0)
+    folder, tokenizer = own_job.parent, make_tokenizer(encoder=False)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = AutoConfig.for_model(
+        family, vocab_size=30, pad_token_id=0, initializer_range=1.0, **sizes
+    )
+    save(folder / "other", AutoModel.from_config(config), tokenizer)
+    expert = AutoModelForSequenceClassification.from_pretrained(
+        folder / "other", id2label=dict(enumerate("abc"))
+    )
+    for weight in expert.parameters():
+        weight.data += 0.1 * torch.randn_like(weight)
+    save(folder / "other-expert", expert)
+    task = yaml.safe_load(own_job.read_text())["tasks"][1] | {"expert": "other-expert"}
+    plan = plan_of(own_job, {"base": "other", "tasks": [task]})
+    scorer = Scorer(plan, EngineSettings("transformers", "float32", False), prepare_layers(plan))
+    rows = read_rows(folder / "third/test.jsonl")
+    # With one expert, BMM from the average is that expert.
+    marks = scorer.score(Request(candidate_of(plan), "test", {"third": range(len(rows))})).marks
+    classes = expert(**encode_texts(tokenizer, rows)).logits.argmax(dim=-1).tolist()
+    assert len(set(classes)) > 1
+    assert marks["third"] == [
+        "abc"[c] == row["label"] for c, row in zip(classes, rows, strict=True)
+    ]

@@ -196,3 +196,9 @@ def test_a_search_runs_on_a_gpu(cluster, text_job, tmp_path):
     scores = raymerge.evaluate(text_job, tmp_path / "model", overrides={"resources.gpus": 1})
     assert result["workers"]["gpus"] == 1
     assert scores["scores"]["model"] == result["scores"]["merged"]
+
+
+def test_a_search_with_no_point_left_to_try_still_finishes(cluster, text_job, tmp_path):
+    overrides = {"search.ridge": [1, 1], "search.scale": [1, 1], "resources.workers": 1}
+    for _ in range(2):
+        assert raymerge.search(text_job, tmp_path, overrides=overrides)["search"]["trials"] == 1

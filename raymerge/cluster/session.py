@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from unittest import mock
 
 import ray
 from ray._private import ray_constants
@@ -19,9 +18,17 @@ from raymerge.sizing import Node
 LOOPBACK = "127.0.0.1"
 
 
-def environment(variables: Mapping[str, str]) -> "mock._patch_dict":
+@contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
     """Set these variables for the length of a `with` block."""
-    return mock.patch.dict(os.environ, variables)
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 @contextmanager
@@ -33,13 +40,16 @@ def loopback_settings() -> Iterator[dict[str, str]]:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
         # Ray reads its variable once, at import, which may lie before we are called. In cluster
         # mode it finds its address through a public DNS server, and listens on the result.
-        with mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+        cluster_mode, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+        try:
             yield {
                 "HOME": home,
                 "RAY_USAGE_STATS_ENABLED": "0",
                 ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
                 **_token_location(),
             }
+        finally:
+            ray_constants.ENABLE_RAY_CLUSTER = cluster_mode
 
 
 @contextmanager

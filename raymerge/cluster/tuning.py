@@ -37,7 +37,9 @@ class Budget:
     seconds: float | None
 
     def is_spent(self, trials: int, seconds: float) -> bool:
-        return trials >= (self.trials or float("inf")) or seconds >= (self.seconds or float("inf"))
+        """However short the time, there is one trial."""
+        out_of_time = self.seconds is not None and seconds >= self.seconds and trials > 0
+        return out_of_time or (self.trials is not None and trials >= self.trials)
 
 
 class JournalSearcher(Searcher):

@@ -41,8 +41,9 @@ def collect_grams(
         module = model.get_submodule(name.removesuffix(".weight"))
         module.register_forward_pre_hook(partial(accumulate, source))
     model.config.use_cache = False
+    pad_id = getattr(model.config, "pad_token_id", None) or 0
     for batch in length_batches(rows, token_budget):
-        inputs = pad([rows[row] for row in batch], model.config.pad_token_id or 0, device)
+        inputs = pad([rows[row] for row in batch], pad_id, device)
         is_token = inputs["attention_mask"].flatten().bool()
         model.base_model(**inputs)
     for source, gram in grams.items():
