@@ -107,7 +107,7 @@ def parse_overrides(assignments: list[str]) -> dict[str, Any]:
     return overrides
 
 
-def _parse(path: Path) -> tuple[yaml.Node, dict[str, Any]]:
+def _parse(path: Path) -> tuple[yaml.Node | None, dict[str, Any]]:
     text = read_text(path)
     try:
         root, content = yaml.compose(text, _Loader), yaml.load(text, _Loader)
@@ -126,7 +126,7 @@ def _override(content: dict[str, Any], key: str, value: Any) -> str:
     parts = key.split(".")
     holder: Any = content
     for depth, part in enumerate(parts):
-        step: str | int = part
+        step: Any = part
         if isinstance(holder, list):
             names = [str(item.get("name")) if isinstance(item, dict) else "" for item in holder]
             if part in names:

@@ -68,7 +68,7 @@ def _write_weights(folder: Path, weights: Weights) -> None:
     if len(contents) == 1:
         (folder / "0").rename(folder / "model.safetensors")
         return
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(contents):
         file = f"model-{number + 1:05}-of-{len(contents):05}.safetensors"
         (folder / str(number)).rename(folder / file)

@@ -36,7 +36,7 @@ class Problem:
 class TrialActor(tune.Trainable):
     """Each step scores the rows that the next rung adds. The engine outlives the trial."""
 
-    def setup(self, config: dict[str, Any], problem: Problem) -> None:
+    def setup(self, config: dict[str, Any], problem: Problem) -> None:  # type: ignore[override]
         self._problem, self._scorer = problem, problem.setup.start()
         self.reset_config(config)
 

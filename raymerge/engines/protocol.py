@@ -53,7 +53,7 @@ def end_tokens(base: Checkpoint, tokenizer: Any) -> list[int]:
     if (base.folder / "generation_config.json").is_file():
         named.append(GenerationConfig.from_pretrained(base.folder).eos_token_id)
     ids = {each for item in named for each in (item if isinstance(item, list) else [item])}
-    return sorted(ids - {None})
+    return sorted(each for each in ids if each is not None)
 
 
 def decode(tokenizer: Any, ids: Sequence[int], ends: Sequence[int]) -> str:
