@@ -74,7 +74,7 @@ def check(job: JobPath, overrides: Overrides = None) -> None:
 
 @app.command()
 def demo(out: Out = Path("raymerge-demo"), overrides: Overrides = None) -> None:
-    """Train three small experts, and search for their best merge."""
+    """Train four small experts, and search for their best merge."""
     keys = parse_overrides(overrides or [])
     from raymerge.demo.preparation import prepare_demo
 

@@ -41,7 +41,7 @@ def test_llama_weights_match_a_float64_solve(generation_job):
 
 
 def test_a_real_checkpoint_matches_a_float64_solve(tmp_path):
-    rows = {tmp_path / task: generate(task, 32) for task in ("kept", "verdict")}
+    rows = {tmp_path / task: generate(task, 32) for task in ("kept-item", "verdict")}
     for folder, own in rows.items():
         train_classifier(BASE, own, folder, epochs=3)
     experts = {

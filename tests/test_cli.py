@@ -105,9 +105,9 @@ def test_workers_have_the_real_home(cluster):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_the_demos_rows_are_seeded_and_distinct(task):
-    rows = generate(task, 500)
-    assert rows == generate(task, 500)
-    assert len({row["text"] for row in rows}) == 500
+    rows = generate(task, 2000)
+    assert rows == generate(task, 2000)
+    assert len({row["text"] for row in rows}) == 2000
 
 
 def test_the_demo_leaves_other_files_alone(tmp_path):

@@ -13,7 +13,7 @@ from raymerge.files import write_text
 from raymerge.progress import Progress, silence_libraries
 
 BASE = "sentence-transformers/all-MiniLM-L6-v2"
-_ROWS = {"train": 800, "validation": 128, "test": 256}
+_ROWS = {"train": 640, "validation": 128, "test": 256}
 _MARK = "# Written by `raymerge demo`.\n"
 
 
