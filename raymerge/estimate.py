@@ -14,7 +14,7 @@ from raymerge.plan import Plan
 from raymerge.protocol import paper_protocol
 from raymerge.statistics.store import Store
 
-# The share of the matrix-product rate that whole stages reach, as fitted to the benchmarks.
+# Roughly the share of the matrix-product rate that whole stages reach on a CPU.
 _EFFICIENCY = 0.5
 _START_SECONDS = 40
 _ANCHOR_SCALES = 8
