@@ -23,7 +23,11 @@ def _work(preparation: Preparation, workers: Workers, calls: Sequence[Call]) -> 
         function(preparation, *arguments, torch.device("cuda" if workers.gpus else "cpu"))
 
 
-def _load_layer(preparation: Preparation, layer: Layer, anchor_scale: float | None) -> LayerArrays:
+def _load_layer(
+    preparation: Preparation, workers: Workers, layer: Layer, anchor_scale: float | None
+) -> LayerArrays:
+    # Rounding can depend on the thread count, and a reused process keeps its last task's.
+    torch.set_num_threads(workers.cpus)
     return preparation.load_layer(layer, anchor_scale)
 
 
@@ -60,7 +64,7 @@ class Stages:
         """A reference to each layer's arrays. Ray can remake a lost one by its task."""
         task: Any = ray.remote(num_cpus=self._workers.cpus)(_load_layer)
         layers = [
-            task.remote(self._shared, layer, anchor_scale)
+            task.remote(self._shared, self._workers, layer, anchor_scale)
             for layer in self._preparation.layout.layers
         ]
         # Actors that started first could take every CPU from the tasks that they wait for.

@@ -1,7 +1,7 @@
 """Four small tasks on generated sentences. Each turns on word order, so keywords won't do."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 _PRODUCTS = {
     "kitchen": ("kettle", "toaster", "blender", "oven", "fridge", "whisk"),
@@ -29,7 +29,7 @@ _OPINIONS = {
 _PLACES = ("hotel", "cafe", "museum", "hostel", "bar", "park", "theatre", "market", "bakery")
 
 
-def _draw_two(rng: random.Random, words: dict[str, tuple[str, ...]]) -> tuple[str, str, str]:
+def _draw_two(rng: random.Random, words: Mapping[str, Sequence[str]]) -> tuple[str, str, str]:
     """A label, a word that has it, and a word that has another."""
     label, other = rng.sample(list(words), 2)
     return label, rng.choice(words[label]), rng.choice(words[other])
