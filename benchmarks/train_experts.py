@@ -40,13 +40,16 @@ class Suite:
     tasks: tuple[str, ...]
 
 
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+TEXT8 = ("banking77", "cola", "sick", "snips", "sst2", "subj", "trec", "tweet-emotion")
+TEXT20 = (
+    *TEXT8,
+    *("agnews", "atis", "clinc150", "customer-reviews", "hwu64", "medical-titles"),
+    *("mpqa", "mrpc", "sms-spam", "trecqa", "tweet-irony", "tweet-sentiment"),
+)
 SUITES = {
-    "text8": Suite(
-        "sentence-transformers/all-MiniLM-L6-v2",
-        "text",
-        "text-classification",
-        ("banking77", "cola", "sick", "snips", "sst2", "subj", "trec", "tweet-emotion"),
-    ),
+    "text8": Suite(ENCODER, "text", "text-classification", TEXT8),
+    "text20": Suite(ENCODER, "text", "text-classification", TEXT20),
     "generation5": Suite(
         "HuggingFaceTB/SmolLM2-135M", "generation", "generation", tuple(GENERATION_STEPS)
     ),
