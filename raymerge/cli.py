@@ -99,6 +99,16 @@ def _show(result: dict[str, Any], out: Path | None = None) -> None:
                 f"At the edge of their ranges: {', '.join(summary['at_bounds'])}. "
                 "A wider search.ridge or search.scale may do better."
             )
+        if out and len(summary["front"]) > 1:
+            console.print(f"Recipes for {len(summary['front'])} trade-offs: {out / 'front'}")
+    if polish := result.get("polish"):
+        verdict = "kept" if polish["kept"] else "dropped: it didn't help on validation rows"
+        console.print(f"The polish, {polish['steps']} steps of training, was {verdict}.")
+    if objective := result.get("objective"):
+        if not objective["labels"]:
+            console.print("Validation scores are agreement with the experts, not accuracy.")
+        if broken := objective["broken_floors"]:
+            console.print(f"Below their floors on validation rows: {', '.join(broken)}.")
     if out:
         console.print(f"Model: {out / 'model'}\nRecipe: {out / 'recipe.yaml'}")
 

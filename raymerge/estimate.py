@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from statistics import fmean
 
 import psutil
 import torch
@@ -11,8 +12,9 @@ from raymerge.engines import choose_engine
 from raymerge.evaluation import row_sets
 from raymerge.job import SPLITS, Split
 from raymerge.plan import Plan
-from raymerge.protocol import paper_protocol
+from raymerge.polishing import STEP_ROWS, usual_steps
 from raymerge.statistics.store import Store
+from raymerge.two_sided.rounds import HELD_OUT_ROWS, PROBED_STEPS, ROUND_ROWS, SOLVER_STEPS
 
 # Roughly the share of the matrix-product rate that whole stages reach on a CPU.
 _EFFICIENCY = 0.5
@@ -28,9 +30,13 @@ def describe(plan: Plan) -> list[str]:
     settings, notice = choose_engine(job, layout, bool(workers.gpus))
     parameters, solved = sizing.parameter_count(layout), sizing.solved_count(layout)
     sums = sum(sizing.gram_bytes(layout, kind) + 4 * solved for kind in plan.gram_kinds)
+    if job.method.is_two_sided:
+        copies = 2 + len(plan.lessons) * sizing.has_responses(plan)
+        sums = 4 * solved * copies + sizing.moment_bytes(plan)
     calibrated = sum(bool(expert.calibration) for expert in plan.experts)
     shared = 2 * 4 * parameters + sums
-    stored = calibrated * sizing.gram_bytes(layout, "activations") + sums + 4 * parameters
+    stored = calibrated * sizing.gram_bytes(layout, "activations") + sums
+    stored += 4 * parameters * (len(plan.anchors) + bool(plan.polish))
     needed = shared + workers.count * sizing.worker_bytes(plan)
     store = Store(job.store).folder
     free = shutil.disk_usage(next(path for path in store.parents if path.exists())).free
@@ -41,7 +47,8 @@ def describe(plan: Plan) -> list[str]:
         f"Model: {layout.architecture}, {layout.depth} layers, {parameters / 1e6:.1f}M parameters",
         f"Experts: {', '.join(expert.name for expert in plan.experts)}",
         *(_describe_task(plan, index) for index in range(len(plan.tasks))),
-        f"Statistics: {plan.statistics or 'none'}",
+        f"Method: {job.method.name}. Statistics: {_describe_statistics(plan)}",
+        f"Polish: {_describe_polish(plan)}",
         f"Workers: {workers}. Engine: {settings.name}, {settings.precision}",
         f"Memory: about {_gb(needed)} of {_gb(memory)}, with {_gb(shared)} in the object store",
         f"Disk: about {_gb(stored)} in {store} ({_gb(free)} free), "
@@ -53,6 +60,22 @@ def describe(plan: Plan) -> list[str]:
     if stored > free:
         lines.append("That is more disk than is free. Set `store` to a folder on a larger disk.")
     return [*lines, *filter(None, [notice])]
+
+
+def _describe_statistics(plan: Plan) -> str:
+    if not plan.job.method.is_two_sided:
+        return plan.statistics or "none"
+    rank = sizing.moment_rank(plan)
+    form = f"compact moments of rank {rank}" if rank else "dense moments"
+    return form if sizing.has_responses(plan) else f"{form}, and no search of emphasis"
+
+
+def _describe_polish(plan: Plan) -> str:
+    if plan.polish is None:
+        return "none"
+    rank = sizing.polish_rank(plan)
+    steps = plan.polish.steps or usual_steps(plan.lessons)
+    return f"{steps} steps, on {f'changes of rank {rank}' if rank else 'whole weights'}"
 
 
 def _describe_task(plan: Plan, index: int) -> str:
@@ -80,7 +103,10 @@ def _operations(plan: Plan) -> float:
     calibration = sum(len(row["input_ids"]) for e in plan.experts for row in e.calibration)
     statistics = calibration * (2 * solved + sizing.gram_bytes(layout, "activations") / 2)
     statistics += (len(plan.gram_kinds) + 2) * len(plan.experts) * products
+    statistics += _teaching_operations(plan, products)
     final = 3 * forward("test") + forward("validation")
+    if plan.polish:
+        final += forward("test") + forward("validation")
     sizes = [sum(map(len, rows.values())) for rows in row_sets(plan, "validation")]
     if not sizes:
         return statistics + final
@@ -89,11 +115,30 @@ def _operations(plan: Plan) -> float:
         shares = (size / sum(sizes) * survivors**rung for rung, size in enumerate(sizes))
         return sum(shares) * forward("validation")
 
-    default = 0 if search.time else paper_protocol(layout.generates).trials
-    trials = (search.trials or default) if plan.gram_kinds else 0
     # ASHA promotes more than its share while its rungs are nearly empty.
-    trial = halving(1.5 / search.reduction) + 2 * products
-    return statistics + _ANCHOR_SCALES * halving(0.5) + trials * trial + final
+    trial = halving(1.2 / search.reduction) + (2 * products if plan.gram_kinds else 0)
+    return statistics + _ANCHOR_SCALES * halving(0.5) + (plan.trials or 0) * trial + final
+
+
+def _teaching_operations(plan: Plan, products: float) -> float:
+    """`products` is the cost of multiplying each solved matrix by a dense moment."""
+    forward, method, lessons = 2 * sizing.solved_count(plan.layout), plan.job.method, plan.lessons
+    lengths = [
+        fmean(len(row.tokens["input_ids"]) + len(str(row.answer or "")) / 4 for row in lesson.rows)
+        for lesson in lessons
+    ]
+    total = forward * sum(n * len(lesson.rows) for n, lesson in zip(lengths, lessons, strict=True))
+    if method.is_two_sided:
+        widths, entries = sizing.moment_widths(plan.layout), sizing.moment_bytes(plan) / 4
+        a_token = ROUND_ROWS * (2 * forward + 2 * entries / len(lessons))
+        a_token += HELD_OUT_ROWS * len(PROBED_STEPS) * forward
+        dense_terms = entries / sum(width**2 for width in widths)
+        solve = (SOLVER_STEPS + 1) * 2 * products * (dense_terms + 1)
+        total += method.rounds * (a_token * sum(lengths) + solve)
+    if plan.polish:
+        steps = plan.polish.steps or usual_steps(lessons)
+        total += steps * (STEP_ROWS * sum(lengths) * 3 * forward + 2 * products)
+    return total
 
 
 def _product_rate(workers: sizing.Workers) -> float:

@@ -1,24 +1,24 @@
-"""Scoring whole models on the workers, and keeping the marks so that none is paid for twice."""
+"""Scoring whole models on the workers, and keeping their replies so that none is paid for twice."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, astuple
+from collections.abc import Callable, Sequence
+from dataclasses import astuple
 
 import torch
 
 from raymerge.assembly.candidate import Candidate
-from raymerge.assembly.preparation import Preparation
 from raymerge.checkpoints.reading import Checkpoint
 from raymerge.cluster.scorers import ScorerPool
 from raymerge.engines import engine_version
 from raymerge.engines.protocol import EngineSettings
+from raymerge.grading import Grader, Questionnaire, Replies, RowSet
 from raymerge.job import Split
 from raymerge.plan import Plan
 from raymerge.progress import Progress
-from raymerge.scorer import Model, Request, RowSet
+from raymerge.scorer import Model, Request
 from raymerge.searching.rungs import rung_rows
 from raymerge.statistics.store import Store, digest
-from raymerge.tasks.metrics import Marks, join_marks
-from raymerge.tasks.task import Task
+from raymerge.tasks.metrics import Grades, Marks, join_grades
+from raymerge.tasks.task import Reply
 
 
 def row_sets(plan: Plan, split: Split) -> Sequence[RowSet]:
@@ -28,16 +28,18 @@ def row_sets(plan: Plan, split: Split) -> Sequence[RowSet]:
     forms the batches that the search did, and gets the same marks.
     """
     counts = {task.name: len(task.examples[split]) for task in plan.tasks_with(split)}
-    if split == "validation":
-        return rung_rows(counts, plan.job.search)
-    return [{name: range(count)} for name, count in counts.items()]
+    if split == "test":
+        return [{name: range(count)} for name, count in counts.items()]
+    if plan.job.preset == "paper" and counts:
+        return [{name: range(count) for name, count in counts.items()}]
+    return rung_rows(counts, plan.job.search)
 
 
-class MarkCache:
+class ReplyCache:
     def __init__(
-        self, plan: Plan, settings: EngineSettings, preparation: Preparation, store: Store
+        self, plan: Plan, settings: EngineSettings, store: Store, key_of: Callable[[Model], object]
     ) -> None:
-        self._store, self._preparation = store, preparation
+        self._store, self._key_of = store, key_of
         self._tasks = {task.name: task for task in plan.tasks}
         self._engine = (
             astuple(settings),
@@ -46,66 +48,94 @@ class MarkCache:
             store.fingerprint(plan.base),
         )
 
-    def get(self, request: Request) -> Marks | None:
-        marks: Marks | None = self._store.recall("marks", self._key(request))
-        return marks
+    def key(self, request: Request) -> str:
+        asked, questions = request.asked, []
+        for name, rows in asked.rows.items():
+            task = self._tasks[name]
+            head = task.head and self._store.fingerprint(task.head)
+            tokens = [task.examples[asked.split][row].tokens for row in rows]
+            questions.append((name, head, task.stop, task.spec.max_new_tokens, tokens))
+        return digest(
+            self._engine, self._key_of(request.model), asked.split, questions, asked.shown
+        )
 
-    def put(self, request: Request, marks: Marks) -> None:
-        self._store.remember("marks", self._key(request), marks)
+    def get(self, key: str) -> Replies:
+        held = self._store.recall("replies", key) or {}
+        return {task: [Reply(*reply) for reply in own] for task, own in held.items()}
 
-    def _key(self, request: Request) -> str:
-        questions = [
-            self._question_key(self._tasks[name], request.split, rows)
-            for name, rows in request.rows.items()
-        ]
-        return digest(self._engine, self._model_key(request.model), questions)
-
-    def _question_key(self, task: Task, split: Split, rows: Sequence[int]) -> object:
-        head = task.head and self._store.fingerprint(task.head)
-        examples = [vars(task.examples[split][row]) for row in rows]
-        return task.name, head, task.stop, task.spec.max_new_tokens, examples
-
-    def _model_key(self, model: Model) -> object:
-        if isinstance(model, Checkpoint):
-            return self._store.fingerprint(model)
-        moments = self._preparation.moment_entries.values() if model.solve else ()
-        return self._preparation.anchor_entry.key, asdict(model), [entry.key for entry in moments]
+    def put(self, key: str, replies: Replies) -> None:
+        held = {
+            task: [(reply.answer, reply.log_probabilities) for reply in own]
+            for task, own in replies.items()
+        }
+        self._store.remember("replies", key, held)
 
 
 class Evaluation:
     def __init__(
-        self, plan: Plan, pool: ScorerPool, cache: MarkCache | None, progress: Progress
+        self,
+        plan: Plan,
+        pool: ScorerPool,
+        grader: Grader,
+        cache: ReplyCache | None,
+        progress: Progress,
     ) -> None:
         self._plan, self.pool, self._cache, self._progress = plan, pool, cache, progress
+        self.grader = grader
 
-    def rungs(self, stage: str, asked: Sequence[tuple[Candidate, int]]) -> list[Marks]:
+    def consult_references(self) -> Marks:
+        """Have each task's expert, or the base, answer its validation rows. Gives their marks."""
+        plan = self._plan
+        requests = self._own_tasks(
+            "validation", {t.name: t.expert or plan.base for t in plan.tasks}
+        )
+        replies = self._replies("Experts on validation rows", requests)
+        references: dict[str, dict[int, Reply]] = {}
+        for request, given in zip(requests, replies, strict=True):
+            for name, rows in request.asked.rows.items():
+                references.setdefault(name, {}).update(zip(rows, given[name], strict=True))
+        # The paper's searcher sees nothing but the score.
+        self.grader = Grader(self.grader.tasks, plan.job.preset != "paper", references)
+        return join_grades(self._grade(requests, replies)).marks
+
+    def rungs(self, stage: str, asked: Sequence[tuple[Candidate, int]]) -> list[Grades]:
         rungs = row_sets(self._plan, "validation")
         if len(reached := {rung for _, rung in asked}) == 1:
             stage += f", rung {min(reached) + 1} of {len(rungs)}"
-        return self._score(stage, [Request(model, "validation", rungs[i]) for model, i in asked])
+        return self._score(stage, [Request(m, self.grader.ask_rung(rungs, i)) for m, i in asked])
 
     def whole(self, stage: str, model: Model, split: Split) -> Marks:
-        requests = [Request(model, split, rows) for rows in row_sets(self._plan, split)]
-        return join_marks(self._score(stage, requests))
+        requests = [Request(model, Questionnaire(split, r)) for r in row_sets(self._plan, split)]
+        return join_grades(self._score(stage, requests)).marks
 
     def experts(self, split: Split) -> Marks:
         """Each task that has an expert, as that expert scores it."""
-        requests = []
-        for expert in self._plan.experts:
-            own = {task.name for task in self._plan.tasks if task.expert == expert.checkpoint}
-            for rows in row_sets(self._plan, split):
-                if own_rows := {name: indices for name, indices in rows.items() if name in own}:
-                    requests.append(Request(expert.checkpoint, split, own_rows))
-        return join_marks(self._score(f"Experts on {split} rows", requests))
+        requests = self._own_tasks(split, {t.name: t.expert for t in self._plan.tasks if t.expert})
+        return join_grades(self._score(f"Experts on {split} rows", requests)).marks
 
-    def _score(self, stage: str, requests: Sequence[Request]) -> list[Marks]:
+    def _own_tasks(self, split: Split, owners: dict[str, Checkpoint]) -> list[Request]:
+        return [
+            Request(owner, Questionnaire(split, own))
+            for owner in dict.fromkeys(owners.values())
+            for rows in row_sets(self._plan, split)
+            if (own := {name: some for name, some in rows.items() if owners.get(name) == owner})
+        ]
+
+    def _score(self, stage: str, requests: Sequence[Request]) -> list[Grades]:
+        return self._grade(requests, self._replies(stage, requests))
+
+    def _grade(self, requests: Sequence[Request], replies: Sequence[Replies]) -> list[Grades]:
+        return [self.grader.grade(r.asked, own) for r, own in zip(requests, replies, strict=True)]
+
+    def _replies(self, stage: str, requests: Sequence[Request]) -> list[Replies]:
         cache = self._cache
-        marks = [(cache and cache.get(request)) or {} for request in requests]
-        if missing := [index for index, known in enumerate(marks) if not known]:
+        keys = [cache.key(request) if cache else "" for request in requests]
+        replies = [cache.get(key) if cache else {} for key in keys]
+        if missing := [index for index, known in enumerate(replies) if not known]:
             with self._progress.stage(stage, len(missing)) as advance:
                 for position, outcome in self.pool.score([requests[index] for index in missing]):
-                    marks[missing[position]] = outcome.marks
+                    replies[missing[position]] = outcome.replies
                     if cache:
-                        cache.put(requests[missing[position]], outcome.marks)
+                        cache.put(keys[missing[position]], outcome.replies)
                     advance("")
-        return marks
+        return replies

@@ -1,125 +1,40 @@
 """The typed job. docs/job.md describes every key."""
 
 import math
-import re
-import unicodedata
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    NonNegativeInt,
-    PositiveInt,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from raymerge.errors import choices_hint
+from raymerge.job_values import (
+    DataFile,
+    Finite,
+    FiniteGrid,
+    Fraction,
+    Location,
+    PlainName,
+    Positive,
+    Range,
+    RidgeGrid,
+    Seconds,
+    Section,
+    Text,
+    as_grid,
+)
 
 JOB_FORMAT = 1
 
 Kind = Literal["text-classification", "generation"]
 Split = Literal["validation", "test"]
 Precision = Literal["auto", "float32", "bfloat16"]
-Role = Literal["attention_in", "attention_out", "mlp_in", "mlp_out"]
 AnchorName = Literal["average", "task-arithmetic", "ties", "tsv", "wudi", "iso-c", "regmean"]
-ROLES: tuple[Role, ...] = get_args(Role)
 SPLITS: tuple[Split, ...] = get_args(Split)
 
-#: One value for each role, in the order of ROLES, for each block of layers.
-Grid = tuple[tuple[float, ...], ...]
+Floor = Annotated[float, Field(ge=0, le=2)]
 
 _OPTION_OWNERS = {"density": "ties", "alpha": "regmean", "steps": "wudi", "learning_rate": "wudi"}
-_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-
-
-def beside_job(path: str | Path, folder: Path) -> Path:
-    """Where a path in a job points. Windows separators are read too."""
-    typed = folder / Path(path).expanduser()
-    if not typed.exists():
-        typed = folder / Path(str(path).replace("\\", "/")).expanduser()
-    return typed.resolve()
-
-
-def _locate(path: Path, info: ValidationInfo) -> Path:
-    return beside_job(path, (info.context or {}).get("folder", Path.cwd()))
-
-
-def _require_file(path: Path) -> Path:
-    if not path.is_file():
-        raise ValueError(f"there is no file {path}. Paths are relative to the job file")
-    return path
-
-
-def _require_plain_name(name: str) -> str:
-    # A name becomes a folder and a column heading.
-    unaccented = "".join(letter for letter in name if unicodedata.category(letter)[0] != "M")
-    if not re.fullmatch(r"\w([\w .+()-]{0,98}[\w)])?", unaccented):
-        raise ValueError(
-            "use up to 100 letters, digits, spaces and ._+()-, a letter or digit first"
-        )
-    return name
-
-
-def _as_grid(value: Any) -> Any:
-    """Spell out a number, a number for each role, or a list of either with one for each block."""
-
-    def by_role(block: Any) -> Any:
-        if not isinstance(block, dict):
-            return block if isinstance(block, tuple) else (block,) * len(ROLES)
-        for role in block.keys() - ROLES:
-            raise ValueError(f"'{role}' isn't a role. {choices_hint(str(role), ROLES)}")
-        if missing := [role for role in ROLES if role not in block]:
-            raise ValueError(f"add a value for {', '.join(missing)}")
-        return tuple(block[role] for role in ROLES)
-
-    return tuple(map(by_role, value if isinstance(value, list | tuple) else [value]))
-
-
-def _as_seconds(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    if match := re.fullmatch(r"(\d+(?:\.\d+)?) *([smhd]?)", value.strip()):
-        return float(match[1]) * _UNIT_SECONDS[match[2] or "s"]
-    raise ValueError("give seconds, or a number and a unit, such as 90m or 2h")
-
-
-def _require_order(bounds: tuple[float, float]) -> tuple[float, float]:
-    if bounds[0] > bounds[1]:
-        raise ValueError("put the lower bound first")
-    return bounds
-
-
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Finite = Annotated[float, Field(allow_inf_nan=False)]
-Fraction = Annotated[float, Field(ge=0, le=1)]
-Ridge = Annotated[float, Field(gt=0)]
-Range = Annotated[tuple[Positive, Positive], AfterValidator(_require_order)]
-Text = Annotated[str, Field(min_length=1)]
-PlainName = Annotated[str, AfterValidator(_require_plain_name)]
-Location = Annotated[Path, AfterValidator(_locate)]
-DataFile = Annotated[Location, AfterValidator(_require_file)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _normalise(cls, value: Any) -> Any:
-        if isinstance(value, dict):
-            # A key left empty in YAML is null, and means its default.
-            value = {key: item for key, item in value.items() if item is not None}
-        return cls.expand_shorthand(value)
-
-    @classmethod
-    def expand_shorthand(cls, value: Any) -> Any:
-        return value
+BMM_KEYS = frozenset({"statistics", "mix"})
+TWO_SIDED_KEYS = frozenset({"rounds", "moments", "rank", "reach", "emphasis"})
 
 
 class Source(Section):
@@ -153,6 +68,7 @@ class TaskSpec(Section):
     columns: Columns = Columns()
     group: Text | None = None
     weight: Positive = 1.0
+    floor: Floor | None = None
     max_length: Annotated[int, Field(ge=4)] | None = None
     max_new_tokens: PositiveInt = 64
     stop: list[Text] | None = None
@@ -194,25 +110,48 @@ class Anchor(Section):
 
 
 class Method(Section):
-    name: Literal["bmm", AnchorName] = "bmm"
+    name: Literal["two-sided", "bmm", AnchorName] = "two-sided"
     anchor: Anchor = Anchor(name="tsv")
+    ridge: RidgeGrid = as_grid(0.01)
+    scale: FiniteGrid = as_grid(1.0)
+
     statistics: Literal["activations", "data-free", "mixed"] | None = None
-    ridge: Annotated[
-        tuple[tuple[Ridge, ...], ...], Field(min_length=1), BeforeValidator(_as_grid)
-    ] = _as_grid(0.01)
-    scale: Annotated[
-        tuple[tuple[Finite, ...], ...], Field(min_length=1), BeforeValidator(_as_grid)
-    ] = _as_grid(1.0)
     mix: Fraction = 0.5
+
+    rounds: PositiveInt = 8
+    moments: Literal["auto", "dense", "compact"] = "auto"
+    rank: PositiveInt | None = None
+    reach: FiniteGrid = as_grid(1.0)
+    emphasis: dict[Text, Finite] = Field(default_factory=dict)
 
     @classmethod
     def expand_shorthand(cls, value: Any) -> Any:
         if isinstance(value, str):
             value = {"name": value}
-        if isinstance(value, dict) and value.get("name") in get_args(AnchorName):
+        if not isinstance(value, dict):
+            return value
+        if value.get("name") in get_args(AnchorName):
             # A plain merge is BMM's anchor, left as it is.
             return {"name": value["name"], "anchor": value, "ridge": math.inf}
+        if value and "name" not in value and not TWO_SIDED_KEYS & value.keys():
+            # Job format 1 promises that these keys, with no name, describe BMM.
+            return {"name": "bmm", **value}
         return value
+
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
+        owner, keys = ("bmm", BMM_KEYS) if self.is_two_sided else ("two-sided", TWO_SIDED_KEYS)
+        if foreign := sorted(keys & self.model_fields_set):
+            raise ValueError(
+                f"`{foreign[0]}` belongs to {owner}. Remove it, or set `name: {owner}`"
+            )
+        if self.rank and self.moments == "dense":
+            raise ValueError("`rank` belongs to compact moments. Remove it, or remove `moments`")
+        return self
+
+    @property
+    def is_two_sided(self) -> bool:
+        return self.name == "two-sided"
 
     @property
     def solves(self) -> bool:
@@ -222,7 +161,7 @@ class Method(Section):
 
 class Search(Section):
     trials: PositiveInt | None = None
-    time: Annotated[Positive, BeforeValidator(_as_seconds)] | None = None
+    time: Seconds | None = None
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     blocks: PositiveInt | None = None
     ridge: Range | None = None
@@ -230,6 +169,33 @@ class Search(Section):
     first_rung: PositiveInt = 32
     reduction: Annotated[int, Field(ge=2)] = 4
     finalists: PositiveInt = 3
+
+
+class ObjectiveSpec(Section):
+    name: Literal["mean", "normalised", "worst"] = "mean"
+    labels: bool = True
+    floor: Floor | None = None
+
+    @classmethod
+    def expand_shorthand(cls, value: Any) -> Any:
+        value = {"name": value} if isinstance(value, str) else value
+        if isinstance(value, dict) and value.get("name") == "label-free":
+            return value | {"name": "mean", "labels": False}
+        if isinstance(value, dict) and value.get("name") == "normalized":
+            return value | {"name": "normalised"}
+        return value
+
+
+class Polish(Section):
+    steps: NonNegativeInt | None = None
+    learning_rate: Positive | None = None
+    #: 0 trains whole weights. None does so if they fit.
+    rank: NonNegativeInt | None = None
+    keep: Literal["if-better", "always"] = "if-better"
+
+    @classmethod
+    def expand_shorthand(cls, value: Any) -> Any:
+        return ({} if value else {"steps": 0}) if isinstance(value, bool) else value
 
 
 class RowLimits(Section):
@@ -251,13 +217,25 @@ class Job(Section):
     base: Source
     engine: Literal["auto", "transformers", "vllm"] = "auto"
     precision: Precision = "auto"
-    experts: dict[PlainName, ExpertSource] = {}
-    tasks: list[TaskSpec] = []
+    experts: dict[PlainName, ExpertSource] = Field(default_factory=dict)
+    tasks: list[TaskSpec] = Field(default_factory=list)
     rows: RowLimits = RowLimits()
+    preset: Literal["paper"] | None = None
     method: Method = Method()
+    objective: ObjectiveSpec = ObjectiveSpec()
     search: Search = Search()
+    polish: Polish | None = None
     resources: Resources = Resources()
     store: Location | None = None
+
+    @classmethod
+    def expand_shorthand(cls, value: Any) -> Any:
+        if isinstance(value, dict) and value.get("preset") == "paper":
+            return {"method": "bmm", **value}
+        return value
+
+    def floor_of(self, task: TaskSpec) -> float | None:
+        return self.objective.floor if task.floor is None else task.floor
 
     @field_validator("format")
     @classmethod

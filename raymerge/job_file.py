@@ -13,10 +13,12 @@ from pydantic import ValidationError
 
 from raymerge.errors import RaymergeError, choices_hint
 from raymerge.files import read_text
-from raymerge.job import Job, Method, Section
+from raymerge.job import Job, Method
+from raymerge.job_values import Section
 
 JobSource = str | os.PathLike[str] | Mapping[str, Any]
 Place = tuple[str | int, ...]
+_NAMED_SECTIONS = ("method", "anchor", "objective")
 
 
 @dataclass(frozen=True)
@@ -141,8 +143,8 @@ def _override(content: dict[str, Any], key: str, value: Any) -> str:
             break
         child = holder[step] if isinstance(holder, list) else holder.get(step)
         if isinstance(child, str):
-            child = {"name" if part in ("method", "anchor") else "checkpoint": child}
-        elif child is None:
+            child = {"name" if part in _NAMED_SECTIONS else "checkpoint": child}
+        elif child is None or (part == "polish" and isinstance(child, bool)):
             keeps_default_anchor = part == "anchor" and parts[-1] != "checkpoint"
             child = {"name": Method().anchor.name} if keeps_default_anchor else {}
         elif not isinstance(child, dict | list):
@@ -155,7 +157,7 @@ def _override(content: dict[str, Any], key: str, value: Any) -> str:
 
 def _explain(problem: Mapping[str, Any], origin: _Origin) -> str:
     place: Place = problem["loc"]
-    if place[:2] in (("method", "ridge"), ("method", "scale")):
+    if place[:2] in (("method", "ridge"), ("method", "scale"), ("method", "reach")):
         place = place[:2]
     match problem["type"]:
         case "extra_forbidden":

@@ -5,59 +5,61 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from raymerge.assembly.candidate import Candidate, Solve
 from raymerge.checkpoints.compatibility import require_same_structure
 from raymerge.checkpoints.heads import head_for_scoring
 from raymerge.checkpoints.reading import find_checkpoint
+from raymerge.cluster.hardware import choose_hardware
 from raymerge.cluster.scorers import ScorerPool, ScorerSetup
 from raymerge.cluster.session import ray_session
+from raymerge.delivery import deliver, write_front
 from raymerge.evaluation import Evaluation
+from raymerge.grading import Grader
 from raymerge.job import SPLITS
 from raymerge.job_file import JobFile
-from raymerge.plan import Plan, Purpose, make_plan
+from raymerge.plan import Plan
+from raymerge.planner import Purpose, make_plan
 from raymerge.progress import Progress, silence_libraries
 from raymerge.report.result import RESULT_FORMAT, Result, search_summary, write_result
-from raymerge.run import Run, choose_hardware
-from raymerge.run_folder import begin, claim_folder, inspect_folder
+from raymerge.run import Run
+from raymerge.run_folder import as_begun, begin, claim_folder, inspect_folder
 from raymerge.searching.selection import Choice
-from raymerge.tasks.metrics import Objective
+from raymerge.tasks.metrics import Grades
+from raymerge.tasks.objective import Objective
 
 
 def search(file: JobFile, out: Path, address: str | None) -> Result:
     with _checked_run(file, "search", out, address) as run:
-        statistics = run.stages.compute_statistics(run.plan)
-        run.stages.build_anchor()
+        run.prepare()
         anchor = run.choose_anchor()
-        setup = run.place_layers(anchor.candidate.anchor_scale)
+        setup = run.solve(anchor.candidate)
         run.search(setup, anchor)
+        winner = run.choose_winner(setup, anchor)
+        polished = run.polish(setup, winner.candidate)
         with run.scorers(setup) as evaluation:
-            winner = run.choose_winner(evaluation, anchor)
-            run.export(evaluation, winner.candidate)
-            result = run.report(evaluation, winner, anchor)
-        result |= {
-            "statistics": statistics,
-            "search": search_summary(run.journal, winner, run.space),
-        }
+            result = deliver(run, evaluation, winner, anchor, polished)
+        front = write_front(run, anchor.candidate)
+        result["search"] = search_summary(run.journal, winner, run.space) | {"front": front}
         write_result(out / "result.json", result)
     return result
 
 
 def merge(file: JobFile, out: Path, address: str | None) -> Result:
-    method = file.job.method
     with _checked_run(file, "merge", out, address) as run:
-        statistics = run.stages.compute_statistics(run.plan)
-        run.stages.build_anchor()
-        anchor = Candidate(run.given_anchor_scale)
-        is_anchor = not method.solves and all(set(block) == {1} for block in method.scale)
-        solve = None if is_anchor else Solve(method.ridge, method.scale, method.mix)
-        merged = Candidate(anchor.anchor_scale, solve)
-        with run.scorers(run.place_layers(anchor.anchor_scale)) as evaluation:
-            run.export(evaluation, merged)
-            choices = [
-                Choice(model, evaluation.whole(f"{name} on validation rows", model, "validation"))
+        run.prepare()
+        anchor = run.given_anchor()
+        setup = run.solve(anchor)
+        merged = replace(anchor, change=run.given_change())
+        polished = run.polish(setup, merged)
+        with run.scorers(setup) as evaluation:
+            run.consult_references(evaluation)
+            winner, start = (
+                Choice(
+                    model,
+                    Grades(evaluation.whole(f"{name} on validation rows", model, "validation")),
+                )
                 for name, model in (("Merged", merged), ("Anchor", anchor))
-            ]
-            result = run.report(evaluation, *choices) | {"statistics": statistics}
+            )
+            result = deliver(run, evaluation, winner, start, polished)
         write_result(out / "result.json", result)
     return result
 
@@ -75,11 +77,14 @@ def evaluate(file: JobFile, model: str, address: str | None) -> Result:
         if task.head
     ]
     plan = replace(plan, tasks=tasks or plan.tasks)
-    objective = Objective(plan.job.tasks)
+    objective = Objective(plan.job)
     with ray_session(address) as embedded:
         workers, settings = choose_hardware(plan, progress, embedded)
         with ScorerPool(ScorerSetup(plan, settings, workers, layers=[])) as pool:
-            evaluation = Evaluation(plan, pool, None, progress)
+            grader = Grader({task.name: task for task in plan.tasks}, with_closeness=False)
+            evaluation = Evaluation(plan, pool, grader, None, progress)
+            if not plan.job.objective.labels:
+                evaluation.consult_references()
             scores = {
                 split: objective.summary(
                     evaluation.whole(f"{split.title()} rows", checkpoint, split)
@@ -104,7 +109,8 @@ def check(
 @contextmanager
 def _checked_run(file: JobFile, command: Purpose, out: Path, address: str | None) -> Iterator[Run]:
     progress = Progress()
-    plan = check(file, command, progress, inspect_folder(out, command))
+    header = inspect_folder(out, command)
+    plan = check(as_begun(file, header), command, progress, header and header["revisions"])
     with claim_folder(out, plan) as journal, ray_session(address) as embedded:
         run = Run(plan, out, journal, progress, embedded)
         begin(journal, command, plan, run.settings.name, run.store)

@@ -1,45 +1,60 @@
-"""The check: a job becomes a plan only if its checkpoints and data are fit for the work."""
+"""A job that has passed the check, with its checkpoints found and its rows read."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
 
-from transformers import AutoTokenizer
-
-from raymerge.checkpoints.compatibility import require_descendant, require_same_vocabulary
-from raymerge.checkpoints.heads import head_tensors, is_classifier
-from raymerge.checkpoints.layout import Layout, find_layout
-from raymerge.checkpoints.reading import Checkpoint, find_checkpoint
-from raymerge.engines import require_engine
-from raymerge.errors import RaymergeError, choices_hint
-from raymerge.job import SPLITS, Job, Split, beside_job
-from raymerge.job_file import JobFile, Place
-from raymerge.methods import METHODS
+from raymerge.checkpoints.layout import Layout
+from raymerge.checkpoints.reading import Checkpoint
+from raymerge.job import Anchor, Job, Polish, Split
 from raymerge.protocol import paper_protocol
-from raymerge.tasks.encoding import Encoder
-from raymerge.tasks.task import Task, Tokens
+from raymerge.tasks.task import Example, Task, Tokens
 
-Purpose = Literal["search", "merge", "eval"]
+_TWO_SIDED_TRIALS = 24
 
 
 @dataclass(frozen=True)
 class Expert:
     name: str
     checkpoint: Checkpoint
+    #: Empty unless its activation Grams are needed.
     calibration: list[Tokens] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
+class Lesson:
+    """Rows on which the merged model should do as `teacher` does.
+
+    There is one for each expert, and one for the base if a task with no expert has such rows.
+    """
+
+    name: str
+    teacher: Checkpoint
+    #: In a fixed random order.
+    rows: list[Example]
+    #: The lessons' weights have a mean of 1.
+    weight: float
+    #: How a generator's answer ends, where the teacher has to write one.
+    max_new_tokens: int
+    stop: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Plan:
+    #: With its method settled, if it gave none.
     job: Job
     base: Checkpoint
     layout: Layout
     experts: list[Expert]
     tasks: list[Task]
     tokenizer: Checkpoint | None
+    #: Those that the run chooses among, by name.
+    anchors: dict[str, Anchor]
     anchor_checkpoint: Checkpoint | None
     #: The kinds of Gram that BMM will solve with: none, one, or two when they are mixed.
     gram_kinds: tuple[str, ...]
+    #: Empty unless the two-sided solve or the polish needs them.
+    lessons: list[Lesson]
+    calibration_rows: int
+    polish: Polish | None
     notices: list[str]
 
     def tasks_with(self, split: Split) -> list[Task]:
@@ -51,6 +66,15 @@ class Plan:
         return "mixed" if len(self.gram_kinds) > 1 else next(iter(self.gram_kinds), None)
 
     @property
+    def trials(self) -> int | None:
+        """None if only time limits the search."""
+        search, name = self.job.search, self.job.method.name
+        if name not in ("bmm", "two-sided"):
+            return 0
+        usual = paper_protocol(self.layout.generates).trials if name == "bmm" else _TWO_SIDED_TRIALS
+        return search.trials or (None if search.time else usual)
+
+    @property
     def hub_revisions(self) -> dict[str, str | None]:
         used = [self.base, self.anchor_checkpoint, *(item.checkpoint for item in self.experts)]
         names = [item.hub_name for item in used if item]
@@ -60,193 +84,3 @@ class Plan:
             for item in used
             if item and item.hub_name and names.count(item.hub_name) == 1
         }
-
-
-def make_plan(file: JobFile, purpose: Purpose, revisions: Mapping[str, str] | None = None) -> Plan:
-    """`revisions` holds hub names to the commits that an earlier start of the run used."""
-    return _Planner(file, purpose, revisions or {}).plan()
-
-
-class _Planner:
-    def __init__(self, file: JobFile, purpose: Purpose, revisions: Mapping[str, str]) -> None:
-        self.file, self.job, self.purpose, self.revisions = file, file.job, purpose, revisions
-        self.experts: dict[Checkpoint, Expert] = {}
-        self.places: dict[Checkpoint, Place] = {}
-        self.by_name: dict[str, Checkpoint] = {}
-        self.notices: list[str] = []
-
-    def plan(self) -> Plan:
-        job = self.job
-        self._require_data_for_purpose()
-        with self.file.blaming("engine"):
-            require_engine(job.engine, job.tasks[0].kind if job.tasks else None)
-        base = self._find(job.base.checkpoint, job.base.revision, "base")
-        self._find_experts()
-        with self.file.blaming("base"):
-            layout = find_layout(base, self._generates())
-        anchor = None
-        if job.method.anchor.checkpoint and self.purpose != "eval":
-            source = job.method.anchor
-            anchor = self._find(source.checkpoint or "", source.revision, "method", "anchor")
-        self._require_blocks_fit(layout.depth)
-        tokenizer_source = next((c for c in (base, *self.experts) if c.has_tokenizer()), None)
-        tokenizer = self._load_tokenizer(tokenizer_source) if tokenizer_source else None
-        for checkpoint in filter(None, (*self.experts, anchor)):
-            with self.file.blaming(*self.places[checkpoint]):
-                require_descendant(checkpoint, base, layout)
-                if tokenizer and checkpoint.has_tokenizer():
-                    theirs = self._load_tokenizer(checkpoint).get_vocab()
-                    require_same_vocabulary(checkpoint, theirs, tokenizer.get_vocab())
-        gram_kinds = self._choose_gram_kinds()
-        anchor_method = METHODS.get(job.method.anchor.name or "")
-        calibrates = self.purpose != "eval" and (
-            "activations" in gram_kinds or bool(anchor_method and anchor_method.needs_grams)
-        )
-        tasks = []
-        if job.tasks or calibrates:
-            if tokenizer is None:
-                raise self.file.error(("base",), f"{base} has no tokenizer. Save one beside it.")
-            positions = getattr(base.config, "max_position_embeddings", 1 << 20)
-            # A generator's tokenizer often understates its context, and an encoder's config
-            # (RoBERTa's) overstates it.
-            context = positions if layout.generates else min(positions, tokenizer.model_max_length)
-            encoder = Encoder(tokenizer, context, layout.generates, self.notices)
-            tasks = [self._prepare_task(i, base, layout, encoder) for i in range(len(job.tasks))]
-            if calibrates:
-                self._read_calibration(encoder)
-        experts = list(self.experts.values())
-        return Plan(
-            job, base, layout, experts, tasks, tokenizer_source, anchor, gram_kinds, self.notices
-        )
-
-    def _require_data_for_purpose(self) -> None:
-        tasks = self.job.tasks
-        if self.purpose == "search" and not any(task.validation for task in tasks):
-            raise self.file.error(
-                ("tasks",), "a search needs a `validation` file. Add one, or use `raymerge merge`."
-            )
-        if self.purpose == "eval" and not any(task.validation or task.test for task in tasks):
-            raise self.file.error(
-                ("tasks",), "nothing to score. Add a `validation` or `test` file."
-            )
-        if self.purpose != "eval" and not self.job.experts and not any(t.expert for t in tasks):
-            raise self.file.error((), "nothing to merge. Add `experts`, or an `expert` to a task.")
-        for index, task in enumerate(tasks):
-            if task.test and task.test == task.validation:
-                self.notices.append(
-                    f"{self.file.origin.describe(('tasks', index, 'test'))}: this is also the "
-                    "validation file, so its score will flatter whatever is chosen on it."
-                )
-
-    def _find(self, name: str, revision: str | None, *place: str | int) -> Checkpoint:
-        with self.file.blaming(*place):
-            revision = revision or self.revisions.get(name)
-            checkpoint = find_checkpoint(name, revision, self.file.folder)
-            _ = checkpoint.config, checkpoint.tensors
-        self.places.setdefault(checkpoint, place)
-        return checkpoint
-
-    def _find_experts(self) -> None:
-        for name, source in self.job.experts.items():
-            checkpoint = self._find(source.checkpoint, source.revision, "experts", name)
-            self._add_expert(name, name, checkpoint)
-        for index, task in enumerate(self.job.tasks):
-            if task.expert is None or task.expert in self.by_name:
-                continue
-            place = ("tasks", index, "expert")
-            is_bare_word = "/" not in task.expert and "\\" not in task.expert
-            is_folder = beside_job(task.expert, self.file.folder).exists()
-            if self.job.experts and is_bare_word and not is_folder:
-                hint = choices_hint(task.expert, self.job.experts)
-                raise self.file.error(place, f"'{task.expert}' isn't in `experts`. {hint}")
-            self._add_expert(task.expert, task.name, self._find(task.expert, None, *place))
-
-    def _add_expert(self, reference: str, name: str, checkpoint: Checkpoint) -> None:
-        self.by_name[reference] = checkpoint
-        while any(expert.name == name for expert in self.experts.values()):
-            name += "_"
-        self.experts.setdefault(checkpoint, Expert(name, checkpoint))
-
-    def _generates(self) -> bool:
-        if self.job.tasks:
-            return self.job.tasks[0].kind == "generation"
-        architectures = next(iter(self.experts)).config.architectures or []
-        return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in architectures)
-
-    def _require_blocks_fit(self, depth: int) -> None:
-        counts = {
-            ("search", "blocks"): self.job.search.blocks or 1,
-            ("method", "ridge"): len(self.job.method.ridge),
-            ("method", "scale"): len(self.job.method.scale),
-        }
-        for place, count in counts.items():
-            if count > depth:
-                message = f"{count} blocks can't be made of {depth} layers. Use {depth} or fewer."
-                raise self.file.error(place, message)
-
-    def _load_tokenizer(self, checkpoint: Checkpoint) -> Any:
-        try:
-            return AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-        except Exception as error:  # The tokenizers library raises plain Exception.
-            raise RaymergeError(
-                f"the tokenizer in {checkpoint} can't be read ({error!s:.200}). Save it again."
-            ) from None
-
-    def _choose_gram_kinds(self) -> tuple[str, ...]:
-        method = self.job.method
-        solves = method.name == "bmm" if self.purpose == "search" else method.solves
-        if self.purpose == "eval" or not solves:
-            return ()
-        if method.statistics == "mixed":
-            return ("activations", "data-free")
-        if method.statistics:
-            return (method.statistics,)
-        files = [task.calibration for task in self.job.tasks]
-        if any(files) or any(source.calibration for source in self.job.experts.values()):
-            return ("activations",)
-        self.notices.append("The job has no calibration files, so its statistics are data-free.")
-        return ("data-free",)
-
-    def _prepare_task(self, index: int, base: Checkpoint, layout: Layout, encoder: Encoder) -> Task:
-        spec = self.job.tasks[index]
-        expert = self.by_name[spec.expert] if spec.expert else None
-        head = None
-        if not layout.generates:
-            if expert is None and not is_classifier(base):
-                message = "a classification task takes its head from an `expert`. Name one."
-                raise self.file.error(("tasks", index), message)
-            head = expert or base
-            with self.file.blaming("tasks", index, "expert"):
-                head_tensors(head, layout)
-        examples = {}
-        for split in SPLITS:
-            if path := getattr(spec, split):
-                with self.file.blaming("tasks", index, split):
-                    limit = getattr(self.job.rows, split)
-                    examples[split] = encoder.examples(path, spec, head, limit)
-        stop = spec.stop
-        if stop is None:
-            # Judged on validation rows where there are any, so that test rows shape no choice.
-            rows = next(iter(examples.values()), [])
-            stop = [] if any("\n" in str(row.answer) for row in rows) else ["\n"]
-        return Task(spec, expert, head, examples, tuple(stop))
-
-    def _read_calibration(self, encoder: Encoder) -> None:
-        limit = self.job.rows.calibration or paper_protocol(encoder.generates).calibration_rows
-        for name, source in self.job.experts.items():
-            if source.calibration:
-                with self.file.blaming("experts", name, "calibration"):
-                    rows = encoder.calibration(source.calibration, None, limit)
-                self.experts[self.by_name[name]].calibration.extend(rows)
-        for index, spec in enumerate(self.job.tasks):
-            if spec.calibration and spec.expert:
-                with self.file.blaming("tasks", index, "calibration"):
-                    rows = encoder.calibration(spec.calibration, spec, limit)
-                self.experts[self.by_name[spec.expert]].calibration.extend(rows)
-        for checkpoint, expert in self.experts.items():
-            if not expert.calibration:
-                raise self.file.error(
-                    self.places[checkpoint],
-                    f"'{expert.name}' has no calibration rows. Add a `calibration` file, or use "
-                    "`statistics: data-free` with an anchor other than regmean.",
-                )

@@ -1,4 +1,4 @@
-"""The settings of the BMM paper (Li et al., arXiv 2605.12843), which are our defaults."""
+"""The settings of the BMM paper (Li et al., arXiv 2605.12843), which are `bmm`'s defaults."""
 
 from dataclasses import dataclass
 

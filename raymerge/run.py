@@ -1,54 +1,45 @@
-"""The steps that the commands share, on one plan and one Ray session."""
+"""The steps that make and choose a model, on one plan and one Ray session."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 
-from raymerge.assembly.candidate import Candidate
+from raymerge import sizing
+from raymerge.assembly.candidate import Blend, Candidate, Solve
 from raymerge.assembly.preparation import Preparation
-from raymerge.checkpoints.export import export_model
-from raymerge.checkpoints.heads import is_classifier
+from raymerge.checkpoints.reading import Checkpoint
+from raymerge.cluster import teaching
+from raymerge.cluster.hardware import choose_hardware
 from raymerge.cluster.scorers import ScorerPool, ScorerSetup
-from raymerge.cluster.session import cluster_nodes
 from raymerge.cluster.stages import Stages
+from raymerge.cluster.tasks import TaskRunner
 from raymerge.cluster.trial_actor import Problem
 from raymerge.cluster.tuning import Budget, run_trials
-from raymerge.engines import choose_engine
-from raymerge.engines.protocol import EngineSettings
-from raymerge.errors import RaymergeError
-from raymerge.evaluation import Evaluation, MarkCache, row_sets
-from raymerge.job import SPLITS
+from raymerge.evaluation import Evaluation, ReplyCache, row_sets
+from raymerge.grading import Grader
 from raymerge.methods import METHODS, SCALES_NEAR_ONE
 from raymerge.plan import Plan
+from raymerge.polishing import Polisher, usual_steps
 from raymerge.progress import Progress
-from raymerge.protocol import paper_protocol
-from raymerge.report.recipe import write_recipe
-from raymerge.report.result import RESULT_FORMAT, Result
 from raymerge.report.trials import write_trials
-from raymerge.searching.journal import Journal, Trial
-from raymerge.searching.selection import Choice, choose_anchor_scale, choose_winner
-from raymerge.searching.space import Space
-from raymerge.sizing import Workers, size_workers, worker_bytes
+from raymerge.scorer import Model
+from raymerge.searching import selection
+from raymerge.searching.journal import Journal, Trial, grades_in
+from raymerge.searching.selection import Choice
+from raymerge.searching.space import BmmSpace, Space, TwoSidedSpace
 from raymerge.statistics.store import Store
-from raymerge.tasks.metrics import Marks, Objective
+from raymerge.tasks.objective import Objective
+from raymerge.teaching.course import Course
+from raymerge.two_sided.rounds import Iterate, Round, plan_rounds
 
 
-def choose_hardware(
-    plan: Plan, progress: Progress, embedded: bool
-) -> tuple[Workers, EngineSettings]:
-    nodes = cluster_nodes()
-    workers = size_workers(plan.job.resources, nodes, worker_bytes(plan))
-    if not any(node.cpus >= workers.cpus and node.gpus >= workers.gpus for node in nodes):
-        shortage = f"No node has room for a worker of {workers.cpus} CPU and {workers.gpus} GPU."
-        if embedded:
-            raise RaymergeError(f"{shortage} Lower `resources.cpus` or `resources.gpus`.")
-        progress.say(f"{shortage} Waiting for the cluster to add one.")
-    settings, notice = choose_engine(plan.job, plan.layout, bool(workers.gpus))
-    if notice:
-        progress.say(notice)
-    progress.say(f"Workers: {workers}. Engine: {settings.name}, {settings.precision}.")
-    return workers, settings
+@dataclass(frozen=True)
+class Polished:
+    model: Checkpoint
+    polisher: Polisher
 
 
 class Run:
@@ -58,60 +49,98 @@ class Run:
         self.plan, self.out, self.journal, self.progress = plan, out, journal, progress
         self.workers, self.settings = choose_hardware(plan, progress, embedded)
         self.store = Store(plan.job.store)
-        self.objective = Objective(plan.job.tasks)
-        self.space = Space(plan.job, plan.layout.generates, plan.layout.depth)
-        preparation = Preparation.of(plan, self.store, self.settings.on_gpu)
-        self.stages = Stages(preparation, self.workers, progress)
+        #: Both are replaced once the experts have answered the validation rows.
+        self.objective = Objective(plan.job)
+        self._grader = Grader({task.name: task for task in plan.tasks}, with_closeness=False)
+        self.space = _space(plan)
+        #: Pieces of statistics that were `computed` and `reused`.
+        self.statistics: Counter[str] = Counter(computed=0, reused=0)
+        self._preparation = Preparation.of(plan, self.store, self.settings.on_gpu)
+        self._course = Course.of(plan, self.store, self.settings)
+        self._runner = TaskRunner(self.workers, progress)
+        self._stages = Stages(self._preparation, self._runner)
         self._rungs = row_sets(plan, "validation")
-        self._cache = MarkCache(plan, self.settings, preparation, self.store)
+        self._cache = ReplyCache(plan, self.settings, self.store, self._key_of)
+        self._last_round: Round | None = None
 
-    @property
-    def given_anchor_scale(self) -> float:
-        """The job's scale, or else the method's usual one."""
-        anchor = self.plan.job.method.anchor
-        if anchor.scale is not None:
-            return anchor.scale
-        return METHODS[anchor.name].usual_scale if anchor.name else 1.0
+    def prepare(self) -> None:
+        self.statistics.update(self._stages.compute_statistics(self.plan))
+        self._stages.build_anchors()
+        self.statistics.update(teaching.take_notes(self._course, self._runner))
 
-    def place_layers(self, anchor_scale: float | None) -> ScorerSetup:
-        layers = self.stages.place_layers(anchor_scale)
-        return ScorerSetup(self.plan, self.settings, self.workers, layers)
+    def given_anchor(self, name: str | None = None) -> Candidate:
+        """At the job's scale, or else the method's usual one."""
+        name = name or next(iter(self.plan.anchors))
+        anchor = self.plan.anchors[name]
+        usual = METHODS[anchor.name].usual_scale if anchor.name else 1.0
+        return Candidate(name, usual if anchor.scale is None else anchor.scale)
+
+    def given_change(self) -> Solve | Blend | None:
+        """What the job's `method` does to the anchor, with no search."""
+        method = self.plan.job.method
+        if method.is_two_sided:
+            emphasis = (method.emphasis.get(lesson.name, 0.0) for lesson in self.plan.lessons)
+            return Blend(method.scale, method.reach, tuple(emphasis))
+        is_anchor = not method.solves and all(set(block) == {1} for block in method.scale)
+        return None if is_anchor else Solve(method.ridge, method.scale, method.mix)
 
     @contextmanager
     def scorers(self, setup: ScorerSetup) -> Iterator[Evaluation]:
         with ScorerPool(setup) as pool:
-            yield Evaluation(self.plan, pool, self._cache, self.progress)
+            yield Evaluation(self.plan, pool, self._grader, self._cache, self.progress)
+
+    def consult_references(self, evaluation: Evaluation) -> None:
+        references = evaluation.consult_references()
+        self._grader, self.objective = evaluation.grader, Objective(self.plan.job, references)
 
     def choose_anchor(self) -> Choice:
-        if recorded := self.journal.anchor:
-            return Choice(Candidate(recorded["scale"]), recorded["marks"])
-        anchor = self.plan.job.method.anchor
-        scales = METHODS[anchor.name].scales if anchor.name else SCALES_NEAR_ONE
-        with self.scorers(self.place_layers(None)) as evaluation:
-            choice = choose_anchor_scale(
-                scales if anchor.scale is None else (),
-                self.given_anchor_scale,
+        with self.scorers(self._setup(None, None)) as evaluation:
+            self.consult_references(evaluation)
+            if recorded := self.journal.anchor:
+                name = recorded.get("name") or self.given_anchor().anchor
+                return Choice(Candidate(name, recorded["scale"]), grades_in(recorded))
+            candidates = self._anchor_candidates()
+            choice = selection.choose_anchor(
+                candidates,
                 len(self._rungs),
-                partial(evaluation.rungs, "Anchor scale"),
+                partial(evaluation.rungs, "Anchors"),
                 self.objective,
+                is_only_a_start=self.plan.job.method.is_two_sided,
             )
-        scale, score = choice.candidate.anchor_scale, self.objective.mean(choice.marks)
-        self.journal.append("anchor", scale=scale, marks=choice.marks)
-        self.progress.say(f"The anchor, at scale {scale:g}, scores {score:.4f} on validation rows.")
-        if anchor.scale is None and scale in (min(scales), max(scales)):
+        name, scale = choice.candidate.anchor, choice.candidate.anchor_scale
+        self.journal.append("anchor", name=name, scale=scale, **vars(choice.grades))
+        score = self.objective.mean(choice.marks)
+        self.progress.say(
+            f"The anchor, {name} at scale {scale:g}, scores {score:.4f} on validation."
+        )
+        scales = [each.anchor_scale for each in candidates]
+        is_at_edge = len(scales) > 1 and scale in (min(scales), max(scales))
+        if is_at_edge and not self.plan.job.method.is_two_sided:
             self.progress.say("That is the edge of its grid: try others with method.anchor.scale.")
         return choice
 
+    def solve(self, anchor: Candidate) -> ScorerSetup:
+        """Put all that trials share into the object store, after the two-sided rounds if any."""
+        plan, method, solved = self.plan, self.plan.job.method, None
+        if method.is_two_sided:
+            rank, responds = sizing.moment_rank(plan), sizing.has_responses(plan)
+            self.progress.say(f"Moments: {f'compact, of rank {rank}' if rank else 'dense'}.")
+            start = Iterate(self._preparation.anchor_entries[anchor.anchor], anchor.anchor_scale)
+            rounds = plan_rounds(
+                self._course, self.store, start, method.rounds, rank, method.ridge, responds
+            )
+            solved, counts = teaching.run_rounds(rounds, start, self.store, self._runner)
+            self.statistics.update(counts)
+            self._last_round = rounds[-1]
+        return self._setup(anchor, solved)
+
     def search(self, setup: ScorerSetup, anchor: Choice) -> None:
-        search, journal = self.plan.job.search, self.journal
-        default = None if search.time else paper_protocol(self.plan.layout.generates).trials
-        budget = Budget(search.trials or default, search.time)
+        journal, objective = self.journal, self.objective
+        budget = Budget(self.plan.trials, self.plan.job.search.time)
         self._write_trials()
-        is_plain_merge = self.plan.job.method.name != "bmm"
-        if is_plain_merge or budget.is_spent(len(journal.ended), journal.search_seconds):
+        if budget.is_spent(len(journal.ended), journal.search_seconds):
             return
-        scale = anchor.candidate.anchor_scale
-        problem = Problem(setup, self.space, scale, self._rungs, self.objective)
+        problem = Problem(setup, self.space, anchor.candidate, self._rungs, self._grader, objective)
         with self.progress.stage("Trials", budget.trials, len(journal.ended)) as advance:
 
             def on_ended(trial: Trial) -> None:
@@ -119,62 +148,80 @@ class Run:
                 if trial.error:
                     self.progress.say(f"Trial {trial.number} failed: {trial.error}")
                 completed = [t.marks for t in journal.ended if t.status == "completed"]
-                best = max(map(self.objective.mean, completed), default=0)
-                advance(f"Best {best:.4f}, anchor {self.objective.mean(anchor.marks):.4f}.")
+                best = max(map(objective.value, completed), default=0)
+                advance(f"Best {best:.4f}, anchor {objective.value(anchor.marks):.4f}.")
 
             run_trials(problem, journal, budget, on_ended)
 
-    def choose_winner(self, evaluation: Evaluation, anchor: Choice) -> Choice:
-        return choose_winner(
-            anchor,
-            self.journal.ended,
-            self.space,
-            self.plan.job.search.finalists,
-            len(self._rungs),
-            partial(evaluation.rungs, "Finalists"),
-            self.objective,
-        )
+    def choose_winner(self, setup: ScorerSetup, anchor: Choice) -> Choice:
+        with self.scorers(setup) as evaluation:
+            finalists = selection.score_finalists(
+                anchor.candidate,
+                self.journal.ended,
+                self.space,
+                self.plan.job.search.finalists,
+                len(self._rungs),
+                partial(evaluation.rungs, "Finalists"),
+                self.objective,
+            )
+        return selection.choose_winner(anchor, finalists, self.objective)
 
-    def export(self, evaluation: Evaluation, candidate: Candidate) -> None:
+    def polish(self, setup: ScorerSetup, start: Candidate) -> Polished | None:
         plan = self.plan
-        heads = {task.name: task.head for task in plan.tasks if task.head}
-        used = set(heads.values())
-        for expert in plan.experts:
-            # An expert with no task keeps its head too, under its own name.
-            if expert.checkpoint not in used and is_classifier(expert.checkpoint):
-                heads.setdefault(expert.name, expert.checkpoint)
-        with self.progress.stage("Export"):
-            # The last result describes the last model, so it mustn't outlive it.
-            (self.out / "result.json").unlink(missing_ok=True)
-            weights = evaluation.pool.weights(candidate)
-            export_model(self.out / "model", weights, plan.base, plan.layout, plan.tokenizer, heads)
-            write_recipe(self.out / "recipe.yaml", plan, candidate)
+        if plan.polish is None:
+            return None
+        rank, seed = sizing.polish_rank(plan), plan.job.search.seed
+        steps = plan.polish.steps or usual_steps(plan.lessons)
+        options = steps, plan.polish.learning_rate, rank, seed
+        polisher = Polisher(self._course, *options, self._last_round)
+        measured = self._last_round and self._last_round.path.key
+        entry = self.store.entry(
+            "polished", self._key_of(start), self._course.key, options, measured
+        )
+        if not (entry.folder / "config.json").is_file():
+            if rank:
+                self.progress.say(f"The polish trains changes of rank {rank}, not whole weights.")
+            teaching.run_polish(polisher, setup.layers, start, entry.folder, self._runner)
+        return Polished(Checkpoint(entry.folder), polisher)
 
-    def report(self, evaluation: Evaluation, merged: Choice, anchor: Choice) -> Result:
-        """Score the models that are chosen. This is the only step that scores test rows."""
-        if self.plan.tasks_with("test"):
-            self.journal.append("tested")
-        marks: dict[str, dict[str, Marks]] = {}
-        for name, choice in (("merged", merged), ("anchor", anchor)):
-            test = evaluation.whole(f"{name.title()} on test rows", choice.candidate, "test")
-            marks[name] = {"validation": choice.marks, "test": test}
-        marks["experts"] = {split: evaluation.experts(split) for split in SPLITS}
-        return {
-            "format": RESULT_FORMAT,
-            "engine": self.settings.name,
-            "precision": self.settings.precision,
-            "scores": {
-                name: {split: self.objective.summary(rows) for split, rows in by_split.items()}
-                for name, by_split in marks.items()
-            },
-            "test_scorings": self.journal.test_scorings,
-            "anchor_scale": anchor.candidate.anchor_scale,
-            "experts_merged": [expert.name for expert in self.plan.experts],
-            "workers": vars(self.workers),
-            "seconds": self.progress.seconds,
-        }
+    def _setup(self, chosen: Candidate | None, solved: Iterate | None) -> ScorerSetup:
+        layers = self._stages.place_layers(chosen, solved)
+        return ScorerSetup(self.plan, self.settings, self.workers, layers)
+
+    def _anchor_candidates(self) -> list[Candidate]:
+        """The usual one first, and then those nearest to it, which is how ties are broken."""
+        candidates = []
+        for name, anchor in self.plan.anchors.items():
+            usual = self.given_anchor(name).anchor_scale
+            scales = METHODS[anchor.name].scales if anchor.name else SCALES_NEAR_ONE
+            if len(self.plan.anchors) > 1:
+                # The rounds undo most of a poor scale, so a coarse grid will do.
+                scales = scales[1:-1:2]
+            ordered = sorted({usual, *scales}, key=lambda scale: (abs(scale - usual), scale))
+            candidates += [
+                Candidate(name, x) for x in (ordered if anchor.scale is None else [usual])
+            ]
+        return candidates
+
+    def _key_of(self, model: Model) -> object:
+        if isinstance(model, Checkpoint):
+            return self.store.fingerprint(model)
+        sources: list[str] = []
+        if isinstance(model.change, Solve):
+            sources = [entry.key for entry in self._preparation.moment_entries.values()]
+        elif model.change and self._last_round:
+            sources = [self._last_round.path.key]
+        return self._preparation.anchor_entries[model.anchor].key, asdict(model), sources
 
     def _write_trials(self) -> None:
         tasks = [task.name for task in self.plan.tasks_with("validation")]
         ended, names = self.journal.ended, self.space.dimensions
         write_trials(self.out / "trials.csv", ended, self.objective, tasks, names)
+
+
+def _space(plan: Plan) -> Space:
+    shape = plan.job, plan.layout.generates, plan.layout.depth
+    if not plan.job.method.is_two_sided:
+        return BmmSpace(*shape)
+    lessons = [lesson.name for lesson in plan.lessons] if sizing.has_responses(plan) else []
+    return TwoSidedSpace(*shape, lessons)

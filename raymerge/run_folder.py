@@ -2,33 +2,43 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from raymerge.errors import RaymergeError
-from raymerge.job import SPLITS
+from raymerge.job import SPLITS, Method
+from raymerge.job_file import JobFile
 from raymerge.plan import Plan
-from raymerge.searching.journal import JOURNAL_FORMAT, Journal
+from raymerge.searching.journal import JOURNAL_FORMAT, Journal, Record
 from raymerge.statistics.store import Store, digest
 
 JOURNAL = "journal.jsonl"
-_OUTPUTS = ("model", "recipe.yaml", "result.json", "trials.csv")
+_OUTPUTS = ("model", "recipe.yaml", "result.json", "trials.csv", "front")
 
 
-def inspect_folder(out: Path, command: str) -> dict[str, str]:
-    """Refuse a folder that isn't this command's to write. Returns the hub commits it pins."""
+def inspect_folder(out: Path, command: str) -> Record | None:
+    """Refuse a folder that isn't this command's to write. Returns the header of a search there."""
     if out.exists() and not out.is_dir():
         raise RaymergeError(f"{out} is a file. Give a folder as --out.")
     header = Journal(out / JOURNAL).header
     if header is None:
         if taken := [name for name in _OUTPUTS if (out / name).exists()]:
             raise RaymergeError(f"{out / taken[0]} would be overwritten. Choose another --out.")
-        return {}
+        return None
     if header["command"] != command:
         raise RaymergeError(f"{out} holds a {header['command']}. Choose another --out.")
-    return dict(header["revisions"]) if command == "search" else {}
+    return header if command == "search" else None
+
+
+def as_begun(file: JobFile, header: Record | None) -> JobFile:
+    """A search that began as BMM by default goes on as BMM, whatever the default is now."""
+    # Only a release whose default was BMM leaves the objective out.
+    if header is None or "objective" in header["identity"] or "method" in file.job.model_fields_set:
+        return file
+    return replace(file, job=file.job.model_copy(update={"method": Method(name="bmm")}))
 
 
 @contextmanager
@@ -76,6 +86,14 @@ def _identity(plan: Plan, engine: str, store: Store) -> dict[str, str]:
         "precision": job.precision,
         "set of experts": [store.fingerprint(expert.checkpoint) for expert in plan.experts],
         "set of calibration rows": [expert.calibration for expert in plan.experts],
+        "set of lessons": [
+            (store.fingerprint(lesson.teacher), list(map(vars, lesson.rows)))
+            for lesson in plan.lessons
+            if method.is_two_sided
+        ],
+        "set of anchors": list(plan.anchors),
+        "preset": job.preset,
+        "objective": job.objective.model_dump(),
         "set of tasks": [task.name for task in plan.tasks],
         "method.statistics": plan.statistics,
         "method.anchor": (
@@ -88,7 +106,7 @@ def _identity(plan: Plan, engine: str, store: Store) -> dict[str, str]:
     for key, value in job.search.model_dump(exclude={"trials", "time", "finalists"}).items():
         parts[f"search.{key}"] = value
     for task in plan.tasks:
-        settings = task.spec.model_dump(include={"group", "weight", "max_new_tokens"})
+        settings = task.spec.model_dump(include={"group", "weight", "floor", "max_new_tokens"})
         settings |= {"stop": task.stop, "expert": task.expert and store.fingerprint(task.expert)}
         settings |= {split: list(map(vars, task.examples.get(split, []))) for split in SPLITS}
         parts |= {f"tasks.{task.name}.{key}": value for key, value in settings.items()}

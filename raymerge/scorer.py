@@ -1,8 +1,8 @@
-"""What one worker does: put a model's weights into its engine, and mark rows with it."""
+"""What one worker does: put a model's weights into its engine, and answer rows with it."""
 
 import time
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,29 +10,26 @@ import torch
 
 from raymerge.assembly.assembler import Assembler, LayerArrays
 from raymerge.assembly.candidate import Candidate
-from raymerge.assembly.factor_cache import FactorCache
 from raymerge.checkpoints.reading import Checkpoint
 from raymerge.engines import start_engine
 from raymerge.engines.protocol import Engine, EngineSettings
-from raymerge.job import Split
+from raymerge.grading import Questionnaire, Replies
 from raymerge.plan import Plan
-from raymerge.tasks.metrics import Marks, exact_match
+from raymerge.statistics.factor_cache import FactorCache
+from raymerge.tasks.task import Reply
 
 Model = Candidate | Checkpoint
-#: For each task, the indices of some of its rows.
-RowSet = Mapping[str, Sequence[int]]
 
 
 @dataclass(frozen=True)
 class Request:
     model: Model
-    split: Split
-    rows: RowSet
+    asked: Questionnaire
 
 
 @dataclass(frozen=True)
 class Outcome:
-    marks: Marks
+    replies: Replies
     #: Seconds of assembly, swap and scoring, and the factor cache's hits and misses.
     costs: dict[str, float]
     engine_id: str
@@ -58,24 +55,13 @@ class Scorer:
         hits, misses = self._cache.hits, self._cache.misses
         costs = self.load(request.model)
         started = self._clock()
-        asked = [
-            (self._tasks[name], [self._tasks[name].examples[request.split][row] for row in rows])
-            for name, rows in request.rows.items()
-        ]
-        answers = self.engine.answer([(task, [row.tokens for row in rows]) for task, rows in asked])
-        marks = {
-            task.name: [
-                exact_match(answer, row.answer, task.stop)
-                for answer, row in zip(given, rows, strict=True)
-            ]
-            for (task, rows), given in zip(asked, answers, strict=True)
-        }
+        replies = self._reply(request.asked)
         costs |= {
             "scoring_seconds": self._clock() - started,
             "factor_hits": self._cache.hits - hits,
             "factor_misses": self._cache.misses - misses,
         }
-        return Outcome(marks, costs, self._engine_id)
+        return Outcome(replies, costs, self._engine_id)
 
     def load(self, model: Model) -> dict[str, float]:
         """Make `model` the live one. Each tensor goes to the engine as soon as it is made."""
@@ -102,6 +88,24 @@ class Scorer:
     def layer_weights(self, position: int, candidate: Candidate) -> dict[str, torch.Tensor]:
         weights = self._assembler.layer_weights(position, candidate)
         return {name: tensor.cpu() for name, tensor in weights}
+
+    def _reply(self, asked: Questionnaire) -> Replies:
+        rows = {
+            name: [self._tasks[name].examples[asked.split][row].tokens for row in indices]
+            for name, indices in asked.rows.items()
+        }
+        given = self.engine.answer([(self._tasks[name], own) for name, own in rows.items()])
+        replies = dict(zip(rows, given, strict=True))
+        if asked.split == "test":
+            # Nothing is chosen on test rows, so their probabilities would only fill the store.
+            return {name: [Reply(reply.answer) for reply in own] for name, own in replies.items()}
+        if asked.shown:
+            prompts = [prompt for name in asked.shown for prompt in rows[name]]
+            answers = [answer for own in asked.shown.values() for answer in own]
+            found = iter(self.engine.likelihoods(prompts, answers))
+            for name in asked.shown:
+                replies[name] = [Reply(reply.answer, next(found)) for reply in replies[name]]
+        return replies
 
     def _weights(self, model: Model, previous: Model | None) -> Iterator[tuple[str, torch.Tensor]]:
         layout = self._plan.layout

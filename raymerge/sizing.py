@@ -12,6 +12,10 @@ _PROCESS_BYTES = 1e9
 # A CPU search gains more from threads than from further trials that can't learn from each other.
 _MOST_CPU_WORKERS_A_NODE = 4
 _MOST_CPUS_A_GPU = 8
+# Fixed limits, and not the machine's, so that a job means the same merge wherever it runs.
+_MOST_DENSE_BYTES, _MOST_MOMENT_RANK = 2e9, 512
+_MOST_RESPONSE_BYTES = 4e9
+_MOST_TRAINED_WEIGHTS, _POLISH_RANK = 5e8, 64
 
 
 @dataclass(frozen=True)
@@ -58,9 +62,51 @@ def gram_bytes(layout: Layout, kind: str) -> int:
     return 4 * sum(width**2 for width in gram_widths(layout, kind))
 
 
+def moment_widths(layout: Layout) -> list[int]:
+    """Of one lesson's two-sided moments."""
+    outputs = [
+        math.prod(layer.shapes[name]) // input_width(layer, name)
+        for layer in layout.layers
+        for name in layer.solved
+    ]
+    return gram_widths(layout, "activations") + outputs
+
+
+def moment_rank(plan: Plan) -> int | None:
+    """None for dense moments."""
+    method, widths = plan.job.method, moment_widths(plan.layout)
+    fits = 4 * len(plan.lessons) * sum(width**2 for width in widths) <= _MOST_DENSE_BYTES
+    if method.moments == "dense" or (method.moments == "auto" and fits and not method.rank):
+        return None
+    return method.rank or min(max(plan.base.config.hidden_size // 4, 16), _MOST_MOMENT_RANK)
+
+
+def moment_bytes(plan: Plan) -> int:
+    """Of all lessons, in one round."""
+    rank = moment_rank(plan)
+    each = sum(width * min(rank or width, width) for width in moment_widths(plan.layout))
+    return 4 * len(plan.lessons) * each
+
+
+def has_responses(plan: Plan) -> bool:
+    """Whether emphasis can be searched, which takes a copy of the solved weights a lesson."""
+    fits = 4 * len(plan.lessons) * solved_count(plan.layout) <= _MOST_RESPONSE_BYTES
+    return (fits and len(plan.lessons) > 1) or bool(plan.job.method.emphasis)
+
+
+def polish_rank(plan: Plan) -> int:
+    """0 for whole weights, which with gradients and optimiser state take 16 bytes each."""
+    if plan.polish and plan.polish.rank is not None:
+        return plan.polish.rank
+    return 0 if solved_count(plan.layout) <= _MOST_TRAINED_WEIGHTS else _POLISH_RANK
+
+
 def worker_bytes(plan: Plan) -> float:
     """A CPU worker's model with room for its work, and its factor cache."""
     cache = plan.job.resources.factor_cache_gb * 1e9 if plan.gram_kinds else 0
+    if plan.job.method.is_two_sided and plan.lessons:
+        # One lesson's sums, and the activations of a backward pass.
+        cache = 2 * moment_bytes(plan) / len(plan.lessons) + 2 * 4 * solved_count(plan.layout)
     return _PROCESS_BYTES + 3 * 4 * parameter_count(plan.layout) + cache
 
 

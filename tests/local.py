@@ -4,10 +4,10 @@ import torch
 
 from raymerge.assembly.assembler import Assembler
 from raymerge.assembly.candidate import Candidate, Solve
-from raymerge.assembly.factor_cache import FactorCache
 from raymerge.assembly.preparation import Preparation
 from raymerge.job_file import load_job
-from raymerge.plan import make_plan
+from raymerge.planner import make_plan
+from raymerge.statistics.factor_cache import FactorCache
 from raymerge.statistics.store import Store
 
 CPU = torch.device("cpu")
@@ -22,15 +22,20 @@ def prepare_layers(plan, anchor_scale=1.0, device=CPU):
     for index in range(len(preparation.gram_entries)):
         preparation.collect_grams(index, plan.experts[index].calibration, device)
     for layer in plan.layout.layers:
-        preparation.build_anchor(layer, device)
+        preparation.build_anchor(anchor_of(plan).anchor, layer, device)
         for kind in plan.gram_kinds:
             preparation.sum_moments(kind, layer, device)
-    return [preparation.load_layer(layer, anchor_scale) for layer in plan.layout.layers]
+    chosen = anchor_of(plan, anchor_scale)
+    return [preparation.load_layer(layer, chosen) for layer in plan.layout.layers]
+
+
+def anchor_of(plan, anchor_scale=1.0):
+    return Candidate(*plan.anchors, anchor_scale)
 
 
 def candidate_of(plan, anchor_scale=1.0):
     method = plan.job.method
-    return Candidate(anchor_scale, Solve(method.ridge, method.scale, method.mix))
+    return Candidate(*plan.anchors, anchor_scale, Solve(method.ridge, method.scale, method.mix))
 
 
 def merged_weights(job, overrides=None, anchor_scale=1.0, device=CPU):

@@ -9,11 +9,11 @@ from transformers import AutoModel, GPT2Config, GPT2LMHeadModel
 
 from raymerge.assembly.assembler import Assembler
 from raymerge.assembly.candidate import Candidate
-from raymerge.assembly.factor_cache import FactorCache
 from raymerge.demo.data import generate
 from raymerge.demo.preparation import BASE
 from raymerge.demo.training import train_classifier
 from raymerge.errors import RaymergeError
+from raymerge.statistics.factor_cache import FactorCache
 from raymerge.statistics.grams import collect_grams
 from tests import reference
 from tests.local import CPU, candidate_of, merged_weights, plan_of, prepare_layers

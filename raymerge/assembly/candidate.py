@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from raymerge.job import ROLES, Grid, Role
+from raymerge.job_values import Grid
 
 
 @dataclass(frozen=True)
@@ -15,13 +15,19 @@ class Solve:
 
 
 @dataclass(frozen=True)
+class Blend:
+    """Near the two-sided solution `U`: `scale·(U_a + reach·(U − U_a) + Σ emphasis_t·D_t)`."""
+
+    scale: Grid
+    reach: Grid
+    #: One for each lesson.
+    emphasis: tuple[float, ...]
+
+
+@dataclass(frozen=True)
 class Candidate:
-    """With no `solve`, the anchor itself."""
+    """With no `change`, the anchor itself."""
 
+    anchor: str
     anchor_scale: float
-    solve: Solve | None = None
-
-
-def grid_value(grid: Grid, layer: int, depth: int, role: Role) -> float:
-    """The grid has a row for each of its equal, consecutive blocks of layers."""
-    return grid[layer * len(grid) // depth][ROLES.index(role)]
+    change: Solve | Blend | None = None

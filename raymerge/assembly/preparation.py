@@ -7,6 +7,7 @@ from typing import Self
 import torch
 
 from raymerge.assembly.assembler import LayerArrays, gram_name
+from raymerge.assembly.candidate import Candidate
 from raymerge.checkpoints.layout import Layer, Layout
 from raymerge.checkpoints.reading import Checkpoint
 from raymerge.job import Anchor
@@ -16,6 +17,7 @@ from raymerge.statistics.grams import collect_grams
 from raymerge.statistics.moments import data_free_moments, sum_moments
 from raymerge.statistics.store import Entry, Store
 from raymerge.tasks.task import Tokens
+from raymerge.two_sided.rounds import Iterate
 
 
 @dataclass(frozen=True)
@@ -25,17 +27,16 @@ class Preparation:
     base: Checkpoint
     experts: list[Checkpoint]
     layout: Layout
-    anchor: Anchor
+    anchors: dict[str, Anchor]
     anchor_checkpoint: Checkpoint | None
     gram_entries: list[Entry]
     moment_entries: dict[str, Entry]
-    anchor_entry: Entry
+    anchor_entries: dict[str, Entry]
 
     @classmethod
     def of(cls, plan: Plan, store: Store, on_gpu: bool) -> Self:
-        architecture, anchor = plan.layout.architecture, plan.job.method.anchor
         weights = [store.fingerprint(expert.checkpoint) for expert in plan.experts]
-        inputs = (architecture, store.fingerprint(plan.base), weights)
+        inputs = (plan.layout.architecture, store.fingerprint(plan.base), weights)
         forward_dtype = str(plan.layout.dtype if on_gpu else torch.float32)
         grams = [
             store.entry("grams", inputs[:2], fingerprint, expert.calibration, forward_dtype)
@@ -47,16 +48,21 @@ class Preparation:
             kind: store.entry("moments", kind, inputs, gram_keys if kind == "activations" else None)
             for kind in plan.gram_kinds
         }
-        if plan.anchor_checkpoint:
-            recipe: object = store.fingerprint(plan.anchor_checkpoint)
-        else:
+
+        def recipe(anchor: Anchor) -> object:
+            if plan.anchor_checkpoint:
+                return store.fingerprint(plan.anchor_checkpoint)
             needs_grams = METHODS[anchor.name or ""].needs_grams
-            recipe = (anchor.name, anchor.options, gram_keys if needs_grams else None)
+            return anchor.name, anchor.options, gram_keys if needs_grams else None
+
         experts = [expert.checkpoint for expert in plan.experts]
-        anchor_entry = store.entry("anchors", inputs, recipe)
+        anchor_entries = {
+            name: store.entry("anchors", inputs, recipe(anchor))
+            for name, anchor in plan.anchors.items()
+        }
         return cls(
-            plan.base, experts, plan.layout, anchor, plan.anchor_checkpoint,
-            grams, moments, anchor_entry,
+            plan.base, experts, plan.layout, plan.anchors, plan.anchor_checkpoint,
+            grams, moments, anchor_entries,
         )  # fmt: skip
 
     def collect_grams(self, expert: int, rows: list[Tokens], device: torch.device) -> None:
@@ -77,40 +83,57 @@ class Preparation:
             sums[f"cross/{name}"] = cross.cpu()
         self.moment_entries[kind].write(layer.name, sums)
 
-    def build_anchor(self, layer: Layer, device: torch.device) -> None:
-        merged = {name: self._anchor_tensor(layer, name, device).cpu() for name in layer.shapes}
-        self.anchor_entry.write(layer.name, merged)
+    def build_anchor(self, anchor: str, layer: Layer, device: torch.device) -> None:
+        merged = {
+            name: self._anchor_tensor(self.anchors[anchor], layer, name, device).cpu()
+            for name in layer.shapes
+        }
+        self.anchor_entries[anchor].write(layer.name, merged)
 
-    def load_layer(self, layer: Layer, anchor_scale: float | None) -> LayerArrays:
-        """With a scale, this also forms the residuals `R = Σ U_t G_t − U_a G`."""
-        anchor = {name: self.anchor_entry.read(layer.name, name) for name in layer.shapes}
-        arrays = LayerArrays(
-            {name: self._read(layer, name, self.base).numpy() for name in layer.shapes},
-            {name: tensor.numpy() for name, tensor in anchor.items()},
-            anchor_scale,
-        )
-        if anchor_scale is None:
-            return arrays
+    def load_layer(
+        self, layer: Layer, chosen: Candidate | None, solved: Iterate | None = None
+    ) -> LayerArrays:
+        """Every anchor or, once one is chosen, that one with what the method adds to it.
+
+        For BMM that is the residuals `R = Σ U_t G_t − U_a G`.
+        """
+        anchors = {
+            key: {name: tensor.numpy() for name, tensor in entry.read_all(layer.name).items()}
+            for key, entry in self.anchor_entries.items()
+            if chosen is None or key == chosen.anchor
+        }
+        base = {name: self._read(layer, name, self.base).numpy() for name in layer.shapes}
+        if chosen is None:
+            return LayerArrays(base, anchors)
+        arrays = LayerArrays(base, anchors, chosen.anchor_scale)
+        if solved:
+            for name in layer.matrices:
+                arrays.solution[name] = solved.delta(layer, name).numpy()
+            for responses in solved.responses(layer):
+                arrays.responses.append({name: each.numpy() for name, each in responses.items()})
         for kind, entry in self.moment_entries.items():
             arrays.grams[kind], arrays.residuals[kind] = {}, {}
             for name in layer.solved:
                 shared_name = gram_name(layer, name, kind)
                 gram = entry.read(layer.name, f"gram/{shared_name}")
                 cross = entry.read(layer.name, f"cross/{name}")
-                residual = torch.addmm(cross, anchor[name], gram, alpha=-anchor_scale)
+                anchor = torch.from_numpy(anchors[chosen.anchor][name])
+                residual = torch.addmm(cross, anchor, gram, alpha=-chosen.anchor_scale)
                 arrays.grams[kind][shared_name] = gram.numpy()
                 arrays.residuals[kind][name] = residual.numpy()
         return arrays
 
-    def _anchor_tensor(self, layer: Layer, name: str, device: torch.device) -> torch.Tensor:
+    def _anchor_tensor(
+        self, anchor: Anchor, layer: Layer, name: str, device: torch.device
+    ) -> torch.Tensor:
         if self.anchor_checkpoint:
             return self._deltas(layer, name, [self.anchor_checkpoint], device)[0]
-        method = METHODS[self.anchor.name or ""]
+        method = METHODS[anchor.name or ""]
         deltas = self._deltas(layer, name, self.experts, device)
         if name not in layer.matrices:
             return method.others(deltas)
         grams = [self._grams(layer, name, device)] if method.needs_grams else []
-        return method.merge(deltas, *grams, **self.anchor.options)
+        return method.merge(deltas, *grams, **anchor.options)
 
     def _read(self, layer: Layer, name: str, checkpoint: Checkpoint) -> torch.Tensor:
         return layer.orient(name, self.layout.read(checkpoint, name, self.base).float())

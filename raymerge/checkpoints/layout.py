@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from raymerge.checkpoints.reading import Checkpoint
 from raymerge.errors import RaymergeError
-from raymerge.job import Role
+from raymerge.job_values import Role
 
 # Tried in order against the end of a module's name.
 _ROLE_NAMES: dict[Role, str] = {

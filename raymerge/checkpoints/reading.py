@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, PretrainedConfig
 
 from raymerge.errors import RaymergeError
-from raymerge.job import beside_job
+from raymerge.job_values import beside_job
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]

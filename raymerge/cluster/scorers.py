@@ -8,9 +8,10 @@ import ray
 import torch
 
 from raymerge.assembly.candidate import Candidate
+from raymerge.cluster.pool import ActorPool
+from raymerge.cluster.tasks import prepare_process
 from raymerge.engines.protocol import EngineSettings
 from raymerge.plan import Plan
-from raymerge.progress import silence_libraries
 from raymerge.scorer import Outcome, Request, Scorer
 from raymerge.sizing import Workers
 
@@ -25,8 +26,7 @@ class ScorerSetup:
     layers: list[Any]
 
     def start(self) -> Scorer:
-        silence_libraries()
-        torch.set_num_threads(self.workers.cpus)
+        prepare_process(self.workers.cpus)
         return Scorer(self.plan, self.settings, ray.get(self.layers))
 
 
@@ -41,48 +41,16 @@ class _ScorerActor:
         return getattr(self._scorer, method)(*arguments)
 
 
-class ScorerPool:
-    """Actors start when there is work for them, and end with the `with` block."""
-
+class ScorerPool(ActorPool):
     def __init__(self, setup: ScorerSetup) -> None:
-        self._setup = setup
-        self._actors: list[Any] = []
-
-    def __enter__(self) -> "ScorerPool":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for actor in self._actors:
-            ray.kill(actor)
+        super().__init__(_ScorerActor, setup, setup.workers)
 
     def score(self, requests: Sequence[Request]) -> Iterator[tuple[int, Outcome]]:
         """Each request's index and outcome, as they finish."""
-        waiting = list(enumerate(requests))[::-1]
-        self._grow(len(waiting))
-        # Work goes only to actors that are up: a busy cluster may have no room for the others.
-        running: dict[Any, tuple[Any, int | None]] = {
-            actor.__ray_ready__.remote(): (actor, None) for actor in self._actors
-        }
-        while waiting or any(index is not None for _, index in running.values()):
-            (finished,), _ = ray.wait(list(running))
-            actor, index = running.pop(finished)
-            outcome = ray.get(finished)
-            if waiting:
-                following, request = waiting.pop()
-                running[actor.call.remote("score", request)] = (actor, following)
-            if index is not None:
-                yield index, outcome
+        return self.map([("score", request) for request in requests])
 
     def weights(self, candidate: Candidate) -> Iterator[tuple[str, torch.Tensor]]:
         """The candidate's tensors, from the same code and device that score it."""
-        self._grow(1)
-        ready = [actor.__ray_ready__.remote() for actor in self._actors]
-        actor = self._actors[ready.index(ray.wait(ready)[0][0])]
         for position in range(len(self._setup.layers)):
-            yield from ray.get(actor.call.remote("layer_weights", position, candidate)).items()
-
-    def _grow(self, wanted: int) -> None:
-        workers = self._setup.workers
-        actor_class: Any = ray.remote(num_cpus=workers.cpus, num_gpus=workers.gpus)(_ScorerActor)
-        while len(self._actors) < min(wanted, workers.count):
-            self._actors.append(actor_class.remote(self._setup))
+            ((_, tensors),) = self.map([("layer_weights", position, candidate)])
+            yield from tensors.items()

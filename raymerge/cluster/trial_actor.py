@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ray import tune
@@ -10,9 +10,11 @@ from ray import tune
 from raymerge.assembly.candidate import Candidate
 from raymerge.cluster.scorers import ScorerSetup
 from raymerge.errors import RaymergeError
-from raymerge.scorer import Request, RowSet
+from raymerge.grading import Grader, RowSet
+from raymerge.scorer import Request
 from raymerge.searching.space import Space
-from raymerge.tasks.metrics import Marks, Objective, join_marks
+from raymerge.tasks.metrics import Grades, join_grades
+from raymerge.tasks.objective import Objective
 
 
 @dataclass(frozen=True)
@@ -21,14 +23,15 @@ class Problem:
 
     setup: ScorerSetup
     space: Space
-    anchor_scale: float
+    anchor: Candidate
     rungs: Sequence[RowSet]
+    grader: Grader
     objective: Objective
 
-    def standing(self, rungs: Sequence[Marks]) -> dict[str, float]:
+    def standing(self, rungs: Sequence[Grades]) -> dict[str, float]:
         """What ASHA sees of a trial that has got this far."""
         return {
-            "score": self.objective.mean(join_marks(rungs)),
+            "score": self.objective.standing(join_grades(rungs)),
             "effort": self.setup.plan.job.search.reduction ** (len(rungs) - 1),
         }
 
@@ -41,18 +44,20 @@ class TrialActor(tune.Trainable):
         self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        solve = self._problem.space.solve(new_config["point"])
-        self._candidate = Candidate(self._problem.anchor_scale, solve)
-        self._rungs: list[Marks] = []
+        change = self._problem.space.change(new_config["point"])
+        self._candidate = replace(self._problem.anchor, change=change)
+        self._rungs: list[Grades] = []
         return True
 
     def step(self) -> dict[str, Any]:
-        rows = self._problem.rungs[len(self._rungs)]
+        grader = self._problem.grader
+        asked = grader.ask_rung(self._problem.rungs, len(self._rungs))
         try:
-            outcome = self._scorer.score(Request(self._candidate, "validation", rows))
+            outcome = self._scorer.score(Request(self._candidate, asked))
         except RaymergeError as error:
             # The candidate is at fault, not the actor, which Tune would replace if this raised.
             return {"score": math.nan, "failure": str(error), "done": True}
-        self._rungs.append(outcome.marks)
+        self._rungs.append(grader.grade(asked, outcome.replies))
+        record = {**vars(self._rungs[-1]), "costs": outcome.costs, "engine_id": outcome.engine_id}
         is_last = len(self._rungs) == len(self._problem.rungs)
-        return {**self._problem.standing(self._rungs), "outcome": outcome, "done": is_last}
+        return {**self._problem.standing(self._rungs), "rung": [record], "done": is_last}

@@ -3,17 +3,16 @@
 import logging
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from ray import tune
-from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import ConcurrencyLimiter, Searcher
 
+from raymerge.cluster.scheduler import StrictAsha
 from raymerge.cluster.session import environment
 from raymerge.cluster.trial_actor import Problem, TrialActor
 from raymerge.errors import RaymergeError
@@ -99,10 +98,10 @@ class _Recorder(tune.Callback):
     def on_trial_result(
         self, iteration: int, trials: Any, trial: Any, result: Any, **_: Any
     ) -> None:
-        # Taken out, or Tune would hold a second copy of every mark.
-        if outcome := result.pop("outcome", None):
-            number = trial.config["trial"]
-            self._journal.append("rung", trial=number, at=self._clock(), **vars(outcome))
+        # Taken out, or Tune would hold a second copy of every mark. In a list, which Tune doesn't
+        # flatten into metrics.
+        for record in result.pop("rung", []):
+            self._journal.append("rung", trial=trial.config["trial"], at=self._clock(), **record)
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
         if failure := trial.last_result.get("failure"):
@@ -119,26 +118,6 @@ class _Recorder(tune.Callback):
     def _end(self, trial: Any, **fields: str) -> None:
         self._journal.append("ended", trial=trial.config["trial"], at=self._clock(), **fields)
         self._on_ended(self._journal.trials[trial.config["trial"]])
-
-
-def rebuild_scheduler(problem: Problem, trials: Sequence[Trial]) -> ASHAScheduler:
-    """ASHA with the rungs that these trials filled. Tune's own restore would leave them empty."""
-    reduction = problem.setup.plan.job.search.reduction
-    scheduler = ASHAScheduler(
-        time_attr="effort",
-        metric="score",
-        mode="max",
-        # ASHA counts its rungs by a logarithm, which an exact power could round down.
-        max_t=reduction ** (len(problem.rungs) - 1) + 1,
-        reduction_factor=reduction,
-    )
-    controller: Any = None
-    for trial in trials:
-        earlier: Any = SimpleNamespace(trial_id=f"journal-{trial.number}")
-        scheduler.on_trial_add(controller, earlier)
-        for reached in range(1, len(trial.rungs) + 1):
-            scheduler.on_trial_result(controller, earlier, problem.standing(trial.rungs[:reached]))
-    return scheduler
 
 
 @contextmanager
@@ -164,6 +143,8 @@ def run_trials(
     workers = problem.setup.workers
     recorder = _Recorder(journal, len(problem.rungs), clock, on_ended)
     searcher = JournalSearcher(problem, journal, budget, clock)
+    scheduler = StrictAsha(len(problem.rungs), problem.setup.plan.job.search.reduction)
+    scheduler.replay(journal.ended, problem.standing)
     with (
         tempfile.TemporaryDirectory(prefix="raymerge-tune-") as scratch,
         environment(_TUNE_ENVIRONMENT),
@@ -174,7 +155,7 @@ def run_trials(
             name="search",
             # Without a limiter, Tune would keep only one trial pending.
             search_alg=ConcurrencyLimiter(searcher, max_concurrent=workers.count),
-            scheduler=rebuild_scheduler(problem, journal.ended),
+            scheduler=scheduler,
             callbacks=[recorder],
             num_samples=-1,
             resources_per_trial={"cpu": workers.cpus, "gpu": workers.gpus},

@@ -8,7 +8,7 @@ import torch
 from transformers import GenerationConfig
 
 from raymerge.checkpoints.reading import Checkpoint
-from raymerge.tasks.task import Answer, Task, Tokens
+from raymerge.tasks.task import Reply, Task, Tokens
 
 Questions = Sequence[tuple[Task, Sequence[Tokens]]]
 
@@ -42,8 +42,12 @@ class Engine(Protocol):
 
     def load(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None: ...
 
-    def answer(self, questions: Questions) -> list[list[Answer]]:
-        """For each task, the answer to each of its rows."""
+    def answer(self, questions: Questions) -> list[list[Reply]]:
+        """For each task, the reply to each of its rows."""
+        ...
+
+    def likelihoods(self, prompts: Sequence[Tokens], answers: Sequence[str]) -> list[list[float]]:
+        """The log-probability of each token of each answer. Only generators are asked."""
         ...
 
 
@@ -54,6 +58,13 @@ def end_tokens(base: Checkpoint, tokenizer: Any) -> list[int]:
         named.append(GenerationConfig.from_pretrained(base.folder).eos_token_id)
     ids = {each for item in named for each in (item if isinstance(item, list) else [item])}
     return sorted(each for each in ids if each is not None)
+
+
+def with_answer(tokenizer: Any, prompt: list[int], answer: str, longest: int) -> list[int]:
+    """The prompt's own tokens, then the answer's, cut to `longest`."""
+    gap = "" if not answer or tokenizer.decode(prompt[-1:])[-1:].isspace() else " "
+    added: list[int] = tokenizer(gap + answer, add_special_tokens=False, verbose=False)["input_ids"]
+    return (prompt + added)[: max(longest, len(prompt))]
 
 
 def decode(tokenizer: Any, ids: Sequence[int], ends: Sequence[int]) -> str:

@@ -9,8 +9,8 @@ from transformers import AutoTokenizer, GenerationConfig
 from raymerge.checkpoints.heads import attach_head
 from raymerge.checkpoints.layout import Layout
 from raymerge.checkpoints.reading import Checkpoint
-from raymerge.engines.protocol import EngineSettings, Questions, decode, end_tokens
-from raymerge.tasks.task import Answer, Task, Tokens, length_batches, pad
+from raymerge.engines.protocol import EngineSettings, Questions, decode, end_tokens, with_answer
+from raymerge.tasks.task import Reply, Task, Tokens, length_batches, pad
 
 
 class _LiveModel:
@@ -26,17 +26,20 @@ class _LiveModel:
             self._model.get_parameter(name).copy_(tensor)
 
     @torch.inference_mode()
-    def answer(self, questions: Questions) -> list[list[Answer]]:
+    def answer(self, questions: Questions) -> list[list[Reply]]:
         answers = []
         for task, rows in questions:
-            by_row: dict[int, Answer] = {}
+            by_row: dict[int, Reply] = {}
             for batch in length_batches(rows, self._token_budget):
                 given = self._answer_batch(task, [rows[row] for row in batch])
                 by_row.update(zip(batch, given, strict=True))
             answers.append([by_row[row] for row in range(len(rows))])
         return answers
 
-    def _answer_batch(self, task: Task, rows: list[Tokens]) -> list[Answer]:
+    def likelihoods(self, prompts: Sequence[Tokens], answers: Sequence[str]) -> list[list[float]]:
+        raise NotImplementedError
+
+    def _answer_batch(self, task: Task, rows: list[Tokens]) -> list[Reply]:
         raise NotImplementedError
 
 
@@ -51,11 +54,13 @@ class Classifier(_LiveModel):
             task.name: attach_head(self._model, task.head, layout) for task in tasks if task.head
         }
 
-    def _answer_batch(self, task: Task, rows: list[Tokens]) -> list[Answer]:
+    def _answer_batch(self, task: Task, rows: list[Tokens]) -> list[Reply]:
         classifier = self._classifiers[task.name]
         logits = classifier(**pad(rows, classifier.config.pad_token_id or 0, self._device)).logits
         # argmax would read NaN as the first class, and give a broken model that class's share.
-        return list(torch.where(logits.isnan().any(dim=-1), -1, logits.argmax(dim=-1)).tolist())
+        classes = torch.where(logits.isnan().any(dim=-1), -1, logits.argmax(dim=-1))
+        log_probabilities = logits.double().log_softmax(dim=-1).round(decimals=4)
+        return list(map(Reply, classes.tolist(), log_probabilities.tolist()))
 
 
 class Generator(_LiveModel):
@@ -73,7 +78,25 @@ class Generator(_LiveModel):
             do_sample=False, eos_token_id=self._ends or None, pad_token_id=self._pad_id
         )
 
-    def _answer_batch(self, task: Task, rows: list[Tokens]) -> list[Answer]:
+    @torch.inference_mode()
+    def likelihoods(self, prompts: Sequence[Tokens], answers: Sequence[str]) -> list[list[float]]:
+        context = getattr(self._model.config, "max_position_embeddings", 1 << 20)
+        rows = [
+            {"input_ids": with_answer(self._tokenizer, prompt["input_ids"], answer, context)}
+            for prompt, answer in zip(prompts, answers, strict=True)
+        ]
+        found: dict[int, list[float]] = {}
+        # A quarter of decoding's budget, since each token has a logit for the whole vocabulary.
+        for batch in length_batches(rows, self._token_budget // 4):
+            inputs = pad([rows[row] for row in batch], self._pad_id, self._device)
+            logits = self._model(**inputs, use_cache=False).logits
+            for row, own, ids in zip(batch, logits, inputs["input_ids"], strict=True):
+                start, end = len(prompts[row]["input_ids"]), len(rows[row]["input_ids"])
+                predicted = own[start - 1 : end - 1].float().log_softmax(dim=-1)
+                found[row] = predicted.gather(1, ids[start:end, None])[:, 0].tolist()
+        return [found[row] for row in range(len(rows))]
+
+    def _answer_batch(self, task: Task, rows: list[Tokens]) -> list[Reply]:
         inputs = pad(rows, self._pad_id, self._device, side="left")
         width = inputs["input_ids"].shape[1]
 
@@ -92,4 +115,4 @@ class Generator(_LiveModel):
             stopping_criteria=[reached_stop] if task.stop else None,
             use_cache=True,
         )
-        return list(texts(generated))
+        return list(map(Reply, texts(generated)))

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from raymerge.checkpoints.reading import Checkpoint
-from raymerge.engines.protocol import EngineSettings, Questions, decode, end_tokens
-from raymerge.tasks.task import Answer, Task
+from raymerge.engines.protocol import EngineSettings, Questions, decode, end_tokens, with_answer
+from raymerge.tasks.task import Reply, Task, Tokens
 
 _ENVIRONMENT = {
     # Left alone, vLLM finds its address through a public DNS server and reports its usage.
@@ -43,7 +43,7 @@ class VllmEngine:
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
         from vllm import LLM
 
-        longest = max(
+        self._longest = longest = max(
             len(example.tokens["input_ids"]) + task.spec.max_new_tokens
             for task in tasks
             for examples in task.examples.values()
@@ -74,7 +74,7 @@ class VllmEngine:
         if not self._llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept its prefix cache after a swap of weights.")
 
-    def answer(self, questions: Questions) -> list[list[Answer]]:
+    def answer(self, questions: Questions) -> list[list[Reply]]:
         from vllm import SamplingParams
 
         prompts: list[Any] = []
@@ -92,7 +92,26 @@ class VllmEngine:
             decode(self._tokenizer, result.outputs[0].token_ids, self._ends)
             for result in self._llm.generate(prompts, sampling, use_tqdm=False)
         )
-        return [[next(texts) for _ in rows] for _, rows in questions]
+        return [[Reply(next(texts)) for _ in rows] for _, rows in questions]
+
+    def likelihoods(self, prompts: Sequence[Tokens], answers: Sequence[str]) -> list[list[float]]:
+        from vllm import SamplingParams
+
+        # vLLM gives a prompt's log-probabilities only if there is room to generate a token too.
+        rows = [
+            with_answer(self._tokenizer, prompt["input_ids"], answer, self._longest - 1)
+            for prompt, answer in zip(prompts, answers, strict=True)
+        ]
+        reading = SamplingParams(temperature=0.0, max_tokens=1, prompt_logprobs=0, detokenize=False)
+        asked: list[Any] = [{"prompt_token_ids": row} for row in rows]
+        results: list[Any] = self._llm.generate(asked, reading, use_tqdm=False)
+        return [
+            [
+                result.prompt_logprobs[at][row[at]].logprob
+                for at in range(len(prompt["input_ids"]), len(row))
+            ]
+            for prompt, row, result in zip(prompts, rows, results, strict=True)
+        ]
 
 
 def _repack_head(model: Any) -> None:

@@ -5,34 +5,38 @@ from typing import Any
 
 import yaml
 
-from raymerge.assembly.candidate import Candidate
+from raymerge.assembly.candidate import Blend, Candidate
 from raymerge.checkpoints.reading import Checkpoint
 from raymerge.files import write_text
-from raymerge.job import JOB_FORMAT, ROLES, Grid
+from raymerge.job import JOB_FORMAT
+from raymerge.job_values import ROLES, Grid
 from raymerge.plan import Plan
-from raymerge.protocol import paper_protocol
+from raymerge.polishing import Polisher
+from raymerge.sizing import moment_rank
+
+_ONE_RUNG = 10**9
 
 
-def write_recipe(path: Path, plan: Plan, candidate: Candidate) -> None:
+def write_recipe(path: Path, plan: Plan, candidate: Candidate, polisher: Polisher | None) -> None:
     job = plan.job
     names = {expert.checkpoint: expert.name for expert in plan.experts}
     experts = {name: _source(checkpoint) for checkpoint, name in names.items()}
     for name, source in job.experts.items():
         if source.calibration and name in experts:
             experts[name]["calibration"] = str(source.calibration)
-    calibration_rows = (
-        job.rows.calibration or paper_protocol(plan.layout.generates).calibration_rows
-    )
     recipe = {
         "format": JOB_FORMAT,
         "base": _source(plan.base),
         "engine": job.engine,
         "precision": job.precision,
         "method": _method(plan, candidate),
+        "polish": _polish(polisher),
+        "objective": job.objective.model_dump(exclude_none=True),
         "experts": experts,
-        "rows": job.rows.model_dump(exclude_none=True) | {"calibration": calibration_rows},
+        "rows": job.rows.model_dump(exclude_none=True) | {"calibration": plan.calibration_rows},
         # These set the batches in which validation rows are scored.
-        "search": job.search.model_dump(include={"seed", "first_rung", "reduction"}),
+        "search": job.search.model_dump(include={"seed", "first_rung", "reduction"})
+        | ({"first_rung": _ONE_RUNG} if job.preset else {}),
         "tasks": [
             task.spec.model_dump(mode="json", exclude_defaults=True)
             | ({"expert": names[task.expert]} if task.expert else {})
@@ -47,16 +51,36 @@ def _source(checkpoint: Checkpoint) -> dict[str, str]:
     return {"checkpoint": str(checkpoint), **revision}
 
 
+def _polish(polisher: Polisher | None) -> dict[str, Any] | bool:
+    if polisher is None:
+        return False
+    rate = {"learning_rate": polisher.learning_rate} if polisher.learning_rate else {}
+    return {"steps": polisher.steps, **rate, "rank": polisher.rank, "keep": "always"}
+
+
 def _method(plan: Plan, candidate: Candidate) -> dict[str, Any]:
-    anchor = plan.job.method.anchor.model_dump(exclude_none=True)
+    anchor = plan.anchors[candidate.anchor].model_dump(exclude_none=True)
     if plan.anchor_checkpoint:
         anchor = _source(plan.anchor_checkpoint)
     anchor["scale"] = candidate.anchor_scale
-    solve = candidate.solve
+    solve = candidate.change
     if solve is None and not plan.anchor_checkpoint:
         return anchor
     if solve is None:
         return {"name": "bmm", "anchor": anchor, "ridge": float("inf")}
+    if isinstance(solve, Blend):
+        method, rank = plan.job.method, moment_rank(plan)
+        names = (lesson.name for lesson in plan.lessons)
+        return {
+            "name": "two-sided",
+            "anchor": anchor,
+            "rounds": method.rounds,
+            **({"moments": "compact", "rank": rank} if rank else {"moments": "dense"}),
+            "ridge": _by_block(method.ridge),
+            "scale": _by_block(solve.scale),
+            "reach": _by_block(solve.reach),
+            "emphasis": dict(zip(names, solve.emphasis, strict=False)),
+        }
     return {
         "name": "bmm",
         "anchor": anchor,

@@ -17,6 +17,7 @@ from raymerge.searching.space import Space
 
 RESULT_FORMAT = 1
 Result = dict[str, Any]
+_POLISH_SIDES = ("unpolished", "polished")
 
 
 def write_result(path: Path, result: Result) -> None:
@@ -46,7 +47,8 @@ def score_table(scores: Mapping[str, Result]) -> Table | None:
         f"{model}\n{split}": by_split[split]
         for split in SPLITS
         for model, by_split in scores.items()
-        if by_split.get(split)
+        # One of the two sides of the polish is the merged model again.
+        if by_split.get(split) and (model not in _POLISH_SIDES or by_split != scores["merged"])
     }
     if not columns:
         return None

@@ -7,8 +7,9 @@ from pathlib import Path
 from statistics import fmean
 
 from raymerge.files import write_text
+from raymerge.searching.front import pareto_front
 from raymerge.searching.journal import Trial
-from raymerge.tasks.metrics import Objective
+from raymerge.tasks.objective import Objective
 
 _COSTS = ("suggest_seconds", "assembly_seconds", "swap_seconds", "scoring_seconds")
 
@@ -22,6 +23,8 @@ def write_trials(
 ) -> None:
     columns = ["trial", "status", "score", "rows", "ended_at", *_COSTS, "engine_id"]
     columns += [*hyperparameters, *(f"score.{task}" for task in tasks), "error"]
+    columns += ["objective", "on_front"]
+    front = {trial.number for trial in pareto_front(trials)}
     text = io.StringIO()
     writer = csv.DictWriter(text, columns, lineterminator="\n")
     writer.writeheader()
@@ -40,6 +43,8 @@ def write_trials(
                 **{f"score.{task}": fmean(values) for task, values in marks.items()},
                 # Behind a word, so that a spreadsheet never takes the text for a formula.
                 "error": trial.error and f"failed: {' '.join(trial.error.split())}",
+                "objective": objective.value(marks) if marks else None,
+                "on_front": int(trial.number in front),
             }
         )
     write_text(path, text.getvalue())

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from raymerge.errors import RaymergeError
-from raymerge.tasks.metrics import Marks, join_marks
+from raymerge.tasks.metrics import Grades, Marks, join_grades
 
 JOURNAL_FORMAT = 1
 Record = dict[str, Any]
@@ -19,16 +19,24 @@ class Trial:
     point: dict[str, float]
     #: running, completed, stopped (by ASHA) or failed.
     status: str = "running"
-    #: The marks on the rows that each rung added.
-    rungs: list[Marks] = field(default_factory=list)
+    #: The grades on the rows that each rung added.
+    rungs: list[Grades] = field(default_factory=list)
     costs: dict[str, float] = field(default_factory=dict)
     engine_id: str | None = None
     ended_at: float | None = None
     error: str | None = None
 
     @property
+    def grades(self) -> Grades:
+        return join_grades(self.rungs)
+
+    @property
     def marks(self) -> Marks:
-        return join_marks(self.rungs)
+        return self.grades.marks
+
+
+def grades_in(record: Record) -> Grades:
+    return Grades(record["marks"], record.get("closeness", {}))
 
 
 class Journal:
@@ -83,7 +91,7 @@ class Journal:
                 )
             case "rung":
                 trial = self.trials[record["trial"]]
-                trial.rungs.append(record["marks"])
+                trial.rungs.append(grades_in(record))
                 trial.engine_id = record["engine_id"]
                 for name, cost in record["costs"].items():
                     trial.costs[name] = trial.costs.get(name, 0) + cost

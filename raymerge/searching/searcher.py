@@ -3,9 +3,11 @@
 The rows that a rung adds give one observation, with a noise that follows from their number.
 The Gaussian process models it as `f(x)` plus an offset for how hard those rows are. ASHA stops
 trials on what has been observed, so this likelihood holds for stopped and promoted ones alike.
+All trials share their rows, so the noise is that of paired differences.
 """
 
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,8 +21,10 @@ from gpytorch.mlls import ExactMarginalLogLikelihood
 from gpytorch.priors import GammaPrior
 
 from raymerge.searching.journal import Trial
-from raymerge.searching.space import Point, Space
-from raymerge.tasks.metrics import Marks, Objective
+from raymerge.searching.lattice import Point
+from raymerge.searching.space import Space
+from raymerge.tasks.metrics import Grades
+from raymerge.tasks.objective import CLOSENESS_SHARE, Objective
 
 INITIAL_TRIALS = 8
 _FIT_ITERATIONS = 25
@@ -34,6 +38,7 @@ class BayesianSearcher:
         self._space, self._objective, self._rung_count = space, objective, rung_count
         self._seed, self._size = seed, len(space.dimensions)
         self._fitted_kernel: dict[str, Any] | None = None
+        self._observations: dict[tuple[int, int], tuple[float, dict[str, float]]] = {}
 
     def suggest(self, trials: Sequence[Trial]) -> Point | None:
         """The next point, given all trials so far, running ones too. None if no new one is left."""
@@ -79,14 +84,20 @@ class BayesianSearcher:
         return candidates[gains.argsort(descending=True)]
 
     def _fit(self, observed: list[Trial]) -> tuple[Any, float]:
-        row_variances = _row_variances([trial.rungs[0] for trial in observed])
-        entries = [(trial, *rung) for trial in observed for rung in enumerate(trial.rungs)]
+        entries = [(trial, rung) for trial in observed for rung in range(len(trial.rungs))]
         rungs = torch.nn.functional.one_hot(
-            torch.tensor([rung for _, rung, _ in entries]), self._rung_count
+            torch.tensor([rung for _, rung in entries]), self._rung_count
         ).double()
-        units = torch.stack([self._space.units(trial.point) for trial, _, _ in entries])
-        scores = units.new_tensor([[self._objective.mean(marks)] for *_, marks in entries])
-        noise = units.new_tensor([[self._variance(marks, row_variances)] for *_, marks in entries])
+        units = torch.stack([self._space.units(trial.point) for trial, _ in entries])
+        row_variances = _row_variances([trial.rungs[0] for trial in observed])
+        observations = [self._observe(trial, rung) for trial, rung in entries]
+        scores = units.new_tensor([[standing] for standing, _ in observations])
+        noise = units.new_tensor(
+            [
+                [sum(weight * row_variances[task] for task, weight in by_task.items())]
+                for _, by_task in observations
+            ]
+        )
         scores -= rungs @ (rungs.T @ scores / rungs.sum(dim=0).clamp(min=1).unsqueeze(1))
         spread = float(scores.std()) or 1.0
         noise = (noise / spread**2).clamp(min=1e-4)
@@ -118,9 +129,19 @@ class BayesianSearcher:
         share = units.new_full((len(units), self._rung_count), 1 / self._rung_count)
         return torch.cat([units, share], dim=1)
 
-    def _variance(self, marks: Marks, row_variances: dict[str, float]) -> float:
-        shares = self._objective.shares(marks)
-        return sum(shares[task] ** 2 * row_variances[task] / len(marks[task]) for task in marks)
+    def _observe(self, trial: Trial, rung: int) -> tuple[float, dict[str, float]]:
+        """A rung's standing, and what each task's row variance adds to the noise of it."""
+        if (trial.number, rung) not in self._observations:
+            skipped: Counter[str] = Counter()
+            for earlier in trial.rungs[:rung]:
+                skipped.update({task: len(marks) for task, marks in earlier.marks.items()})
+            grades = trial.rungs[rung]
+            slopes = self._objective.slopes(grades.marks)
+            self._observations[trial.number, rung] = (
+                self._objective.standing(grades, skipped),
+                {task: slopes[task] ** 2 / len(marks) for task, marks in grades.marks.items()},
+            )
+        return self._observations[trial.number, rung]
 
     def _candidates(self, best_first: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
         """The space is a lattice, so a wide draw of its points replaces gradient ascent."""
@@ -136,14 +157,17 @@ class BayesianSearcher:
         return self._space.snap(drawn)
 
 
-def _row_variances(first_rungs: list[Marks]) -> dict[str, float]:
-    """How much one row's mark varies between trials, beyond the row's and the trial's means.
+def _row_variances(first_rungs: list[Grades]) -> dict[str, float]:
+    """How much one row's grade varies between trials, beyond the row's and the trial's means.
 
     Trials share their rows, so this is far below the binomial variance.
     """
     variances = {}
-    for task in first_rungs[0]:
-        marks = torch.tensor([rung[task] for rung in first_rungs], dtype=torch.float64)
+    for task in first_rungs[0].marks:
+        marks = torch.tensor([rung.marks[task] for rung in first_rungs], dtype=torch.float64)
+        if all(rung.closeness for rung in first_rungs):
+            closeness = marks.new_tensor([rung.closeness[task] for rung in first_rungs])
+            marks.lerp_(closeness, CLOSENESS_SHARE)
         residual = marks - marks.mean(dim=0) - marks.mean(dim=1, keepdim=True) + marks.mean()
         freedom = max(1, (marks.shape[0] - 1) * (marks.shape[1] - 1))
         variances[task] = max(float(residual.square().sum()) / freedom, _LEAST_ROW_VARIANCE)

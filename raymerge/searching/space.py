@@ -1,99 +1,96 @@
-"""The paper's search space: four ridges and a scale for each block of layers."""
+"""What a search may vary, for each method."""
 
 import math
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
-import torch
-
-from raymerge.assembly.candidate import Solve, grid_value
-from raymerge.job import ROLES, Job
+from raymerge.assembly.candidate import Blend, Solve
+from raymerge.job import Job
+from raymerge.job_values import ROLES, Grid, grid_value
 from raymerge.protocol import paper_protocol
-
-Point = dict[str, float]
+from raymerge.searching.lattice import Dimension, Lattice, Point
 
 # Ridges lie on a lattice, or no two trials would ever share a Cholesky factor.
 _RIDGES_PER_DECADE = 4
 _SCALE_STEPS = 80
-_MIX_STEPS = 10
+_MIX = Dimension(0.0, 1.0, 10, adjustable=False)
+_TWO_SIDED_SCALES = (0.85, 1.15)
+_REACH = Dimension(0.7, 1.3, 30, adjustable=False)
+_EMPHASIS = Dimension(-1.0, 1.0, 20, adjustable=False)
 
 
-@dataclass(frozen=True)
-class Dimension:
-    low: float
-    high: float
-    steps: int
-    logarithmic: bool = False
+class Space(Lattice, ABC):
+    def __init__(self, job: Job, generates: bool, depth: int) -> None:
+        super().__init__({})
+        self._method = job.method
+        self._blocks = job.search.blocks or min(paper_protocol(generates).blocks, depth)
 
-    def value(self, unit: float) -> float:
-        if self.logarithmic:
-            return float(f"{self.low * (self.high / self.low) ** unit:.6g}")
-        return float(f"{self.low + (self.high - self.low) * unit:.6g}")
+    def start(self) -> Point:
+        """The point nearest to the job's own `method`."""
+        return self.point(self.units(self._given()))
 
-    def unit(self, value: float) -> float:
-        if self.low == self.high:
-            return 0.0
-        value = min(max(value, self.low), self.high)
-        if self.logarithmic:
-            return math.log(value / self.low) / math.log(self.high / self.low)
-        return (value - self.low) / (self.high - self.low)
+    @abstractmethod
+    def change(self, point: Point) -> Solve | Blend: ...
+
+    @abstractmethod
+    def _given(self) -> Point: ...
+
+    def _grid(self, point: Point, name: str) -> Grid:
+        return tuple((point[f"{name}.{block}"],) * len(ROLES) for block in range(self._blocks))
+
+    def _by_block(self, grid: Grid, name: str) -> Point:
+        blocks = self._blocks
+        return {f"{name}.{b}": grid_value(grid, b, blocks, ROLES[0]) for b in range(blocks)}
 
 
-class Space:
-    """Maps between named hyperparameters and lattice points of the unit cube."""
+class BmmSpace(Space):
+    """The paper's: four ridges and a scale for each block of layers."""
 
     def __init__(self, job: Job, generates: bool, depth: int) -> None:
-        paper = paper_protocol(generates)
-        self._method = job.method
-        self._blocks = job.search.blocks or min(paper.blocks, depth)
-        low, high = job.search.ridge or paper.ridge_range
+        super().__init__(job, generates, depth)
+        low, high = job.search.ridge or paper_protocol(generates).ridge_range
         ridge_steps = max(1, round(_RIDGES_PER_DECADE * math.log10(high / low)))
-        self.dimensions: dict[str, Dimension] = {}
         for block in range(self._blocks):
             for role in ROLES:
                 self.dimensions[f"ridge.{block}.{role}"] = Dimension(low, high, ridge_steps, True)
             self.dimensions[f"scale.{block}"] = Dimension(*job.search.scale, _SCALE_STEPS)
         if job.method.statistics == "mixed":
-            self.dimensions["mix"] = Dimension(0.0, 1.0, _MIX_STEPS)
+            self.dimensions["mix"] = _MIX
 
-    def snap(self, units: torch.Tensor) -> torch.Tensor:
-        axes = self.dimensions.values()
-        steps = units.new_tensor([axis.steps for axis in axes])
-        is_free = units.new_tensor([axis.low < axis.high for axis in axes])
-        return (units.clamp(0, 1) * steps).round() / steps * is_free
-
-    def point(self, units: torch.Tensor) -> Point:
-        pairs = zip(self.dimensions.items(), self.snap(units).tolist(), strict=True)
-        return {name: axis.value(unit) for (name, axis), unit in pairs}
-
-    def units(self, point: Point) -> torch.Tensor:
-        units = [axis.unit(point[name]) for name, axis in self.dimensions.items()]
-        return self.snap(torch.tensor(units, dtype=torch.float64))
-
-    def start(self) -> Point:
-        """The point nearest to the job's own `method`."""
-        point = {"mix": self._method.mix}
-        for block in range(self._blocks):
-            where = (block, self._blocks)
-            point[f"scale.{block}"] = grid_value(self._method.scale, *where, ROLES[0])
-            for role in ROLES:
-                point[f"ridge.{block}.{role}"] = grid_value(self._method.ridge, *where, role)
-        return self.point(self.units(point))
-
-    def solve(self, point: Point) -> Solve:
-        blocks = range(self._blocks)
-        return Solve(
-            ridge=tuple(
-                tuple(point[f"ridge.{block}.{role}"] for role in ROLES) for block in blocks
-            ),
-            scale=tuple((point[f"scale.{block}"],) * len(ROLES) for block in blocks),
-            mix=point.get("mix", self._method.mix),
+    def change(self, point: Point) -> Solve:
+        ridge = tuple(
+            tuple(point[f"ridge.{block}.{role}"] for role in ROLES) for block in range(self._blocks)
         )
+        return Solve(ridge, self._grid(point, "scale"), point.get("mix", self._method.mix))
 
-    def at_bounds(self, point: Point) -> list[str]:
-        """The hyperparameters for which a wider range might have found better."""
-        pairs = zip(self.dimensions.items(), self.units(point).tolist(), strict=True)
-        return [
-            name
-            for (name, axis), unit in pairs
-            if unit in (0, 1) and axis.low < axis.high and name != "mix"
-        ]
+    def _given(self) -> Point:
+        ridges = {
+            f"ridge.{block}.{role}": grid_value(self._method.ridge, block, self._blocks, role)
+            for block in range(self._blocks)
+            for role in ROLES
+        }
+        return ridges | self._by_block(self._method.scale, "scale") | {"mix": self._method.mix}
+
+
+class TwoSidedSpace(Space):
+    """A scale and a reach for each block, and an emphasis for each of `lessons`."""
+
+    def __init__(self, job: Job, generates: bool, depth: int, lessons: Sequence[str]) -> None:
+        super().__init__(job, generates, depth)
+        self._lessons = lessons
+        scales = job.search.scale if "scale" in job.search.model_fields_set else _TWO_SIDED_SCALES
+        for block in range(self._blocks):
+            self.dimensions[f"scale.{block}"] = Dimension(*scales, _SCALE_STEPS)
+            self.dimensions[f"reach.{block}"] = _REACH
+        self.dimensions |= {f"emphasis.{lesson}": _EMPHASIS for lesson in lessons}
+
+    def change(self, point: Point) -> Blend:
+        emphasis = tuple(point[f"emphasis.{lesson}"] for lesson in self._lessons)
+        return Blend(self._grid(point, "scale"), self._grid(point, "reach"), emphasis)
+
+    def _given(self) -> Point:
+        method = self._method
+        emphasis = {f"emphasis.{name}": method.emphasis.get(name, 0.0) for name in self._lessons}
+        return (
+            emphasis | self._by_block(method.scale, "scale") | self._by_block(method.reach, "reach")
+        )

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,19 +48,29 @@ class Entry:
             return False
 
     def read(self, layer: str, name: str) -> torch.Tensor:
+        with self._open(layer) as file:
+            tensor: torch.Tensor = file.get_tensor(name)
+        return tensor
+
+    def read_all(self, layer: str) -> dict[str, torch.Tensor]:
+        with self._open(layer) as file:
+            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+    def write(self, layer: str, tensors: Mapping[str, torch.Tensor]) -> None:
+        with replacing(self._path(layer)) as scratch:
+            save_file({name: item.cpu().contiguous() for name, item in tensors.items()}, scratch)
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _open(self, layer: str) -> Any:
         try:
-            with safe_open(self._path(layer), "pt") as file:
-                tensor: torch.Tensor = file.get_tensor(name)
+            return safe_open(self._path(layer), "pt")
         except FileNotFoundError:
             raise RaymergeError(
                 f"{self._path(layer)} is missing. Run the command again; on a cluster, "
                 "set `store` to a folder that every node sees."
             ) from None
-        return tensor
-
-    def write(self, layer: str, tensors: Mapping[str, torch.Tensor]) -> None:
-        with replacing(self._path(layer)) as scratch:
-            save_file({name: item.cpu().contiguous() for name, item in tensors.items()}, scratch)
 
     def _path(self, layer: str) -> Path:
         return self.folder / f"{layer}.safetensors"

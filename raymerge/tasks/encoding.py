@@ -33,6 +33,29 @@ class Encoder:
         texts = [_join(row.require(columns.prompt), row.get(columns.answer)) for row in rows]
         return self._prompts(rows, texts, room=0)
 
+    def unlabelled(self, path: Path, spec: TaskSpec, limit: int | None) -> list[Example]:
+        """Rows whose labels and answers, if they have any, are left unread."""
+        rows = _sample(self._read(path, spec.columns), limit)
+        if self.generates:
+            prompts = [row.require(spec.columns.prompt) for row in rows]
+            tokens = self._prompts(rows, prompts, room=spec.max_new_tokens)
+        else:
+            tokens = self._texts(path, rows, spec.columns, spec.max_length)
+        return [Example(own, None) for own in tokens]
+
+    def lesson_rows(self, path: Path, spec: TaskSpec, limit: int) -> list[Example]:
+        """Calibration rows, with a generator's answers apart from its prompts."""
+        if not self.generates:
+            return self.unlabelled(path, spec, limit)
+        rows = _sample(self._read(path, spec.columns), limit)
+        prompts = [row.require(spec.columns.prompt) for row in rows]
+        answers = [row.get(spec.columns.answer) for row in rows]
+        self._prompts(rows, list(map(_join, prompts, answers)), room=0)
+        return [
+            Example(tokens, answer and answer.strip())
+            for tokens, answer in zip(self._prompts(rows, prompts, room=0), answers, strict=True)
+        ]
+
     def examples(
         self, path: Path, spec: TaskSpec, head: Checkpoint | None, limit: int | None
     ) -> list[Example]:

@@ -1,22 +1,48 @@
-"""Marks for single rows, and the mean over tasks."""
+"""Grades for single rows: the mark that users count, and a smoother companion to it."""
 
-from collections import defaultdict
+import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
 
-from raymerge.job import TaskSpec
 from raymerge.tasks.task import Answer
 
-#: For each task, one mark for each row that was scored.
+#: For each task, one value for each row that was scored.
 Marks = dict[str, list[float]]
 
 
-def exact_match(given: Answer, expected: Answer, stop: Sequence[str]) -> float:
-    if isinstance(given, str):
-        ends = [given.index(text) for text in stop if text in given]
-        given = given[: min(ends, default=len(given))].strip()
-    return int(given == expected)
+@dataclass(frozen=True)
+class Grades:
+    marks: Marks
+    #: From 0 to 1. It moves before an answer flips, so a few rows rank models better by it.
+    #: Where it is missing for the later rungs, it covers the first rows of `marks`.
+    closeness: Marks = field(default_factory=dict)
+
+
+def cut_at_stop(given: Answer, stop: Sequence[str]) -> Answer:
+    if not isinstance(given, str):
+        return given
+    ends = [given.index(text) for text in stop if text in given]
+    return given[: min(ends, default=len(given))].strip()
+
+
+def exact_match(given: Answer, expected: Answer | None, stop: Sequence[str]) -> float:
+    return int(cut_at_stop(given, stop) == expected)
+
+
+def class_closeness(given: Sequence[float], expert: Sequence[float]) -> float:
+    """`exp(−KL)` from the expert's class log-probabilities. Bounded, so no one row dominates."""
+    divergence = sum(math.exp(p) * (p - q) for p, q in zip(expert, given, strict=True))
+    return _bounded_exp(-divergence)
+
+
+def answer_closeness(token_log_probabilities: Sequence[float]) -> float:
+    """The geometric mean of the probabilities of the expected answer's tokens."""
+    return _bounded_exp(fmean(token_log_probabilities or [0.0]))
+
+
+def _bounded_exp(exponent: float) -> float:
+    return 0.0 if math.isnan(exponent) else round(math.exp(min(exponent, 0)), 4)
 
 
 def join_marks(parts: Iterable[Marks]) -> Marks:
@@ -27,39 +53,7 @@ def join_marks(parts: Iterable[Marks]) -> Marks:
     return joined
 
 
-class Objective:
-    """The mean over tasks: weighted within each group, then across groups.
-
-    A named group counts once. A task with no group stands alone, with its own weight.
-    """
-
-    def __init__(self, tasks: Iterable[TaskSpec]) -> None:
-        self._tasks = list(tasks)
-
-    def shares(self, names: Iterable[str]) -> dict[str, float]:
-        """What each of these tasks contributes to their mean. The shares add up to 1."""
-        present = set(names)
-        tasks = [task for task in self._tasks if task.name in present]
-        group_weights: dict[str | None, float] = defaultdict(float)
-        for task in tasks:
-            group_weights[task.group] += task.weight
-        raw = {
-            task.name: task.weight / (group_weights[task.group] if task.group else 1)
-            for task in tasks
-        }
-        total = sum(raw.values())
-        return {name: weight / total for name, weight in raw.items()}
-
-    def mean(self, marks: Marks) -> float:
-        return sum(share * fmean(marks[name]) for name, share in self.shares(marks).items())
-
-    def summary(self, marks: Marks) -> dict[str, Any]:
-        """One split's entry in result.json."""
-        if not marks:
-            return {}
-        names = self.shares(marks)
-        return {
-            "mean": self.mean(marks),
-            "tasks": {name: fmean(marks[name]) for name in names},
-            "rows": {name: len(marks[name]) for name in names},
-        }
+def join_grades(parts: Sequence[Grades]) -> Grades:
+    return Grades(
+        join_marks(part.marks for part in parts), join_marks(part.closeness for part in parts)
+    )

@@ -18,7 +18,15 @@ Answer = int | str
 @dataclass(frozen=True)
 class Example:
     tokens: Tokens
+    #: None in a label-free job, where the expert's answer takes its place.
+    answer: Answer | None
+
+
+@dataclass(frozen=True)
+class Reply:
     answer: Answer
+    #: Of each class or, from a generator, of each token of the answer that it was shown.
+    log_probabilities: Sequence[float] = ()
 
 
 @dataclass(frozen=True)

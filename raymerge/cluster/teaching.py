@@ -1,0 +1,127 @@
+"""The teachers' notes, the two-sided rounds and the polish, on Ray."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import ray
+
+from raymerge.assembly.assembler import Arrays, Assembler, as_tensor
+from raymerge.assembly.candidate import Candidate
+from raymerge.checkpoints.layout import Layer
+from raymerge.cluster.pool import ActorPool
+from raymerge.cluster.session import cluster_nodes
+from raymerge.cluster.tasks import TaskRunner, prepare_process
+from raymerge.polishing import Polisher
+from raymerge.progress import Progress
+from raymerge.statistics.factor_cache import FactorCache
+from raymerge.statistics.store import Store
+from raymerge.teaching.course import Course
+from raymerge.teaching.notes import FILE
+from raymerge.two_sided.rounds import Iterate, Round, best_step
+
+_LAYERS_A_WORKER = 8
+
+
+def take_notes(course: Course, runner: TaskRunner) -> Counter[str]:
+    missing = [index for index, entry in enumerate(course.note_entries) if not entry.has(FILE)]
+    calls = [(Course.take_notes, lesson) for lesson in missing]
+    runner.stage("Experts on calibration rows", ray.put(course), calls)
+    return Counter(computed=len(missing), reused=len(course.lessons) - len(missing))
+
+
+def run_rounds(
+    rounds: Sequence[Round], start: Iterate, store: Store, runner: TaskRunner
+) -> tuple[Iterate, Counter[str]]:
+    """Go on from the latest round that the store holds whole."""
+    reached, done = start, 0
+    for each in rounds:
+        step = store.recall("steps", each.path.key)
+        entries = (each.path, *each.moment_entries)
+        if step is not None and all(e.has(layer.name) for e in entries for layer in each.layers):
+            reached, done = each.reached(start, step), each.number + 1
+    # Actors, since Ray would start a new process for each task on a GPU.
+    with ActorPool(_RoundActor, runner.workers.cpus, runner.workers) as pool:
+        for each in rounds[done:]:
+            step = _run_round(each, reached, pool, runner.progress, len(rounds))
+            store.remember("steps", each.path.key, step)
+            if reached.path:
+                # Nothing reads a round once the next has ended, and each is larger than the model.
+                for entry in (reached.path, *each.earlier_moments):
+                    entry.remove()
+            reached = each.reached(start, step)
+    return reached, Counter(computed=len(rounds) - done, reused=done)
+
+
+def run_polish(
+    polisher: Polisher, layers: list[Any], start: Candidate, folder: Path, runner: TaskRunner
+) -> None:
+    """One process trains, with the cores of all the workers that would fit on its node."""
+    workers = runner.workers
+    largest = max((node.cpus for node in cluster_nodes()), default=0)
+    cpus = (
+        workers.cpus
+        if workers.gpus
+        else max(workers.cpus, min(largest, workers.count * workers.cpus))
+    )
+    task: Any = ray.remote(num_cpus=cpus, num_gpus=workers.gpus)(_polish)
+    with runner.progress.stage("Polish", polisher.steps) as advance:
+        for loss in task.remote(polisher, cpus, layers, start, folder):
+            advance(f"Loss {ray.get(loss):.4f}.")
+
+
+class _RoundActor:
+    def __init__(self, cpus: int) -> None:
+        prepare_process(cpus)
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(*arguments)
+
+
+def _run_round(each: Round, start: Iterate, pool: ActorPool, progress: Progress, of: int) -> float:
+    """Returns the step to take."""
+    shared, course = ray.put(each), each.course
+    missing = [
+        lesson
+        for lesson, entry in enumerate(each.moment_entries)
+        if not all(entry.has(layer.name) for layer in each.layers)
+    ]
+
+    def run(function: Callable[..., Any], pieces: Iterable[tuple[Any, ...]]) -> list[Any]:
+        return [result for _, result in pool.map([(function, shared, start, *p) for p in pieces])]
+
+    with progress.stage(f"Round {each.number + 1} of {of}", 3) as advance:
+        run(Round.measure, zip(course.share_out(missing, pool.size)))
+        advance("Moments measured.")
+        # Each layer's moments are one object in the object store, for as long as its wave lasts.
+        wave = _LAYERS_A_WORKER * pool.size
+        for first in range(0, len(each.layers), wave):
+            layers = each.layers[first : first + wave]
+            run(_solve_layer, [(layer, ray.put(_as_arrays(each, layer))) for layer in layers])
+        advance("Solved.")
+        parts = run(Round.divergences, zip(course.share_out(range(len(course.lessons)), pool.size)))
+        found = sorted(item for part in parts for item in part.items())
+        weights = [lesson.weight for lesson in course.lessons]
+        means = [fmean(at_step, weights) for at_step in zip(*(kl for _, kl in found), strict=True)]
+        step = best_step(means)
+        advance(f"Step {step:g}, from a held-out KL of {means[0]:.4f}.")
+    return step
+
+
+def _as_arrays(each: Round, layer: Layer) -> list[Arrays]:
+    return [{key: part.numpy() for key, part in own.items()} for own in each.read_moments(layer)]
+
+
+def _solve_layer(each: Round, start: Iterate, layer: Layer, views: list[Arrays]) -> None:
+    each.solve(start, layer, [{key: as_tensor(part) for key, part in own.items()} for own in views])
+
+
+def _polish(
+    polisher: Polisher, cpus: int, layers: list[Any], start: Candidate, folder: Path
+) -> Iterator[float]:
+    prepare_process(cpus)
+    course = polisher.course
+    assembler = Assembler(course.layout, ray.get(layers), FactorCache(0), course.settings.device)
+    yield from polisher.polish(assembler.weights(start), folder)

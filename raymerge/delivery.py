@@ -1,0 +1,109 @@
+"""The last steps of a run: judge the polish, export the model, and score it on test rows."""
+
+import shutil
+from dataclasses import replace
+
+from raymerge.assembly.candidate import Candidate
+from raymerge.checkpoints.export import export_model
+from raymerge.checkpoints.heads import is_classifier
+from raymerge.evaluation import Evaluation
+from raymerge.job import SPLITS
+from raymerge.report.recipe import write_recipe
+from raymerge.report.result import RESULT_FORMAT, Result
+from raymerge.run import Polished, Run
+from raymerge.scorer import Model
+from raymerge.searching.front import pareto_front
+from raymerge.searching.selection import Choice, merit
+from raymerge.tasks.metrics import Marks
+
+
+def deliver(
+    run: Run, evaluation: Evaluation, winner: Choice, anchor: Choice, polished: Polished | None
+) -> Result:
+    models: dict[str, tuple[Model, Marks]] = {
+        "merged": (winner.candidate, winner.marks),
+        "anchor": (anchor.candidate, anchor.marks),
+    }
+    kept, details = None, {}
+    if polished and run.plan.polish:
+        marks = evaluation.whole("Polished on validation rows", polished.model, "validation")
+        models |= {"unpolished": models["merged"], "polished": (polished.model, marks)}
+        if run.plan.polish.keep == "always" or (
+            merit(marks, run.objective) > merit(winner.marks, run.objective)
+        ):
+            kept, models["merged"] = polished, models["polished"]
+        polisher = polished.polisher
+        details["polish"] = {"kept": bool(kept), "steps": polisher.steps, "rank": polisher.rank}
+    _export(run, evaluation, winner.candidate, kept)
+    return _report(run, evaluation, models, anchor.candidate) | details
+
+
+def write_front(run: Run, anchor: Candidate) -> list[Result]:
+    """A recipe for each trial on the trade-off front, and their entries in result.json."""
+    shutil.rmtree(run.out / "front", ignore_errors=True)
+    entries = []
+    for trial in pareto_front(run.journal.ended):
+        recipe = f"front/trial-{trial.number}.yaml"
+        candidate = replace(anchor, change=run.space.change(trial.point))
+        write_recipe(run.out / recipe, run.plan, candidate, None)
+        scores = run.objective.summary(trial.marks)
+        entries.append({"trial": trial.number, "recipe": recipe, "validation": scores})
+    return entries
+
+
+def _export(run: Run, evaluation: Evaluation, candidate: Candidate, kept: Polished | None) -> None:
+    plan, layout = run.plan, run.plan.layout
+    heads = {task.name: task.head for task in plan.tasks if task.head}
+    used = set(heads.values())
+    for expert in plan.experts:
+        # An expert with no task keeps its head too, under its own name.
+        if expert.checkpoint not in used and is_classifier(expert.checkpoint):
+            heads.setdefault(expert.name, expert.checkpoint)
+    with run.progress.stage("Export"):
+        # The last result describes the last model, so it mustn't outlive it.
+        (run.out / "result.json").unlink(missing_ok=True)
+        weights = (
+            ((name, kept.model.read(name)) for name in layout.shapes)
+            if kept
+            else evaluation.pool.weights(candidate)
+        )
+        export_model(run.out / "model", weights, plan.base, layout, plan.tokenizer, heads)
+        write_recipe(run.out / "recipe.yaml", plan, candidate, kept.polisher if kept else None)
+
+
+def _report(
+    run: Run, evaluation: Evaluation, models: dict[str, tuple[Model, Marks]], anchor: Candidate
+) -> Result:
+    """Score the models that are chosen. This is the only step that scores test rows."""
+    plan, objective = run.plan, run.objective
+    if plan.tasks_with("test"):
+        run.journal.append("tested")
+    marks: dict[str, dict[str, Marks]] = {}
+    for name, (model, validation) in models.items():
+        test = evaluation.whole(f"{name.title()} on test rows", model, "test")
+        marks[name] = {"validation": validation, "test": test}
+    marks["experts"] = {split: evaluation.experts(split) for split in SPLITS}
+    chosen = marks["merged"]["validation"]
+    return {
+        "format": RESULT_FORMAT,
+        "engine": run.settings.name,
+        "precision": run.settings.precision,
+        "method": plan.job.method.name,
+        "scores": {
+            name: {split: objective.summary(rows) for split, rows in by_split.items()}
+            for name, by_split in marks.items()
+        },
+        "objective": {
+            "name": objective.name,
+            "labels": plan.job.objective.labels,
+            "value": objective.value(chosen) if chosen else None,
+            "broken_floors": objective.broken_floors(chosen),
+        },
+        "test_scorings": run.journal.test_scorings,
+        "anchor": anchor.anchor,
+        "anchor_scale": anchor.anchor_scale,
+        "experts_merged": [expert.name for expert in plan.experts],
+        "statistics": dict(run.statistics),
+        "workers": vars(run.workers),
+        "seconds": run.progress.seconds,
+    }

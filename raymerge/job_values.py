@@ -1,0 +1,123 @@
+"""The kinds of value that a job's keys take, and the base of its sections."""
+
+import re
+import unicodedata
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    model_validator,
+)
+
+from raymerge.errors import choices_hint
+
+Role = Literal["attention_in", "attention_out", "mlp_in", "mlp_out"]
+ROLES: tuple[Role, ...] = get_args(Role)
+
+#: One value for each role, in the order of ROLES, for each block of layers.
+Grid = tuple[tuple[float, ...], ...]
+
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def grid_value(grid: Grid, layer: int, depth: int, role: Role) -> float:
+    """The grid has a row for each of its equal, consecutive blocks of layers."""
+    return grid[layer * len(grid) // depth][ROLES.index(role)]
+
+
+def beside_job(path: str | Path, folder: Path) -> Path:
+    """Where a path in a job points. Windows separators are read too."""
+    typed = folder / Path(path).expanduser()
+    if not typed.exists():
+        typed = folder / Path(str(path).replace("\\", "/")).expanduser()
+    return typed.resolve()
+
+
+def _locate(path: Path, info: ValidationInfo) -> Path:
+    return beside_job(path, (info.context or {}).get("folder", Path.cwd()))
+
+
+def _require_file(path: Path) -> Path:
+    if not path.is_file():
+        raise ValueError(f"there is no file {path}. Paths are relative to the job file")
+    return path
+
+
+def _require_plain_name(name: str) -> str:
+    # A name becomes a folder and a column heading.
+    unaccented = "".join(letter for letter in name if unicodedata.category(letter)[0] != "M")
+    if not re.fullmatch(r"\w([\w .+()-]{0,98}[\w)])?", unaccented):
+        raise ValueError(
+            "use up to 100 letters, digits, spaces and ._+()-, a letter or digit first"
+        )
+    return name
+
+
+def as_grid(value: Any) -> Any:
+    """Spell out a number, a number for each role, or a list of either with one for each block."""
+
+    def by_role(block: Any) -> Any:
+        if not isinstance(block, dict):
+            return block if isinstance(block, tuple) else (block,) * len(ROLES)
+        for role in block.keys() - ROLES:
+            raise ValueError(f"'{role}' isn't a role. {choices_hint(str(role), ROLES)}")
+        if missing := [role for role in ROLES if role not in block]:
+            raise ValueError(f"add a value for {', '.join(missing)}")
+        return tuple(block[role] for role in ROLES)
+
+    return tuple(map(by_role, value if isinstance(value, list | tuple) else [value]))
+
+
+def _as_seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?) *([smhd]?)", value.strip()):
+        return float(match[1]) * _UNIT_SECONDS[match[2] or "s"]
+    raise ValueError("give seconds, or a number and a unit, such as 90m or 2h")
+
+
+def _require_order(bounds: tuple[float, float]) -> tuple[float, float]:
+    if bounds[0] > bounds[1]:
+        raise ValueError("put the lower bound first")
+    return bounds
+
+
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Finite = Annotated[float, Field(allow_inf_nan=False)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Seconds = Annotated[Positive, BeforeValidator(_as_seconds)]
+RidgeGrid = Annotated[
+    tuple[tuple[Annotated[float, Field(gt=0)], ...], ...],
+    Field(min_length=1),
+    BeforeValidator(as_grid),
+]
+FiniteGrid = Annotated[
+    tuple[tuple[Finite, ...], ...], Field(min_length=1), BeforeValidator(as_grid)
+]
+Range = Annotated[tuple[Positive, Positive], AfterValidator(_require_order)]
+Text = Annotated[str, Field(min_length=1)]
+PlainName = Annotated[str, AfterValidator(_require_plain_name)]
+Location = Annotated[Path, AfterValidator(_locate)]
+DataFile = Annotated[Location, AfterValidator(_require_file)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _normalise(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            # A key left empty in YAML is null, and means its default.
+            value = {key: item for key, item in value.items() if item is not None}
+        return cls.expand_shorthand(value)
+
+    @classmethod
+    def expand_shorthand(cls, value: Any) -> Any:
+        return value

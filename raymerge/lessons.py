@@ -1,0 +1,60 @@
+"""Reading the calibration files as lessons, one for each teacher."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+from raymerge.checkpoints.reading import Checkpoint
+from raymerge.job import TaskSpec
+from raymerge.job_file import JobFile, Place
+from raymerge.plan import Lesson
+from raymerge.tasks.encoding import Encoder
+from raymerge.tasks.objective import task_shares
+from raymerge.tasks.task import Example, Task
+
+
+@dataclass(frozen=True)
+class CalibrationFile:
+    path: Path
+    place: Place
+    teacher: Checkpoint
+    #: None if the file is an expert's own.
+    spec: TaskSpec | None
+
+
+def read_lessons(
+    job_file: JobFile,
+    files: Sequence[CalibrationFile],
+    teachers: Mapping[Checkpoint, str],
+    tasks: Sequence[Task],
+    base: Checkpoint,
+    encoder: Encoder,
+    limit: int,
+) -> list[Lesson]:
+    plain = TaskSpec(name="any", kind="generation" if encoder.generates else "text-classification")
+    rows: dict[Checkpoint, list[Example]] = {teacher: [] for teacher in teachers}
+    for file in files:
+        with job_file.blaming(*file.place):
+            rows[file.teacher] += encoder.lesson_rows(file.path, file.spec or plain, limit)
+    taught = {
+        teacher: [task for task in tasks if (task.expert or base) == teacher]
+        for teacher in teachers
+        if rows[teacher]
+    }
+    shares = task_shares([task.spec for task in tasks])
+    weights = {teacher: sum(shares[task.name] for task in own) for teacher, own in taught.items()}
+    # An expert with no task counts as much as the others do on average.
+    usual = fmean([weight for weight in weights.values() if weight] or [1.0])
+    return [
+        Lesson(
+            teachers[teacher],
+            teacher,
+            random.Random(0).sample(rows[teacher], len(rows[teacher])),
+            round((weights[teacher] or usual) / usual, 9),
+            max((task.spec.max_new_tokens for task in own), default=plain.max_new_tokens),
+            own[0].stop if len({task.stop for task in own}) == 1 else (),
+        )
+        for teacher, own in taught.items()
+    ]

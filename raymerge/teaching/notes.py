@@ -1,0 +1,149 @@
+"""A teacher's outputs on its lesson. They are stored, so no later stage runs an expert."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from transformers import AutoTokenizer
+
+from raymerge.checkpoints.layout import Layout
+from raymerge.checkpoints.reading import Checkpoint
+from raymerge.engines.protocol import EngineSettings, with_answer
+from raymerge.engines.transformers_engine import Generator
+from raymerge.errors import RaymergeError
+from raymerge.job import TaskSpec
+from raymerge.plan import Lesson
+from raymerge.statistics.store import Entry
+from raymerge.tasks.metrics import cut_at_stop
+from raymerge.tasks.task import Task, length_batches
+from raymerge.teaching.student import Drill, Student
+
+FILE = "notes"
+_TOKENS_KEPT = 64
+
+
+@dataclass(frozen=True)
+class Targets:
+    """For each prediction, the teacher's likeliest classes and their log-probabilities."""
+
+    classes: torch.Tensor
+    log_probabilities: torch.Tensor
+
+    def completed(self, logits: torch.Tensor) -> torch.Tensor:
+        """Log-probabilities of every class. Those not kept share the rest as `logits` would."""
+        if self.classes.shape[1] == logits.shape[1]:
+            return torch.empty_like(logits).scatter_(1, self.classes, self.log_probabilities)
+        rest = (1 - self.log_probabilities.exp().sum(dim=1, keepdim=True)).clamp(min=1e-12).log()
+        # No class that was dropped can be likelier than the last that was kept.
+        others = logits.detach().scatter(1, self.classes, -torch.inf).log_softmax(dim=1) + rest
+        others = others.minimum(self.log_probabilities[:, -1:])
+        return others.scatter_(1, self.classes, self.log_probabilities)
+
+    def divergence(self, logits: torch.Tensor, temperature: float = 1.0) -> torch.Tensor:
+        """KL from the teacher for each prediction, at a size that holds for any temperature."""
+        teacher = (self.completed(logits) / temperature).log_softmax(dim=1)
+        student = (logits / temperature).log_softmax(dim=1)
+        return temperature**2 * (teacher.exp() * (teacher - student)).sum(dim=1)
+
+
+@dataclass(frozen=True)
+class Notes:
+    teacher: Checkpoint
+    drills: list[Drill]
+    targets: list[Targets]
+
+    @classmethod
+    def read(cls, entry: Entry, lesson: Lesson) -> Self:
+        held = entry.read_all(FILE)
+        counts = held["predictions"].tolist()
+        answers = held["answers"].split([count - 1 for count in counts])
+        drills = [
+            Drill(row.tokens | {"input_ids": row.tokens["input_ids"] + answer.tolist()}, count)
+            for row, answer, count in zip(lesson.rows, answers, counts, strict=True)
+        ]
+        parts = held["classes"].split(counts), held["log_probabilities"].split(counts)
+        return cls(lesson.teacher, drills, list(map(Targets, *parts)))
+
+    def batches(
+        self, student: Student, rows: Sequence[int]
+    ) -> Iterator[tuple[torch.Tensor, Targets]]:
+        """The student's logits and the teacher's targets on these rows, a batch at a time."""
+        tokens = [self.drills[row].tokens for row in rows]
+        for batch in length_batches(tokens, student.token_budget):
+            drills = [self.drills[rows[index]] for index in batch]
+            own = [self.targets[rows[index]] for index in batch]
+            targets = Targets(
+                torch.cat([each.classes for each in own]).to(student.device, torch.long),
+                torch.cat([each.log_probabilities for each in own]).to(student.device),
+            )
+            yield student.logits(self.teacher, drills), targets
+
+    def prediction_count(self, rows: Sequence[int]) -> int:
+        return sum(self.drills[row].predictions for row in rows)
+
+
+@torch.no_grad()
+def take_notes(
+    entry: Entry,
+    lesson: Lesson,
+    base: Checkpoint,
+    tokenizer: Checkpoint,
+    layout: Layout,
+    settings: EngineSettings,
+) -> None:
+    def weights() -> Iterator[tuple[str, torch.Tensor]]:
+        return ((name, layout.read(lesson.teacher, name, base)) for name in layout.shapes)
+
+    drills = [Drill(row.tokens) for row in lesson.rows]
+    if layout.generates:
+        answers = [row.answer for row in lesson.rows]
+        if unanswered := [index for index, answer in enumerate(answers) if answer is None]:
+            writer = Generator(settings, base, layout, tokenizer)
+            writer.load(weights())
+            spec = TaskSpec(name="any", kind="generation", max_new_tokens=lesson.max_new_tokens)
+            task = Task(spec, None, None, {}, lesson.stop)
+            (replies,) = writer.answer([(task, [lesson.rows[row].tokens for row in unanswered])])
+            for row, reply in zip(unanswered, replies, strict=True):
+                answers[row] = cut_at_stop(reply.answer, lesson.stop)
+            del writer
+        drills = _with_answers(
+            lesson, answers, AutoTokenizer.from_pretrained(tokenizer.folder), base
+        )
+    teacher = Student(base, layout, settings)
+    teacher.load(weights())
+    found: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+    for batch in length_batches([drill.tokens for drill in drills], teacher.token_budget):
+        logits = teacher.logits(lesson.teacher, [drills[row] for row in batch])
+        if not logits.isfinite().all():
+            raise RaymergeError(f"{lesson.teacher}: its outputs are NaN. Check its weights.")
+        kept = min(_TOKENS_KEPT, logits.shape[1]) if layout.generates else logits.shape[1]
+        counts = [drills[row].predictions for row in batch]
+        top = (part.cpu().split(counts) for part in logits.log_softmax(dim=1).topk(kept))
+        found.update(zip(batch, zip(*top, strict=True), strict=True))
+    added = [
+        token
+        for row, drill in zip(lesson.rows, drills, strict=True)
+        for token in drill.tokens["input_ids"][len(row.tokens["input_ids"]) :]
+    ]
+    entry.write(
+        FILE,
+        {
+            "predictions": torch.tensor([drill.predictions for drill in drills]),
+            "answers": torch.tensor(added, dtype=torch.int32),
+            "log_probabilities": torch.cat([found[row][0] for row in range(len(drills))]),
+            "classes": torch.cat([found[row][1] for row in range(len(drills))]).int(),
+        },
+    )
+
+
+def _with_answers(
+    lesson: Lesson, answers: Sequence[object], tokenizer: Any, base: Checkpoint
+) -> list[Drill]:
+    context = getattr(base.config, "max_position_embeddings", 1 << 20)
+    drills = []
+    for row, answer in zip(lesson.rows, answers, strict=True):
+        prompt = row.tokens["input_ids"]
+        whole = with_answer(tokenizer, prompt, str(answer), context)
+        drills.append(Drill({"input_ids": whole}, len(whole) - len(prompt) + 1))
+    return drills

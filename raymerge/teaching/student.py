@@ -1,0 +1,83 @@
+"""A live model that gradients pass through, under the head of each lesson."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from raymerge.checkpoints.heads import attach_head
+from raymerge.checkpoints.layout import Layout
+from raymerge.checkpoints.reading import Checkpoint
+from raymerge.engines.protocol import EngineSettings
+from raymerge.tasks.task import Tokens, pad
+
+
+@dataclass(frozen=True)
+class Drill:
+    """A row, with its answer if it is for a generator."""
+
+    tokens: Tokens
+    #: How many of the last positions predict: the answer's tokens and its end, or a class.
+    predictions: int = 1
+
+
+class Student:
+    def __init__(
+        self, source: Checkpoint, layout: Layout, settings: EngineSettings, trains: bool = False
+    ) -> None:
+        self._layout, self._settings = layout, settings
+        self.device = settings.device
+        # Less than scoring takes on a GPU, since a backward pass keeps every activation.
+        self.token_budget = 2048 if settings.on_gpu else 768
+        # float16 would flush small gradients to zero, and bfloat16 would lose small updates.
+        is_half = settings.on_gpu and layout.dtype == torch.bfloat16 and not trains
+        dtype = torch.bfloat16 if is_half and settings.precision != "float32" else torch.float32
+        model = layout.model_class.from_pretrained(source.folder, dtype=dtype)
+        model.config.use_cache = False
+        self.backbone = model.to(self.device).requires_grad_(False)
+        self._classifiers: dict[Checkpoint, Any] = {}
+
+    @torch.no_grad()
+    def load(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
+        for name, tensor in weights:
+            self.backbone.get_parameter(name).copy_(tensor)
+
+    def model(self, teacher: Checkpoint) -> Any:
+        """The backbone, under the teacher's head if it classifies."""
+        if self._layout.generates:
+            return self.backbone
+        if teacher not in self._classifiers:
+            self._classifiers[teacher] = attach_head(self.backbone, teacher, self._layout)
+        return self._classifiers[teacher]
+
+    def linear_modules(self, teacher: Checkpoint) -> dict[str, torch.nn.Module]:
+        """By weight name. A classifier may do without one of the backbone's, such as a pooler."""
+        model = self.model(teacher)
+        modules = dict((model if self._layout.generates else model.base_model).named_modules())
+        owners = {
+            name: name.removesuffix(".weight")
+            for layer in self._layout.layers
+            for name in layer.matrices
+        }
+        return {name: modules[owner] for name, owner in owners.items() if owner in modules}
+
+    def logits(self, teacher: Checkpoint, drills: Sequence[Drill]) -> torch.Tensor:
+        """One row for each prediction, in the drills' order."""
+        model = self.model(teacher)
+        pad_id = getattr(model.config, "pad_token_id", None) or 0
+        inputs = pad([drill.tokens for drill in drills], pad_id, self.device)
+        is_mixed = self._settings.precision != "float32"
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=is_mixed):
+            if not self._layout.generates:
+                classes: torch.Tensor = model(**inputs).logits
+                return classes.float()
+            predicts = torch.zeros_like(inputs["input_ids"], dtype=torch.bool)
+            for row, drill in enumerate(drills):
+                length = len(drill.tokens["input_ids"])
+                predicts[row, length - drill.predictions : length] = True
+            # Chosen before the output head, since logits for a prompt's tokens would go unused.
+            head = model.get_output_embeddings()
+            with head.register_forward_pre_hook(lambda _, given: given[0][predicts][None]):
+                tokens: torch.Tensor = model(**inputs).logits[0]
+            return tokens.float()

@@ -1,0 +1,238 @@
+"""One round of two-sided BMM, in pieces of a few lessons or one layer.
+
+A round measures moments near the present model, solves with them, and steps toward the solution.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from raymerge.checkpoints.layout import Layer
+from raymerge.checkpoints.reading import Checkpoint
+from raymerge.job_values import ROLES, Grid, grid_value
+from raymerge.statistics.factor_cache import FactorCache
+from raymerge.statistics.store import Entry, Store
+from raymerge.teaching.course import Course
+from raymerge.two_sided.measuring import measure_moments
+from raymerge.two_sided.moments import DAMPING, DenseSum, Moment, SketchedSum, weighted_mean
+from raymerge.two_sided.solver import System, Term
+
+Tensors = Mapping[str, torch.Tensor]
+
+ROUND_ROWS, HELD_OUT_ROWS = 128, 32
+#: The steps at which the held-out divergence is measured.
+PROBED_STEPS = (0.0, 0.4, 0.8)
+# Later steps of conjugate gradients mostly fit the noise in moments from so few rows.
+SOLVER_STEPS = 4
+
+
+@dataclass(frozen=True)
+class Iterate:
+    """The merged task vector: the scaled anchor, and then a step along a round's `path`."""
+
+    anchor: Entry
+    anchor_scale: float
+    path: Entry | None = None
+    step: float = 0.0
+
+    def anchor_delta(self, layer: Layer, name: str) -> torch.Tensor:
+        return self.anchor_scale * self.anchor.read(layer.name, name)
+
+    def delta(self, layer: Layer, name: str) -> torch.Tensor:
+        if self.path is None or name not in layer.matrices:
+            return self.anchor_delta(layer, name)
+        start = self.path.read(layer.name, f"start/{name}")
+        return start.lerp(self.path.read(layer.name, f"solution/{name}"), self.step)
+
+    def responses(self, layer: Layer) -> list[dict[str, torch.Tensor]]:
+        """For each lesson, by weight. Empty if the round added none."""
+        found: list[dict[str, torch.Tensor]] = []
+        held = self.path.read_all(layer.name) if self.path and layer.matrices else {}
+        for key, tensor in held.items():
+            if key.startswith("response/"):
+                _, lesson, name = key.split("/")
+                found += [{} for _ in range(len(found), int(lesson) + 1)]
+                found[int(lesson)][name] = tensor
+        return found
+
+
+@dataclass(frozen=True)
+class Round:
+    course: Course
+    number: int
+    #: None for dense moments.
+    rank: int | None
+    ridge: Grid
+    #: Whether to add, for each lesson, the direction in which more weight on it would lead.
+    with_responses: bool
+    moment_entries: list[Entry]
+    earlier_moments: list[Entry]
+    path: Entry
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [layer for layer in self.course.layout.layers if layer.matrices]
+
+    def measure(self, start: Iterate, lessons: Sequence[int]) -> None:
+        student, layout = self.course.student(), self.course.layout
+        for lesson in lessons:
+            notes = self.course.notes(lesson)
+            # The change in output from here to the teacher is the gradient's mean along the way,
+            # and the gradient halfway is a second-order estimate of that.
+            student.load(self._weights(start, halfway_to=notes.teacher))
+            rows = round_rows(len(notes.drills), self.number)
+            new_sum = partial(self._new_sum, self._earlier_factors(lesson), student.device)
+            moments = measure_moments(student, layout, notes, rows, new_sum)
+            for layer in self.layers:
+                names = {f"out/{name}" for name in layer.matrices}
+                names |= {f"in/{matrix.source}" for matrix in layer.matrices.values()}
+                parts = [moments[name].parts(name) for name in names & moments.keys()]
+                self.moment_entries[lesson].write(
+                    layer.name, {key: part for own in parts for key, part in own.items()}
+                )
+
+    def read_moments(self, layer: Layer) -> list[Tensors]:
+        return [entry.read_all(layer.name) for entry in self.moment_entries]
+
+    def solve(self, start: Iterate, layer: Layer, moments: Sequence[Tensors]) -> None:
+        device, written = self.course.settings.device, {}
+        moments = [{key: part.to(device) for key, part in own.items()} for own in moments]
+        # Matrices that read one input follow each other, and share its factor.
+        factors = FactorCache(2 * 4 * max(map(max, layer.shapes.values())) ** 2)
+        for name in layer.matrices:
+            present = start.delta(layer, name).to(device)
+            solution, responses = present, {}
+            terms, ridge = self._terms(layer, name, moments), self._ridge(layer, name)
+            if terms and math.isfinite(ridge):
+                system = _system(list(terms.values()), ridge, layer, name, factors)
+                anchor = start.anchor_delta(layer, name).to(device)
+                solution = system.solve(anchor, present, SOLVER_STEPS)
+                if self.with_responses:
+                    responses = {i: system.response(term, solution) for i, term in terms.items()}
+            written[f"start/{name}"] = present.cpu()
+            written[f"solution/{name}"] = solution.to("cpu", copy=True)
+            written |= {f"response/{i}/{name}": each.cpu() for i, each in responses.items()}
+        self.path.write(layer.name, written)
+
+    @torch.no_grad()
+    def divergences(self, start: Iterate, lessons: Sequence[int]) -> dict[int, list[float]]:
+        """For each lesson, the mean KL on its held-out rows at each of the probed steps."""
+        student = self.course.student()
+        notes = {lesson: self.course.notes(lesson) for lesson in lessons}
+        found: dict[int, list[float]] = {lesson: [] for lesson in lessons}
+        for step in PROBED_STEPS:
+            student.load(self._weights(self.reached(start, step)))
+            for lesson, own in notes.items():
+                batches = own.batches(student, held_out_rows(len(own.drills)))
+                each = torch.cat([targets.divergence(logits) for logits, targets in batches])
+                found[lesson].append(float(each.mean()))
+        return found
+
+    def reached(self, start: Iterate, step: float) -> Iterate:
+        return Iterate(start.anchor, start.anchor_scale, self.path, step)
+
+    def _terms(self, layer: Layer, name: str, moments: Sequence[Tensors]) -> dict[int, Term]:
+        course, terms = self.course, {}
+        base = self._read(layer, name, course.base)
+        for index, (lesson, own) in enumerate(zip(course.lessons, moments, strict=True)):
+            if f"out/{name}/diagonal" in own:
+                terms[index] = Term(
+                    lesson.weight,
+                    Moment.from_parts(own, f"out/{name}").damped(DAMPING),
+                    Moment.from_parts(own, f"in/{layer.matrices[name].source}").damped(DAMPING),
+                    (self._read(layer, name, lesson.teacher) - base).to(course.settings.device),
+                )
+        return terms
+
+    def _ridge(self, layer: Layer, name: str) -> float:
+        """In units of the mean eigenvalue of one `F ⊗ G`. A pooler takes the last matrix's."""
+        depth, role = self.course.layout.depth, layer.matrices[name].role or ROLES[-1]
+        index = depth - 1 if layer.index is None else layer.index
+        return grid_value(self.ridge, index, depth, role) / math.prod(layer.shapes[name])
+
+    def _new_sum(
+        self, earlier: Tensors, device: torch.device, name: str, width: int
+    ) -> DenseSum | SketchedSum:
+        if self.rank is None:
+            return DenseSum(width, device)
+        return SketchedSum(width, device, self.rank, earlier.get(f"{name}/factor"))
+
+    def _earlier_factors(self, lesson: int) -> Tensors:
+        if self.rank is None or not self.earlier_moments:
+            return {}
+        held = (self.earlier_moments[lesson].read_all(layer.name) for layer in self.layers)
+        return {key: part for own in held for key, part in own.items()}
+
+    def _weights(
+        self, iterate: Iterate, halfway_to: Checkpoint | None = None
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        for layer in self.course.layout.layers:
+            for name in layer.shapes:
+                weight = iterate.delta(layer, name).add_(self._read(layer, name, self.course.base))
+                if halfway_to:
+                    weight.lerp_(self._read(layer, name, halfway_to), 0.5)
+                yield name, layer.orient(name, weight)
+
+    def _read(self, layer: Layer, name: str, checkpoint: Checkpoint) -> torch.Tensor:
+        return layer.orient(
+            name, self.course.layout.read(checkpoint, name, self.course.base).float()
+        )
+
+
+def plan_rounds(
+    course: Course,
+    store: Store,
+    start: Iterate,
+    count: int,
+    rank: int | None,
+    ridge: Grid,
+    with_responses: bool,
+) -> list[Round]:
+    inputs = course.key, start.anchor.key, start.anchor_scale, count, rank, ridge, with_responses
+    rounds: list[Round] = []
+    for number in range(count):
+        moments = [
+            store.entry("two-sided-moments", inputs, number, lesson)
+            for lesson in range(len(course.lessons))
+        ]
+        earlier = rounds[-1].moment_entries if rounds else []
+        responds = with_responses and number == count - 1
+        path = store.entry("solutions", inputs, number)
+        rounds.append(Round(course, number, rank, ridge, responds, moments, earlier, path))
+    return rounds
+
+
+def held_out_rows(count: int) -> range:
+    return range(count - min(HELD_OUT_ROWS, math.ceil(count / 8)), count)
+
+
+def round_rows(count: int, number: int) -> list[int]:
+    """Each round takes fresh rows while there are any, so that their errors average out."""
+    usable = held_out_rows(count).start or 1
+    return [(number * ROUND_ROWS + row) % usable for row in range(min(ROUND_ROWS, usable))]
+
+
+def best_step(divergences: Sequence[float]) -> float:
+    """The least of the parabola through the probed steps, between 0 and the whole way."""
+    at_start, middle, far = divergences
+    bend = at_start - 2 * middle + far
+    if not math.isfinite(bend) or bend <= 0:
+        return min(zip(divergences, PROBED_STEPS, strict=True))[1]
+    least = PROBED_STEPS[1] * (1 + (at_start - far) / (2 * bend))
+    return round(min(max(least, 0.0), 1.0), 2)
+
+
+def _system(
+    terms: Sequence[Term], ridge: float, layer: Layer, name: str, factors: FactorCache
+) -> System:
+    weights = [term.weight for term in terms]
+
+    def factor(key: str, moments: Sequence[Moment]) -> torch.Tensor:
+        damping = DAMPING / len(moments[0].diagonal)
+        return factors.factor(key, damping, lambda: weighted_mean(moments, weights)).float()
+
+    inputs = factor(f"in/{layer.matrices[name].source}", [term.inputs for term in terms])
+    return System(terms, ridge, factor(f"out/{name}", [term.outputs for term in terms]), inputs)
