@@ -10,6 +10,7 @@ from raymerge.job_values import (
     DataFile,
     Finite,
     FiniteGrid,
+    Floor,
     Fraction,
     Location,
     PlainName,
@@ -29,8 +30,6 @@ Split = Literal["validation", "test"]
 Precision = Literal["auto", "float32", "bfloat16"]
 AnchorName = Literal["average", "task-arithmetic", "ties", "tsv", "wudi", "iso-c", "regmean"]
 SPLITS: tuple[Split, ...] = get_args(Split)
-
-Floor = Annotated[float, Field(ge=0, le=2)]
 
 _OPTION_OWNERS = {"density": "ties", "alpha": "regmean", "steps": "wudi", "learning_rate": "wudi"}
 BMM_KEYS = frozenset({"statistics", "mix"})

@@ -82,6 +82,12 @@ def _as_seconds(value: Any) -> Any:
     raise ValueError("give seconds, or a number and a unit, such as 90m or 2h")
 
 
+def _require_share(floor: float) -> float:
+    if floor > 2:
+        raise ValueError("give a share of the expert's score, such as 0.95, and not a percentage")
+    return floor
+
+
 def _require_order(bounds: tuple[float, float]) -> tuple[float, float]:
     if bounds[0] > bounds[1]:
         raise ValueError("put the lower bound first")
@@ -91,6 +97,7 @@ def _require_order(bounds: tuple[float, float]) -> tuple[float, float]:
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
+Floor = Annotated[Finite, Field(ge=0), AfterValidator(_require_share)]
 Seconds = Annotated[Positive, BeforeValidator(_as_seconds)]
 RidgeGrid = Annotated[
     tuple[tuple[Annotated[float, Field(gt=0)], ...], ...],

@@ -5,10 +5,15 @@ import torch
 from raymerge.assembly.assembler import Assembler
 from raymerge.assembly.candidate import Candidate, Solve
 from raymerge.assembly.preparation import Preparation
+from raymerge.engines.protocol import EngineSettings
+from raymerge.grading import Grader, Questionnaire
 from raymerge.job_file import load_job
 from raymerge.planner import make_plan
+from raymerge.scorer import Request
 from raymerge.statistics.factor_cache import FactorCache
 from raymerge.statistics.store import Store
+from raymerge.teaching.course import Course
+from raymerge.two_sided.rounds import Iterate, best_step, plan_rounds
 
 CPU = torch.device("cpu")
 
@@ -43,3 +48,33 @@ def merged_weights(job, overrides=None, anchor_scale=1.0, device=CPU):
     layers = prepare_layers(plan, anchor_scale, device)
     assembler = Assembler(plan.layout, layers, FactorCache(10**8), device)
     return {name: w.cpu() for name, w in assembler.weights(candidate_of(plan, anchor_scale))}
+
+
+def marks_on_test_rows(plan, scorer, model, task):
+    tasks = {each.name: each for each in plan.tasks}
+    asked = Questionnaire("test", {task: range(len(tasks[task].examples["test"]))})
+    return Grader(tasks, False).grade(asked, scorer.score(Request(model, asked)).replies).marks
+
+
+def course_of(plan, precision="float32", on_gpu=False):
+    settings = EngineSettings("transformers", precision, on_gpu)
+    course = Course.of(plan, Store(plan.job.store), settings)
+    for lesson in range(len(plan.lessons)):
+        course.take_notes(lesson)
+    return course
+
+
+def solve_rounds(course, plan, rank=None):
+    """From the job's anchor at scale 1. Gives the last round, the solution and each round's KL."""
+    store, method = Store(plan.job.store), plan.job.method
+    prepare_layers(plan)
+    (anchor,) = Preparation.of(plan, store, False).anchor_entries.values()
+    reached, lessons, divergences = Iterate(anchor, 1.0), range(len(plan.lessons)), []
+    for each in plan_rounds(course, store, reached, method.rounds, rank, method.ridge, True):
+        each.measure(reached, lessons)
+        for layer in each.layers:
+            each.solve(reached, layer, each.read_moments(layer))
+        found = torch.tensor(list(each.divergences(reached, lessons).values())).mean(dim=0)
+        divergences.append(found.tolist())
+        reached = each.reached(reached, best_step(found.tolist()))
+    return each, reached, divergences

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from transformers import AutoModel, GPT2Config, GPT2LMHeadModel
 
 from raymerge.assembly.assembler import Assembler
-from raymerge.assembly.candidate import Candidate
 from raymerge.demo.data import generate
 from raymerge.demo.preparation import BASE
 from raymerge.demo.training import train_classifier
@@ -148,7 +147,7 @@ def test_only_changed_matrices_are_solved_again_and_factors_are_shared(text_job)
     whole = dict(assembler.weights(candidate_of(second)))
     torch.testing.assert_close(live | changed, whole, atol=0, rtol=0)
     with pytest.raises(ValueError, match="residuals"):
-        dict(assembler.weights(Candidate(2.0, candidate_of(first).solve)))
+        dict(assembler.weights(candidate_of(first, anchor_scale=2.0)))
 
 
 @given(st.lists(st.integers(0, 5), max_size=30), st.integers(0, 4))

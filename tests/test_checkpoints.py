@@ -17,9 +17,9 @@ from raymerge.demo.preparation import BASE
 from raymerge.engines.protocol import EngineSettings
 from raymerge.errors import RaymergeError
 from raymerge.report.recipe import write_recipe
-from raymerge.scorer import Request, Scorer
+from raymerge.scorer import Scorer
 from raymerge.statistics.store import Store
-from tests.local import candidate_of, merged_weights, plan_of, prepare_layers
+from tests.local import candidate_of, marks_on_test_rows, merged_weights, plan_of, prepare_layers
 from tests.suites import encode_texts, make_tokenizer, read_rows, save, write_rows
 
 QUERY = "bert.encoder.layer.0.attention.self.query.weight"
@@ -165,7 +165,7 @@ def test_the_store_follows_content_and_notices_damage(text_job, own_job, tmp_pat
 
 def test_a_recipe_pins_hub_models_to_their_commits(tmp_path):
     plan = plan_of({"base": BASE, "experts": {"same": BASE}, "method": "average"})
-    write_recipe(tmp_path / "recipe.yaml", plan, Candidate(1.0))
+    write_recipe(tmp_path / "recipe.yaml", plan, Candidate("average", 1.0), None)
     recipe = yaml.safe_load((tmp_path / "recipe.yaml").read_text())
     for source in (recipe["base"], recipe["experts"]["same"]):
         assert source["checkpoint"] == BASE
@@ -194,7 +194,7 @@ def test_other_encoders_score_as_their_own_classifiers_do(own_job, family):
     scorer = Scorer(plan, EngineSettings("transformers", "float32", False), prepare_layers(plan))
     rows = read_rows(folder / "third/test.jsonl")
     # With one expert, BMM from the average is that expert.
-    marks = scorer.score(Request(candidate_of(plan), "test", {"third": range(len(rows))})).marks
+    marks = marks_on_test_rows(plan, scorer, candidate_of(plan), "third")
     classes = expert(**encode_texts(tokenizer, rows)).logits.argmax(dim=-1).tolist()
     assert len(set(classes)) > 1
     assert marks["third"] == [

@@ -12,9 +12,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import raymerge
 from raymerge.engines import choose_engine
 from raymerge.engines.protocol import EngineSettings
-from raymerge.scorer import Request, Scorer
-from tests.local import plan_of
+from raymerge.scorer import Scorer
+from tests.local import marks_on_test_rows, plan_of
 from tests.suites import read_rows, write_rows
+from tests.vllm_probe import SHOWN
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 
@@ -34,6 +35,7 @@ def assert_swap_equals_fresh_engine(job, exported, device):
     assert swapped["logprobs"] == pytest.approx(fresh["logprobs"], abs=1e-3)
     assert swapped["texts"] != before["texts"]
     assert swapped["logprobs"] != pytest.approx(before["logprobs"], abs=1e-2)
+    return swapped
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -48,7 +50,35 @@ def test_a_swapped_engine_agrees_with_a_fresh_one(tmp_path, device):
     method = {"anchor": "average", "statistics": "data-free", "scale": 0.9}
     job = tmp_path / "job.yaml"
     job.write_text(json.dumps({"base": SMOL, "tasks": [task], "method": method}))
-    assert_swap_equals_fresh_engine(job, tmp_path / "model", device)
+    swapped = assert_swap_equals_fresh_engine(job, tmp_path / "model", device)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "model", dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    expected = likelihood(model, tokenizer, rows[0]["prompt"], SHOWN)
+    assert swapped["likelihoods"][0] == pytest.approx(expected, abs=2e-2)
+
+
+def likelihood(model, tokenizer, prompt, answer):
+    ids = tokenizer(f"{prompt} {answer}")["input_ids"]
+    with torch.no_grad():
+        predicted = model(torch.tensor([ids])).logits[0].log_softmax(dim=-1)
+    start = len(tokenizer(prompt)["input_ids"])
+    return [float(predicted[at - 1, ids[at]]) for at in range(start, len(ids))]
+
+
+def test_the_transformers_engine_gives_the_likelihood_of_an_answer(generation_job):
+    plan = plan_of(generation_job)
+    scorer = Scorer(plan, EngineSettings("transformers", "float32", False), layers=[])
+    folder = plan.experts[1].checkpoint.folder
+    scorer.load(plan.experts[1].checkpoint)
+    rows = read_rows(generation_job.parent / "first" / "test.jsonl")[:5]
+    prompts = [example.tokens for example in plan.tasks[0].examples["test"][:5]]
+    found = scorer.engine.likelihoods(prompts, [row["answer"] for row in rows])
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(folder),
+        AutoTokenizer.from_pretrained(folder),
+    )
+    for row, own in zip(rows, found, strict=True):
+        assert own == pytest.approx(likelihood(model, tokenizer, **row), abs=1e-4)
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +125,7 @@ def test_the_transformers_engine_scores_as_unbatched_generation_does(generation_
     scorer = Scorer(plan, EngineSettings("transformers", "float32", False), layers=[])
     rows = read_rows(generation_job.parent / "first" / "test.jsonl")
     expert = plan.experts[0].checkpoint
-    marks = scorer.score(Request(expert, "test", {"first": range(len(rows))})).marks["first"]
+    marks = marks_on_test_rows(plan, scorer, expert, "first")["first"]
     reachable = [row for row in rows if not stop or "w3" not in row["answer"]]
     assert (len(reachable) < len(rows)) == bool(stop)
     assert sum(marks) == round(greedy_accuracy(expert.folder, reachable) * len(reachable))

@@ -52,6 +52,12 @@ def job(tmp_path):
         ("  ridge", "\tridge", r"job.yaml:8: .*Correct the YAML"),
         ("method:", "format: 2\nmethod:", "Upgrade raymerge"),
         ("method:", "search: {scale: [2, 1]}\nmethod:", "lower bound first"),
+        ("ridge: 1e-4", "{name: bmm, rounds: 2}", "`rounds` belongs to two-sided"),
+        ("ridge: 1e-4", "{name: two-sided, mix: 1}", "`mix` belongs to bmm"),
+        ("ridge: 1e-4", "{moments: dense, rank: 4}", "`rank` belongs to compact"),
+        ("method:", "objective: best\nmethod:", r"job.yaml:7: objective.name: .*'worst'"),
+        ("method:", "objective: {floor: 95}\nmethod:", r"objective.floor: .*0.95"),
+        ("method:", "polish: {step: 5}\nmethod:", r"job.yaml:7: polish.step: .*mean 'steps'"),
         (JOB, "", "a job is a YAML mapping"),
     ],
 )
@@ -83,6 +89,20 @@ def test_overrides_reach_tasks_and_shorthands(job):
         parse_overrides(["search.trials"])
 
 
+@pytest.mark.parametrize(
+    ("keys", "name"),
+    [
+        ({}, "two-sided"),
+        ({"method.rounds": 2, "method.anchor": "ties"}, "two-sided"),
+        ({"method.anchor": "ties"}, "bmm"),
+        ({"method.statistics": "data-free"}, "bmm"),
+        ({"preset": "paper"}, "bmm"),
+    ],
+)
+def test_a_method_with_no_name_follows_from_its_keys(keys, name):
+    assert load_job({"base": "b"}, keys).job.method.name == name
+
+
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=5), inner),
@@ -90,9 +110,10 @@ values = st.recursive(
 )
 
 
-@given(
-    st.sampled_from(["base", "tasks", "experts", "method", "method.ridge", "search.time"]), values
-)
+KEYS = ["base", "tasks", "experts", "method", "method.ridge", "search.time", "objective", "polish"]
+
+
+@given(st.sampled_from(KEYS), values)
 def test_any_value_gives_a_job_or_an_error_that_names_its_key(key, value):
     try:
         assert load_job({"base": "b"}, {key: value}).job.base.checkpoint

@@ -61,11 +61,11 @@ def test_eval_gives_the_reported_scores(text_run, text_job):
     assert scores == result_of(text_run)["scores"]["merged"]
 
 
-def test_the_winner_is_the_best_on_all_validation_rows(text_run):
+def test_the_winner_is_scored_on_all_validation_rows_and_beats_the_anchor(text_run):
     result = result_of(text_run)
     merged, anchor = (result["scores"][name]["validation"]["mean"] for name in ("merged", "anchor"))
-    completed = [row for row in trials_of(text_run) if row["status"] == "completed"]
-    assert merged >= max(float(row["score"]) for row in completed)
+    assert set(result["scores"]["merged"]["validation"]["rows"].values()) == {64}
+    assert "polish" not in result
     assert merged > anchor
     assert result["format"] == 1
     assert result["test_scorings"] == 1
@@ -157,6 +157,8 @@ def test_an_interrupted_search_resumes_and_extends(text_run, text_job, tmp_path)
         ("method.anchor", "ties"),
         ("tasks.low.validation", "low/train.jsonl"),
         ("tasks.pair.weight", 2),
+        ("tasks.pair.floor", 0.9),
+        ("objective", "worst"),
     ],
 )
 def test_a_changed_job_is_refused_by_name(text_run, text_job, key, value):

@@ -11,23 +11,30 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raymerge.assembly.candidate import Candidate
-from raymerge.cluster.trial_actor import Problem
-from raymerge.cluster.tuning import rebuild_scheduler
+from raymerge.cluster.scheduler import StrictAsha
 from raymerge.errors import RaymergeError
 from raymerge.job import Job, Resources, Search, TaskSpec
+from raymerge.searching.front import pareto_front
 from raymerge.searching.journal import Journal, Trial
 from raymerge.searching.rungs import rung_rows
 from raymerge.searching.searcher import BayesianSearcher
-from raymerge.searching.selection import Choice, choose_anchor_scale, choose_winner
-from raymerge.searching.space import Space
+from raymerge.searching.selection import Choice, choose_anchor, choose_winner, score_finalists
+from raymerge.searching.space import BmmSpace, TwoSidedSpace
 from raymerge.sizing import Node, Workers, size_workers
-from raymerge.tasks.metrics import Objective, exact_match
+from raymerge.tasks.metrics import Grades, exact_match, join_grades
+from raymerge.tasks.objective import Objective
 
-OBJECTIVE = Objective([TaskSpec(name="t", kind="generation")])
+TASKS = [TaskSpec(name="t", kind="generation")]
+OBJECTIVE = Objective(Job(base="b", tasks=TASKS))
+ANCHOR = Candidate("tsv", 1.0)
+
+
+def grades(*marks, closeness=None):
+    return Grades({"t": list(marks)}, {"t": [closeness] * len(marks)} if closeness else {})
 
 
 def make_space(generates=True, **keys):
-    return Space(Job(base="b", **keys), generates, depth=6)
+    return BmmSpace(Job(base="b", **keys), generates, depth=6)
 
 
 @given(
@@ -68,13 +75,19 @@ def test_points_stay_in_range_and_survive_a_round_trip(units, high):
     assert all(axis.low <= point[name] <= axis.high for name, axis in space.dimensions.items())
 
 
+def test_the_two_sided_space_starts_at_the_solution():
+    space = TwoSidedSpace(Job(base="b"), False, 6, ["a", "b"])
+    start = space.change(space.start())
+    assert (start.scale, start.reach, start.emphasis) == (((1,) * 4,) * 3, ((1,) * 4,) * 3, (0, 0))
+
+
 def true_score(space, point):
     best = torch.tensor([0.8, 0.2, 0.7, 0.3, 0.75])
     return 0.9 - 0.5 * float((space.units(point) - best).square().sum())
 
 
 def noisy_marks(score, rows, rng):
-    return {"t": [int(rng.random() < score) for _ in range(rows)]}
+    return grades(*(int(rng.random() < score) for _ in range(rows)))
 
 
 def test_the_searcher_beats_random_search_from_stopped_trials():
@@ -122,51 +135,98 @@ def test_the_searcher_ends_when_the_space_is_used_up():
     assert searcher.suggest([Trial(0, searcher.suggest([]))]) is None
 
 
+def standing(rungs):
+    return {"score": OBJECTIVE.standing(join_grades(rungs)), "effort": 4 ** (len(rungs) - 1)}
+
+
+def decisions(scheduler, name, marks):
+    trial, rungs = SimpleNamespace(trial_id=name), [grades(mark) for mark in marks]
+    scheduler.on_trial_add(None, trial)
+    ends = range(1, len(rungs) + 1)
+    return [scheduler.on_trial_result(None, trial, standing(rungs[:end])) for end in ends]
+
+
 def test_asha_remembers_its_rungs():
-    setup = SimpleNamespace(plan=SimpleNamespace(job=Job(base="b")))
-    problem = Problem(setup, make_space(), 1.0, [{}, {}, {}], OBJECTIVE)
-    earlier = [Trial(n, {}, "stopped", [{"t": [0.6]}, {"t": [0.8]}]) for n in range(4)]
+    def resumed():
+        scheduler = StrictAsha(3, 4)
+        earlier = [Trial(n, {}, "stopped", [grades(0.6), grades(0.8)]) for n in range(4)]
+        scheduler.replay(earlier, standing)
+        return scheduler
 
-    def decisions(trials, marks):
-        scheduler, trial = rebuild_scheduler(problem, trials), SimpleNamespace(trial_id="new")
-        scheduler.on_trial_add(None, trial)
-        rungs = [{"t": [mark]} for mark in marks]
-        standings = [problem.standing(rungs[: end + 1]) for end in range(len(rungs))]
-        return [scheduler.on_trial_result(None, trial, standing) for standing in standings]
+    assert decisions(StrictAsha(3, 4), "new", [0.5]) == ["CONTINUE"]
+    assert decisions(resumed(), "new", [0.5]) == ["STOP"]
+    assert decisions(resumed(), "new", [0.65, 0.7]) == ["CONTINUE", "STOP"]
 
-    assert decisions([], [0.5]) == ["CONTINUE"]
-    assert decisions(earlier, [0.5]) == ["STOP"]
-    assert decisions(earlier, [0.65, 0.7]) == ["CONTINUE", "STOP"]
+
+def test_asha_keeps_its_share_once_the_searcher_has_found_the_leaders():
+    """The 40 good trials are all in the top quarter, behind 120 poor ones."""
+    scheduler, rng = StrictAsha(3, 4), random.Random(0)
+    scores = [0.1 * rng.random() + (0.8 if number >= 120 else 0) for number in range(160)]
+    verdicts = [decisions(scheduler, str(n), [score])[0] for n, score in enumerate(scores)]
+    assert 5 <= verdicts[120:].count("CONTINUE") <= 16
 
 
 def test_the_usual_anchor_scale_survives_an_unlucky_first_rung():
+    first = {1.0: 0.1, 0.5: 0.9, 1.5: 0.8, 2.0: 0.7}
+    candidates = [Candidate("tsv", scale) for scale in first]
+
     def score(asked):
-        first = {0.5: 0.9, 1.0: 0.1, 1.5: 0.8, 2.0: 0.7}
         return [
-            {"t": [first[c.anchor_scale]] if rung == 0 else [float(c.anchor_scale == 1)] * 3}
+            grades(*[float(c.anchor_scale == 1)] * 3) if rung else grades(first[c.anchor_scale])
             for c, rung in asked
         ]
 
-    assert choose_anchor_scale((0.5, 1.5, 2.0), 1.0, 2, score, OBJECTIVE).candidate == Candidate(
-        1.0
-    )
-    assert choose_anchor_scale((0.5, 1.5, 2.0), 1.0, 1, score, OBJECTIVE).candidate == Candidate(
-        0.5
-    )
+    assert choose_anchor(candidates, 2, score, OBJECTIVE).candidate.anchor_scale == 1
+    assert choose_anchor(candidates, 1, score, OBJECTIVE).candidate.anchor_scale == 0.5
+    start = choose_anchor(candidates, 2, score, OBJECTIVE, is_only_a_start=True)
+    assert (start.candidate.anchor_scale, start.marks) == (0.5, {"t": [0.9, 0, 0, 0]})
 
 
 @pytest.mark.parametrize(("rest", "winner"), [(0.0, None), (0.25, None), (0.5, 1)])
 def test_a_stopped_finalist_is_judged_on_all_rows_and_must_beat_the_anchor(rest, winner):
     space = make_space()
     trials = [
-        Trial(0, space.start(), "completed", [{"t": [0.5]}, {"t": [0.25]}]),
-        Trial(1, space.start(), "stopped", [{"t": [0.75]}]),
+        Trial(0, space.start(), "completed", [grades(0.5), grades(0.25)]),
+        Trial(1, space.start(), "stopped", [grades(0.75)]),
     ]
-    anchor = Choice(Candidate(1.0), {"t": [0.5, 0.5]})
-    choice = choose_winner(
-        anchor, trials, space, 3, 2, lambda asked: [{"t": [rest]} for _ in asked], OBJECTIVE
+    finalists = score_finalists(
+        ANCHOR, trials, space, 3, 2, lambda asked: [grades(rest) for _ in asked], OBJECTIVE
     )
+    choice = choose_winner(Choice(ANCHOR, grades(0.5, 0.5)), finalists, OBJECTIVE)
     assert (choice.trial and choice.trial.number) == winner
+
+
+@pytest.mark.parametrize(
+    ("won", "lost", "winner"), [(11, 9, "close"), (2, 0, "top"), (20, 5, "top")]
+)
+def test_a_lead_within_the_paired_noise_yields_to_closeness(won, lost, winner):
+    choices = {
+        "top": Choice(ANCHOR, grades(*[1] * won, *[0] * lost, *[1] * 80, closeness=0.8)),
+        "close": Choice(ANCHOR, grades(*[0] * won, *[1] * lost, *[1] * 80, closeness=0.9)),
+    }
+    anchor = Choice(ANCHOR, grades(*[0] * (80 + won + lost)))
+    assert choose_winner(anchor, list(choices.values()), OBJECTIVE) is choices[winner]
+
+
+def test_a_trial_that_keeps_its_floors_beats_a_better_mean():
+    tasks = [*TASKS, TaskSpec(name="guarded", kind="generation", floor=0.95)]
+    objective = Objective(Job(base="b", tasks=tasks), {"t": [1], "guarded": [0.8]})
+    anchor, high, safe = (
+        Choice(ANCHOR, Grades({"t": [own], "guarded": [guarded]}))
+        for own, guarded in ((0.1, 0.1), (1, 0.75), (0.5, 0.76))
+    )
+    assert choose_winner(anchor, [high, safe], objective) is safe
+    assert choose_winner(anchor, [high], objective) is high
+    assert objective.broken_floors(high.marks) == ["guarded"]
+
+
+def test_the_front_holds_the_completed_trials_that_none_dominates():
+    rows = [(0.9, 0.1), (0.5, 0.5), (0.5, 0.4), (0.1, 0.9), (0.5, 0.5), (1, 1)]
+    trials = [
+        Trial(n, {}, "stopped" if a == 1 else "completed", [Grades({"a": [a], "b": [b]})])
+        for n, (a, b) in enumerate(rows)
+    ]
+    assert [trial.number for trial in pareto_front(trials)] == [0, 1, 3, 4]
 
 
 def test_a_journal_cut_at_any_byte_opens_and_goes_on(tmp_path):
@@ -192,16 +252,6 @@ def test_an_unreadable_journal_is_refused(tmp_path, line, message):
     (tmp_path / "journal.jsonl").write_text(line + "\n")
     with pytest.raises(RaymergeError, match=message):
         Journal(tmp_path / "journal.jsonl")
-
-
-def test_the_mean_is_taken_within_groups_first():
-    def mean(*keys):
-        tasks = [TaskSpec(name=n, kind="generation", **k) for n, k in zip("abc", keys, strict=True)]
-        return Objective(tasks).mean({"a": [1, 1], "b": [0], "c": [1, 0, 0, 0]})
-
-    assert mean({}, {}, {}) == pytest.approx(1.25 / 3)
-    assert mean({"weight": 2}, {}, {}) == pytest.approx(2.25 / 4)
-    assert mean({"group": "x", "weight": 3}, {"group": "x"}, {"group": "y"}) == pytest.approx(0.5)
 
 
 def test_exact_match_ignores_only_outer_space_and_what_follows_a_stop():

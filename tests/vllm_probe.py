@@ -7,24 +7,29 @@ import json
 import sys
 from pathlib import Path
 
-from raymerge.assembly.candidate import Candidate
 from raymerge.checkpoints.export import export_model
 from raymerge.checkpoints.reading import Checkpoint
 from raymerge.engines import start_engine
 from raymerge.engines.protocol import EngineSettings
 from raymerge.scorer import Scorer
-from tests.local import candidate_of, plan_of, prepare_layers
+from tests.local import anchor_of, candidate_of, plan_of, prepare_layers
+
+SHOWN = "It is five."
 
 
 def observe(engine, task):
     from vllm import SamplingParams
 
     rows = [example.tokens for example in task.examples["validation"]]
-    (texts,) = engine.answer([(task, rows)])
+    texts = [reply.answer for reply in engine.answer([(task, rows)])[0]]
     prompts = [{"prompt_token_ids": row["input_ids"]} for row in rows]
     sampling = SamplingParams(temperature=0, max_tokens=4, logprobs=0)
     results = engine._llm.generate(prompts, sampling, use_tqdm=False)
-    return {"texts": texts, "logprobs": [r.outputs[0].cumulative_logprob for r in results]}
+    return {
+        "texts": texts,
+        "logprobs": [result.outputs[0].cumulative_logprob for result in results],
+        "likelihoods": engine.likelihoods(rows, [SHOWN] * len(rows)),
+    }
 
 
 def main(mode, job, model, device):
@@ -35,7 +40,7 @@ def main(mode, job, model, device):
         engine = start_engine(settings, exported, exported, plan.layout, plan.tasks, 0.3)
         return [observe(engine, plan.tasks[0])]
     scorer, seen = Scorer(plan, settings, prepare_layers(plan)), []
-    for candidate in (Candidate(anchor_scale=0.2), candidate_of(plan)):
+    for candidate in (anchor_of(plan, 0.2), candidate_of(plan)):
         scorer.load(candidate)
         seen.append(observe(scorer.engine, plan.tasks[0]))
     layers = (scorer.layer_weights(index, candidate) for index in range(len(plan.layout.layers)))

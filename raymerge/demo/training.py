@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from raymerge.engines import cpu_has_bfloat16
+
 
 def length_sorted_batches(
     lengths: Sequence[int], batch_size: int, rng: random.Random
@@ -25,7 +27,8 @@ def fit(
     loss_of: Callable[[list[int]], torch.Tensor],
     after_step: Callable[[int], None] = lambda step: None,
 ) -> None:
-    """AdamW on a linear one-cycle schedule, with gradients clipped at 1."""
+    """AdamW on a linear one-cycle schedule, with gradients clipped at 1, in mixed precision
+    where that is faster."""
     optimizer = torch.optim.AdamW(groups, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimizer,
@@ -37,7 +40,9 @@ def fit(
     )
     parameters = [parameter for group in groups for parameter in group["params"]]
     for step, batch in enumerate(batches, start=1):
-        torch.autograd.backward(loss_of(batch))
+        with torch.autocast("cpu", torch.bfloat16, enabled=cpu_has_bfloat16()):
+            loss = loss_of(batch)
+        torch.autograd.backward(loss)
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
         schedule.step()

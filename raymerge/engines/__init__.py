@@ -34,7 +34,7 @@ def choose_engine(job: Job, layout: Layout, on_gpu: bool) -> tuple[EngineSetting
     if precision == "auto" and on_gpu:
         precision = str(layout.dtype).removeprefix("torch.")
     elif precision == "auto":
-        precision = "bfloat16" if _cpu_has_bfloat16() else "float32"
+        precision = "bfloat16" if cpu_has_bfloat16() else "float32"
     return EngineSettings(name, precision, on_gpu), notice
 
 
@@ -70,6 +70,6 @@ def _vllm_is_cpu_build() -> bool:
     return "cpu" in _distribution("vllm") + engine_version("vllm")
 
 
-def _cpu_has_bfloat16() -> bool:
+def cpu_has_bfloat16() -> bool:
     # Without these instructions bfloat16 is emulated, and several times slower than float32.
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())

@@ -1,0 +1,205 @@
+"""Our searcher against four others on the paper's space, with a surrogate in place of scoring.
+
+    python -m benchmarks.searchers
+
+Each seed draws its validation rows, with replacement, from the recorded ones. A searcher's result
+is the accuracy of its final choice on all recorded rows.
+"""
+
+import argparse
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import fmean, stdev
+from types import SimpleNamespace
+from typing import Any
+
+import optuna
+import torch
+
+from benchmarks.surrogate import Surrogate, record_table
+from benchmarks.train_experts import DEFAULT_CACHE
+from raymerge.assembly.candidate import Candidate
+from raymerge.cluster.scheduler import StrictAsha
+from raymerge.job import Job, Search
+from raymerge.job_file import load_job
+from raymerge.planner import make_plan
+from raymerge.progress import silence_libraries
+from raymerge.searching.journal import Trial
+from raymerge.searching.lattice import Point
+from raymerge.searching.rungs import rung_rows
+from raymerge.searching.searcher import BayesianSearcher
+from raymerge.searching.selection import Choice, choose_winner, score_finalists
+from raymerge.searching.space import BmmSpace
+from raymerge.tasks.metrics import Grades
+from raymerge.tasks.objective import Objective
+
+ANCHOR = Candidate("tsv", 1.2)
+VALIDATION_ROWS = 512
+Rows = dict[str, list[int]]
+
+
+class Simulation:
+    """One searcher on one seed. It counts the seconds and the rows that a live run would spend."""
+
+    def __init__(self, job: Job, space: BmmSpace, surrogate: Surrogate, seed: int) -> None:
+        self._space, self._surrogate, self._table, self._seed = (
+            space,
+            surrogate,
+            surrogate.table,
+            seed,
+        )
+        self._objective, self._search = Objective(job), Search(seed=seed)
+        generator = torch.Generator().manual_seed(seed)
+        self._drawn = {
+            task: torch.randint(len(labels), [VALIDATION_ROWS], generator=generator)
+            for task, labels in self._table.labels.items()
+        }
+        self._all_rows = {task: list(range(VALIDATION_ROWS)) for task in self._drawn}
+        self.seconds, self.rows = 0.0, 0
+
+    def truth(self, point: Point) -> float:
+        outputs, labels = self._surrogate.outputs(self._space.units(point)), self._table.labels
+        return 100 * fmean(
+            float((outputs[t].argmax(1) == labels[t]).double().mean()) for t in labels
+        )
+
+    def ours(self, count: int) -> tuple[Point, Point]:
+        """The winner, and the finalist with the best validation score."""
+        rungs = rung_rows(dict.fromkeys(self._drawn, VALIDATION_ROWS), self._search)
+        searcher = BayesianSearcher(self._space, self._objective, len(rungs), self._seed)
+        scheduler: Any = StrictAsha(len(rungs), self._search.reduction)
+        trials: list[Trial] = []
+        for number in range(count):
+            trial = Trial(number, self._timed_suggestion(searcher, trials), "stopped")
+            handle = SimpleNamespace(trial_id=number)
+            scheduler.on_trial_add(None, handle)
+            for rung, rows in enumerate(rungs):
+                trial.rungs.append(self._grade(trial.point, rows, with_closeness=True))
+                result = {
+                    "score": self._objective.standing(trial.grades),
+                    "effort": self._search.reduction**rung,
+                }
+                if scheduler.on_trial_result(None, handle, result) == "STOP":
+                    break
+            trials.append(trial)
+        points = {self._space.change(trial.point): trial.point for trial in trials}
+
+        def score(asked: Sequence[tuple[Any, int]]) -> list[Grades]:
+            return [self._grade(points[each.change], rungs[rung], True) for each, rung in asked]
+
+        finalists = score_finalists(
+            ANCHOR, trials, self._space, self._search.finalists, len(rungs), score, self._objective
+        )
+        hopeless = Choice(ANCHOR, Grades({task: [0] for task in self._drawn}))
+        winner = choose_winner(hopeless, finalists, self._objective)
+        top = max(finalists, key=lambda choice: self._objective.value(choice.marks))
+        assert winner.trial and top.trial
+        return winner.trial.point, top.trial.point
+
+    def gaussian_process(self) -> Iterator[tuple[float, Point]]:
+        searcher = BayesianSearcher(self._space, self._objective, 1, self._seed)
+        trials: list[Trial] = []
+        while True:
+            point = self._timed_suggestion(searcher, trials)
+            trials.append(
+                Trial(len(trials), point, "completed", [self._grade(point, self._all_rows)])
+            )
+            yield self._objective.value(trials[-1].marks), point
+
+    def with_optuna(self, sampler: Any) -> Iterator[tuple[float, Point]]:
+        study = optuna.create_study(direction="maximize", sampler=sampler(seed=self._seed))
+        names = list(self._space.dimensions)
+        # Every searcher starts from the job's own method.
+        start = self._space.units(self._space.start()).tolist()
+        study.enqueue_trial(dict(zip(names, start, strict=True)))
+        while True:
+            trial = study.ask()
+            point = self._space.point(torch.tensor([trial.suggest_float(n, 0, 1) for n in names]))
+            self.seconds += self._table.seconds_an_assembly
+            value = self._objective.value(self._grade(point, self._all_rows).marks)
+            study.tell(trial, value)
+            yield value, point
+
+    def _timed_suggestion(self, searcher: BayesianSearcher, trials: list[Trial]) -> Point:
+        started = time.process_time()
+        point = searcher.suggest(trials)
+        assert point
+        self.seconds += time.process_time() - started + self._table.seconds_an_assembly
+        return point
+
+    def _grade(self, point: Point, rows: Rows, with_closeness: bool = False) -> Grades:
+        outputs, grades = self._surrogate.outputs(self._space.units(point)), Grades({})
+        for task, indices in rows.items():
+            drawn = self._drawn[task][indices]
+            given, expert = outputs[task][drawn], self._table.experts[task][drawn]
+            grades.marks[task] = (given.argmax(1) == self._table.labels[task][drawn]).int().tolist()
+            if with_closeness:
+                grades.closeness[task] = (expert.exp() * (given - expert)).sum(1).exp().tolist()
+            self.rows += len(indices)
+            self.seconds += len(indices) * self._table.seconds_a_row
+        return grades
+
+
+def compare(
+    job: Job, space: BmmSpace, surrogate: Surrogate, seed: int, trials: int
+) -> dict[str, tuple[float, int, float]]:
+    """By searcher: the result, the rows scored and the seconds."""
+    ours = Simulation(job, space, surrogate, seed)
+    winner, top = ours.ours(trials)
+    found = {
+        "Ours": (ours.truth(winner), ours.rows, ours.seconds),
+        "Ours, choosing the best validation score": (ours.truth(top), ours.rows, ours.seconds),
+    }
+    samplers = {
+        "Full-validation GP": None,
+        "Random": optuna.samplers.RandomSampler,
+        "TPE": optuna.samplers.TPESampler,
+        "CMA-ES": optuna.samplers.CmaEsSampler,
+    }
+    for name, sampler in samplers.items():
+        peer, scored = Simulation(job, space, surrogate, seed), []
+        for result in peer.with_optuna(sampler) if sampler else peer.gaussian_process():
+            scored.append(result)
+            reached = peer.truth(max(scored, key=lambda each: each[0])[1]), peer.rows, peer.seconds
+            if peer.seconds >= ours.seconds:
+                found.setdefault(f"{name}, equal time", reached)
+            if len(scored) == trials:
+                found[f"{name}, equal trials"] = reached
+                break
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Compare searchers on a surrogate.")
+    parser.add_argument("--cache", type=Path, default=DEFAULT_CACHE)
+    parser.add_argument("--points", type=int, default=28, help="candidates to record")
+    parser.add_argument("--rows", type=int, default=320, help="rows a task to record")
+    parser.add_argument("--trials", type=int, default=60)
+    parser.add_argument("--seeds", type=int, default=8)
+    options = parser.parse_args()
+    silence_libraries()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    torch.set_num_threads(1)
+    keys = {"method": "bmm", "rows.validation": options.rows, "rows.test": 1}
+    plan = make_plan(load_job(options.cache / "text8.yaml", keys), "search")
+    space = BmmSpace(plan.job, False, plan.layout.depth)
+    path = options.cache / f"table-{options.points}-{options.rows}.pt"
+    surrogate = Surrogate(record_table(plan, space, ANCHOR, options.points, path))
+    print(f"Left out in turn, a point has {surrogate.unexplained_share():.0%} unexplained.")
+    print(f"The start scores {Simulation(plan.job, space, surrogate, 0).truth(space.start()):.2f}.")
+    runs = [
+        compare(plan.job, space, surrogate, seed, options.trials) for seed in range(options.seeds)
+    ]
+    print("| Searcher | Accuracy | Less ours | Rows scored | Seconds |")
+    for name in runs[0]:
+        scores, rows, seconds = zip(*(run[name] for run in runs), strict=True)
+        gaps = [run[name][0] - run["Ours"][0] for run in runs]
+        gap = f"{fmean(gaps):+.2f} ± {stdev(gaps) / len(gaps) ** 0.5:.2f}"
+        print(
+            f"| {name} | {fmean(scores):.2f} | {gap} | {fmean(rows):,.0f} | {fmean(seconds):.0f} |"
+        )
+
+
+if __name__ == "__main__":
+    main()

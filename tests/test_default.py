@@ -1,0 +1,114 @@
+"""What a job with no method gets, on real Ray and real vLLM."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import yaml
+
+import raymerge
+from raymerge.searching.journal import Journal
+from tests.suites import read_rows, write_rows
+from tests.test_generation import greedy_accuracy
+from tests.test_search import result_of, trials_of, weights_of
+
+# One worker, since most of such a small run's time is the start of its processes.
+KEYS = {"method": None, "resources.workers": 1, "resources.cpus": 1, "objective.floor": 0.9}
+
+
+@pytest.fixture(scope="module")
+def default_run(cluster, text_job, tmp_path_factory):
+    out = tmp_path_factory.mktemp("default") / "run"
+    raymerge.search(text_job, out, overrides=KEYS)
+    return out
+
+
+def test_each_stage_improves_on_the_last(default_run):
+    result = result_of(default_run)
+    scores = result["scores"]
+    anchor, unpolished, polished = (
+        scores[name]["test"]["mean"] for name in ("anchor", "unpolished", "polished")
+    )
+    assert result["method"] == "two-sided"
+    assert anchor < unpolished < polished
+    assert result["polish"]["kept"]
+    assert scores["merged"] == scores["polished"]
+    assert result["objective"]["broken_floors"] == []
+
+
+def test_the_recipe_gives_the_polished_model_from_an_empty_store(default_run, tmp_path):
+    resources = {"workers": 1, "cpus": 1, "gpus": 0}
+    overrides = {"store": str(tmp_path / "store"), "resources": resources}
+    result = raymerge.merge(default_run / "recipe.yaml", tmp_path / "again", overrides=overrides)
+    assert result["statistics"] == {"computed": 3 + 8, "reused": 0}
+    torch.testing.assert_close(
+        weights_of(tmp_path / "again"), weights_of(default_run), atol=0, rtol=0
+    )
+    assert result["scores"] == result_of(default_run)["scores"]
+    assert len(list((tmp_path / "store" / "v1" / "solutions").iterdir())) == 1
+
+
+def test_a_trial_on_the_front_is_exported_and_a_harmful_polish_is_dropped(default_run, tmp_path):
+    front = result_of(default_run)["search"]["front"]
+    flagged = [int(row["trial"]) for row in trials_of(default_run) if row["on_front"] == "1"]
+    assert [entry["trial"] for entry in front] == flagged
+    overrides = {"polish": {"steps": 2, "learning_rate": 1}, "resources.workers": 1}
+    result = raymerge.merge(default_run / front[-1]["recipe"], tmp_path, overrides=overrides)
+    assert result["statistics"]["computed"] == 0
+    assert not result["polish"]["kept"]
+    assert result["scores"]["merged"]["validation"] == front[-1]["validation"]
+    assert yaml.safe_load((tmp_path / "recipe.yaml").read_text())["polish"] is False
+
+
+def test_generation_needs_no_labels_and_guards_a_task_with_no_expert(
+    cluster, generation_job, tmp_path
+):
+    folder = shutil.copytree(generation_job.parent, tmp_path / "suite")
+    job = yaml.safe_load((folder / "job.yaml").read_text())
+    for path in (*folder.glob("*/train.jsonl"), *folder.glob("*/validation.jsonl")):
+        write_rows(path, [{"prompt": row["prompt"]} for row in read_rows(path)])
+    write_rows(folder / "other.jsonl", [{"prompt": f"is w{n} w{n % 7}"} for n in range(20)])
+    guard = {"calibration": "other.jsonl", "validation": "other.jsonl", "max_new_tokens": 1}
+    job["tasks"].append({"name": "guard", "kind": "generation", **guard})
+    job |= {"method": {"moments": "compact"}, "objective": "label-free", "engine": "vllm"}
+    job |= {"polish": {"steps": 100}, "search": {"trials": 4, "first_rung": 16}}
+    (folder / "job.yaml").write_text(yaml.safe_dump(job))
+    result = raymerge.search(folder / "job.yaml", tmp_path / "run")
+    merged, anchor = result["scores"]["merged"], result["scores"]["anchor"]
+    assert result["scores"]["experts"]["validation"]["tasks"] == {"first": 1, "last": 1}
+    assert merged["validation"]["tasks"]["guard"] > anchor["validation"]["tasks"]["guard"]
+    assert merged["test"]["mean"] > anchor["test"]["mean"]
+    rows = read_rows(folder / "first" / "test.jsonl")
+    assert greedy_accuracy(tmp_path / "run" / "model", rows) == merged["test"]["tasks"]["first"]
+    first = Journal(tmp_path / "run" / "journal.jsonl").trials[0]
+    assert [bool(rung.closeness) for rung in first.rungs] == [True, False]
+
+
+def test_the_papers_preset_scores_every_trial_on_all_rows(cluster, text_job, tmp_path):
+    overrides = {"method": None, "preset": "paper", "search.trials": 4, "resources.workers": 1}
+    result = raymerge.search(text_job, tmp_path, overrides=overrides)
+    scores = [float(row["score"]) for row in trials_of(tmp_path)]
+    assert (result["method"], result["anchor"]) == ("bmm", "tsv")
+    assert result["search"]["statuses"] == {"completed": 4}
+    best = max(*scores, result["scores"]["anchor"]["validation"]["mean"])
+    assert result["scores"]["merged"]["validation"]["mean"] == best
+
+
+def test_a_search_that_began_when_bmm_was_the_default_goes_on_as_bmm(cluster, text_job, tmp_path):
+    """Its journal is a new one, less every field that version 0.1 didn't write."""
+    overrides = {"search.trials": 2, "resources.workers": 1}
+    raymerge.search(text_job, tmp_path, overrides=overrides | {"method": "bmm"})
+    records = read_rows(tmp_path / "journal.jsonl")
+    added = ("set of lessons", "set of anchors", "preset", "objective", ".floor", ".rounds")
+    identity = records[0]["identity"]
+    records[0]["identity"] = {
+        key: value for key, value in identity.items() if not key.endswith(added)
+    }
+    for record in records:
+        record.pop("closeness", None)
+        record.pop("name", None)
+    (tmp_path / "journal.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records))
+    overrides |= {"method": None, "search.trials": 10}
+    result = raymerge.search(text_job, tmp_path, overrides=overrides)
+    assert (result["method"], result["search"]["trials"]) == ("bmm", 10)

@@ -1,0 +1,258 @@
+"""Two-sided moments, their solve, and the polish, without Ray."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from raymerge.checkpoints.reading import Checkpoint
+from raymerge.errors import RaymergeError
+from raymerge.polishing import Polisher
+from raymerge.teaching.notes import Targets
+from raymerge.two_sided.measuring import measure_moments
+from raymerge.two_sided.moments import DenseSum, Moment, SketchedSum, weighted_mean
+from raymerge.two_sided.rounds import PROBED_STEPS, best_step, held_out_rows, round_rows
+from raymerge.two_sided.solver import System, Term
+from tests.local import CPU, course_of, plan_of, solve_rounds
+from tests.suites import read_rows, write_rows
+
+TWO_SIDED = {"method": {"name": "two-sided", "anchor": "average", "rounds": 3}}
+
+
+def whole(moment):
+    return weighted_mean([moment], [1.0])
+
+
+def random_system(seed, shape, count, ridge):
+    torch.manual_seed(seed)
+
+    def moment(width, compact):
+        factor = torch.randn(width, 2)
+        parts = {"factor": factor} if compact else {"dense": factor @ factor.T}
+        return Moment(0.2 + torch.rand(width), **parts)
+
+    terms = [
+        Term(1.0 + t, moment(shape[0], t % 2), moment(shape[1], t % 3), torch.randn(shape))
+        for t in range(count)
+    ]
+    sides = [term.outputs for term in terms], [term.inputs for term in terms]
+    factors = (torch.linalg.cholesky(weighted_mean(side, [1.0] * count)) for side in sides)
+    return System(terms, ridge, *factors)
+
+
+@given(
+    st.integers(0, 99),
+    st.tuples(st.integers(1, 5), st.integers(1, 5)),
+    st.integers(1, 4),
+    st.sampled_from([0.0, 0.5, 100.0]),
+)
+def test_conjugate_gradients_reach_the_kronecker_solution(seed, shape, count, ridge):
+    system = random_system(seed, shape, count, ridge)
+    anchor, start = torch.randn(2, *shape)
+    blocks = [t.weight * torch.kron(whole(t.outputs), whole(t.inputs)) for t in system.terms]
+    left = sum(blocks) + ridge * torch.eye(anchor.numel())
+    right = sum(b @ t.delta.flatten() for b, t in zip(blocks, system.terms, strict=True))
+    expected = torch.linalg.solve(left.double(), (right + ridge * anchor.flatten()).double())
+    found = system.solve(anchor, start, steps=60)
+    torch.testing.assert_close(found.flatten().double(), expected, atol=2e-3, rtol=1e-3)
+
+
+def test_the_preconditioner_is_exact_for_one_expert():
+    system = random_system(0, (4, 5), 1, ridge=0.0)
+    found = system.solve(torch.zeros(4, 5), torch.zeros(4, 5), steps=1)
+    torch.testing.assert_close(found, system.terms[0].delta, atol=1e-4, rtol=1e-4)
+
+
+def test_a_response_leads_toward_the_solution_with_that_weight_doubled():
+    system, zero = random_system(0, (4, 5), 3, ridge=0.1), torch.zeros(4, 5)
+    solution = system.solve(zero, zero, 60)
+    for term in system.terms:
+        doubled = System([*system.terms, term], 0.1, system.output_factor, system.input_factor)
+        target = doubled.solve(zero, zero, 60)
+        moved = solution + system.response(term, solution)
+        assert (moved - target).norm() < 0.6 * (solution - target).norm()
+
+
+def summed(total, vectors):
+    for part in vectors.split(7):
+        total.add(part)
+    return whole(total.moment())
+
+
+@pytest.mark.parametrize("width", [5, 1027])
+def test_a_dense_sum_is_the_gram_at_unit_trace(width):
+    vectors = torch.randn(20, width, generator=torch.Generator().manual_seed(0))
+    expected = vectors.T @ vectors / vectors.square().sum()
+    torch.testing.assert_close(summed(DenseSum(width, CPU), vectors), expected)
+
+
+@given(st.integers(0, 99), st.integers(0, 12), st.integers(1, 14))
+def test_a_sketch_keeps_the_diagonal_and_all_of_a_low_rank_moment(seed, true_rank, rank):
+    torch.manual_seed(seed)
+    vectors = torch.randn(30, true_rank) @ torch.randn(true_rank, 12)
+    exact, sketched = (
+        summed(DenseSum(12, CPU), vectors),
+        summed(SketchedSum(12, CPU, rank), vectors),
+    )
+    torch.testing.assert_close(sketched.diagonal(), exact.diagonal(), atol=5e-3, rtol=0)
+    if rank > true_rank:
+        torch.testing.assert_close(sketched, exact, atol=5e-3, rtol=0)
+
+
+def test_an_earlier_factor_sharpens_a_sketch():
+    torch.manual_seed(0)
+    basis = torch.linalg.qr(torch.randn(64, 64)).Q
+    vectors = torch.randn(400, 64) / torch.arange(1, 65).sqrt() @ basis
+    exact, first = summed(DenseSum(64, CPU), vectors), SketchedSum(64, CPU, 8)
+    cold = summed(first, vectors)
+    warm = summed(SketchedSum(64, CPU, 8, first.moment().factor), vectors)
+    assert (warm - exact).norm() < 0.8 * (cold - exact).norm()
+
+
+@pytest.mark.parametrize("suite", ["text_job", "generation_job"])
+def test_moments_agree_with_plain_transformers_on_one_row_at_a_time(suite, request):
+    plan = plan_of(request.getfixturevalue(suite), TWO_SIDED)
+    course, generates = course_of(plan), plan.layout.generates
+    lesson, notes, student = plan.lessons[0], course.notes(0), course.student()
+    found = measure_moments(
+        student, plan.layout, notes, range(12), lambda _, width: DenseSum(width, CPU)
+    )
+    auto_class = AutoModelForCausalLM if generates else AutoModelForSequenceClassification
+    teacher, model = (auto_class.from_pretrained(lesson.teacher.folder) for _ in range(2))
+    backbone = model if generates else model.base_model
+    backbone.load_state_dict(student.backbone.state_dict())
+    name, matrix = list(plan.layout.layers[0].matrices.items())[-1]
+    seen, inputs, gradients = [], [], []
+    backbone.get_submodule(name.removesuffix(".weight")).register_forward_hook(
+        lambda _, given, output: seen.extend([given[0], output])
+    )
+    for row, drill in zip(lesson.rows[:12], notes.drills, strict=False):
+        tokens = {key: torch.tensor([ids]) for key, ids in drill.tokens.items()}
+        ours, theirs = model(**tokens).logits, teacher(**tokens).logits
+        if generates:
+            start = len(row.tokens["input_ids"])
+            assert tokens["input_ids"].shape[1] == start + len(row.answer.split())
+            ours, theirs = ours[0, start - 1 :], theirs[0, start - 1 :]
+        direction = torch.nn.functional.normalize(ours.softmax(-1) - theirs.softmax(-1), dim=-1)
+        (gradient,) = torch.autograd.grad(ours, seen.pop(), direction)
+        gradients.append(gradient[0])
+        inputs.append(seen.pop()[0].detach() * gradient[0].norm(dim=1, keepdim=True))
+    for key, vectors in ((f"out/{name}", gradients), (f"in/{matrix.source}", inputs)):
+        expected = torch.cat(vectors).T @ torch.cat(vectors)
+        torch.testing.assert_close(
+            found[key].dense, expected / expected.trace(), atol=1e-5, rtol=1e-3
+        )
+
+
+@given(st.integers(0, 99), st.integers(1, 9))
+def test_targets_cut_to_the_likeliest_classes_understate_the_divergence(seed, kept):
+    torch.manual_seed(seed)
+    teacher, logits = (3 * torch.randn(4, 9)).log_softmax(dim=1), torch.randn(4, 9)
+    top = teacher.topk(kept)
+    targets = Targets(top.indices, top.values)
+    exact = (teacher.exp() * (teacher - logits.log_softmax(dim=1))).sum(dim=1)
+    torch.testing.assert_close(targets.divergence(teacher), torch.zeros(4), atol=1e-5, rtol=0)
+    assert (targets.divergence(logits) <= exact + 1e-5).all()
+    if kept == 9:
+        torch.testing.assert_close(targets.divergence(logits), exact)
+
+
+@given(st.floats(-1, 2), st.floats(0.01, 10))
+def test_the_step_is_the_least_of_a_parabola(least, bend):
+    step = best_step([bend * (probe - least) ** 2 + 1 for probe in PROBED_STEPS])
+    assert step == pytest.approx(min(max(least, 0), 1), abs=0.006)
+
+
+def test_a_step_is_never_taken_into_nan_or_uphill():
+    assert best_step([0.3, 0.2, float("nan")]) == 0.4
+    assert best_step([0.3, 0.6, 0.7]) == 0
+
+
+@given(st.integers(2, 3000), st.integers(0, 20))
+def test_no_round_measures_the_rows_that_choose_its_step(count, number):
+    rows, held_out = round_rows(count, number), held_out_rows(count)
+    assert held_out
+    assert len(set(rows)) == len(rows) > 0
+    assert max(rows) < min(held_out)
+
+
+@pytest.mark.parametrize(
+    ("suite", "rank", "precision"),
+    [("text_job", None, "float32"), ("text_job", 8, "bfloat16"), ("generation_job", 16, "float32")],
+)
+def test_rounds_bring_the_model_toward_its_experts(suite, rank, precision, request):
+    plan = plan_of(request.getfixturevalue(suite), TWO_SIDED)
+    *_, divergences = solve_rounds(course_of(plan, precision), plan, rank)
+    assert min(divergences[-1]) < 0.75 * divergences[0][0]
+
+
+def test_a_heavier_task_ends_nearer_to_its_expert(text_job):
+    def divergences(weight):
+        plan = plan_of(text_job, TWO_SIDED | {"tasks.third.weight": weight, "method.rounds": 1})
+        last, reached, _ = solve_rounds(course_of(plan), plan)
+        return last.divergences(reached, [1])[1][-1]
+
+    assert divergences(20) < 0.8 * divergences(0.05)
+
+
+def test_an_expert_writes_the_answers_that_calibration_rows_lack(generation_job, tmp_path):
+    rows = read_rows(generation_job.parent / "first" / "train.jsonl")
+    prompts = write_rows(tmp_path / "prompts.jsonl", [{"prompt": row["prompt"]} for row in rows])
+    given, written = (
+        course_of(plan_of(generation_job, TWO_SIDED | keys)).notes(0).drills
+        for keys in ({}, {"tasks.first.calibration": str(prompts)})
+    )
+    assert sum(a == b for a, b in zip(given, written, strict=True)) > 0.9 * len(rows)
+
+
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("form", ["whitened", "adam", "low-rank"])
+@pytest.mark.parametrize("suite", ["text_job", "generation_job"])
+def test_the_polish_writes_a_model_nearer_to_the_experts(suite, form, on_gpu, request, tmp_path):
+    plan = plan_of(request.getfixturevalue(suite), TWO_SIDED | {"method.rounds": 1})
+    course, layout = course_of(plan, on_gpu=on_gpu), plan.layout
+    measured = solve_rounds(course, plan)[0] if form == "whitened" else None
+
+    def weights(checkpoint):
+        return {name: layout.read(checkpoint, name, plan.base) for name in layout.shapes}
+
+    def divergence(checkpoint):
+        student = course.student()
+        student.load(weights(checkpoint).items())
+        batches = (b for i in (0, 1) for b in course.notes(i).batches(student, range(32)))
+        return sum(float(targets.divergence(logits).sum()) for logits, targets in batches)
+
+    start, rank = plan.experts[0].checkpoint, 4 * (form == "low-rank")
+    polisher = Polisher(course, 40, None, rank, 0, measured)
+    assert len(list(polisher.polish(weights(start).items(), tmp_path / "model"))) == 40
+    polished = Checkpoint(tmp_path / "model")
+    assert divergence(polished) < 0.7 * divergence(start)
+    for name in layout.layers[0].matrices:
+        change = weights(polished)[name] - weights(start)[name]
+        assert (torch.linalg.matrix_rank(change, rtol=1e-3) <= 4) == bool(rank)
+
+
+def test_a_job_with_no_method_falls_back_to_what_its_data_allow(text_job):
+    plan = plan_of(text_job, {"method": None}, "search")
+    assert (plan.job.method.name, len(plan.anchors), bool(plan.polish)) == ("two-sided", 3, True)
+    bare = {f"tasks.{name}.calibration": None for name in ("low", "third", "pair")}
+    plan = plan_of(text_job, {"method": None} | bare, "search")
+    assert (plan.job.method.name, plan.statistics, plan.polish) == ("bmm", "data-free", None)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"tasks.low.calibration": None}, "tasks.0.expert: 'low' has no calibration rows"),
+        ({"method.emphasis": {"lwo": 1}}, "method.emphasis.lwo.*mean 'low'"),
+        ({"preset": "paper"}, "preset.*is bmm"),
+        (
+            {"polish": True} | {f"tasks.{index}.validation": None for index in range(3)},
+            "polish.*`keep: always`",
+        ),
+    ],
+)
+def test_a_job_that_cannot_be_taught_is_refused(text_job, keys, message):
+    with pytest.raises(RaymergeError, match=message):
+        plan_of(text_job, TWO_SIDED | keys)
