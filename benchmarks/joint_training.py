@@ -8,7 +8,7 @@ import torch
 from raymerge.checkpoints.export import export_model
 from raymerge.checkpoints.reading import Checkpoint
 from raymerge.demo.training import fit, length_sorted_batches
-from raymerge.engines.protocol import EngineSettings
+from raymerge.engines import choose_engine
 from raymerge.plan import Plan
 from raymerge.teaching.student import Drill, Student
 
@@ -16,7 +16,8 @@ from raymerge.teaching.student import Drill, Student
 def train_jointly(plan: Plan, start: Checkpoint, out: Path, epochs: int = 2) -> None:
     """From `start`, under the experts' heads, with the experts' optimiser and rate."""
     rng = random.Random(0)
-    student = Student(start, plan.layout, EngineSettings("transformers", "float32", False), True)
+    settings, _ = choose_engine(plan.job, plan.layout, False)
+    student = Student(start, plan.layout, settings, trains=True)
     student.backbone.requires_grad_().get_input_embeddings().requires_grad_(False)
     rows = [task.examples["validation"] for task in plan.tasks]
     streams = [

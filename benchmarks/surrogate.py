@@ -13,7 +13,7 @@ import torch
 
 from raymerge.assembly.candidate import Candidate
 from raymerge.assembly.preparation import Preparation
-from raymerge.engines.protocol import EngineSettings
+from raymerge.engines import choose_engine
 from raymerge.grading import Questionnaire
 from raymerge.plan import Plan
 from raymerge.scorer import Model, Request, Scorer
@@ -46,7 +46,7 @@ def record_table(plan: Plan, space: Space, anchor: Candidate, points: int, path:
             preparation.build_anchor(anchor.anchor, layer, cpu)
         preparation.sum_moments("activations", layer, cpu)
     layers = [preparation.load_layer(layer, anchor) for layer in plan.layout.layers]
-    scorer = Scorer(plan, EngineSettings("transformers", "float32", False), layers)
+    scorer = Scorer(plan, choose_engine(plan.job, plan.layout, False)[0], layers)
     rows = {task.name: task.examples["validation"] for task in plan.tasks}
 
     def outputs(model: Model, task: str) -> torch.Tensor:

@@ -11,7 +11,7 @@ from raymerge.checkpoints.layout import Layout, find_layout
 from raymerge.checkpoints.reading import Checkpoint, find_checkpoint
 from raymerge.engines import require_engine
 from raymerge.errors import RaymergeError, choices_hint
-from raymerge.job import SPLITS, Anchor, AnchorName, Method, Polish
+from raymerge.job import SPLITS, Anchor, AnchorName, Method, Polish, Split
 from raymerge.job_file import JobFile, Place
 from raymerge.job_values import beside_job
 from raymerge.lessons import CalibrationFile, read_lessons
@@ -19,7 +19,7 @@ from raymerge.methods import METHODS
 from raymerge.plan import Expert, Lesson, Plan
 from raymerge.protocol import paper_protocol
 from raymerge.tasks.encoding import Encoder
-from raymerge.tasks.task import Task
+from raymerge.tasks.task import Example, Task
 
 Purpose = Literal["search", "merge", "eval"]
 
@@ -231,7 +231,7 @@ class _Planner:
             head = expert or base
             with self.file.blaming("tasks", index, "expert"):
                 head_tensors(head, layout)
-        examples = {}
+        examples: dict[Split, list[Example]] = {}
         for split in SPLITS:
             if path := getattr(spec, split):
                 with self.file.blaming("tasks", index, split):

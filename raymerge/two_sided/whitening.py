@@ -17,7 +17,8 @@ def whiteners(measured: Round, device: torch.device) -> dict[str, Sides]:
     """By weight, the matrices to the left and right of its gradient, as it is stored."""
     sides = {}
     for layer in measured.layers:
-        moments, roots = measured.read_moments(layer), {}
+        moments = measured.read_moments(layer)
+        roots: dict[str, torch.Tensor] = {}
         for name, matrix in layer.matrices.items():
             pair = f"out/{name}", f"in/{matrix.source}"
             if users := [own for own in moments if f"out/{name}/diagonal" in own]:
@@ -53,5 +54,6 @@ class WhitenedDescent(torch.optim.Optimizer):
 def _inverse_root(moments: Sequence[Moment], device: torch.device) -> torch.Tensor:
     mean = weighted_mean(moments, [1.0] * len(moments)).to(device)
     values, vectors = torch.linalg.eigh(mean)
-    root: torch.Tensor = vectors * (values.clamp(min=0) + _DAMPING / len(mean)) ** -_POWER
-    return root @ vectors.T
+    powers = (values.clamp(min=0) + _DAMPING / len(mean)) ** -_POWER
+    root: torch.Tensor = vectors * powers @ vectors.T
+    return root
