@@ -14,7 +14,7 @@ from raymerge.two_sided.measuring import measure_moments
 from raymerge.two_sided.moments import DenseSum, Moment, SketchedSum, weighted_mean
 from raymerge.two_sided.rounds import PROBED_STEPS, best_step, held_out_rows, round_rows
 from raymerge.two_sided.solver import System, Term
-from tests.local import CPU, course_of, plan_of, solve_rounds
+from tests.local import CPU, course_of, merged_weights, plan_of, solve_rounds
 from tests.suites import read_rows, write_rows
 
 TWO_SIDED = {"method": {"name": "two-sided", "anchor": "average", "rounds": 3}}
@@ -146,14 +146,17 @@ def test_moments_agree_with_plain_transformers_on_one_row_at_a_time(suite, reque
 
 
 @given(st.integers(0, 99), st.integers(1, 9))
-def test_targets_cut_to_the_likeliest_classes_understate_the_divergence(seed, kept):
+def test_targets_cut_to_the_likeliest_classes_still_lead_to_the_teacher(seed, kept):
     torch.manual_seed(seed)
     teacher, logits = (3 * torch.randn(4, 9)).log_softmax(dim=1), torch.randn(4, 9)
     top = teacher.topk(kept)
     targets = Targets(top.indices, top.values)
     exact = (teacher.exp() * (teacher - logits.log_softmax(dim=1))).sum(dim=1)
     torch.testing.assert_close(targets.divergence(teacher), torch.zeros(4), atol=1e-5, rtol=0)
-    assert (targets.divergence(logits) <= exact + 1e-5).all()
+    completed = targets.completed(logits)
+    torch.testing.assert_close(completed.topk(kept).values, top.values)
+    assert (completed.exp().sum(dim=1) <= 1 + 1e-5).all()
+    assert (targets.divergence(logits) > 0).all()
     if kept == 9:
         torch.testing.assert_close(targets.divergence(logits), exact)
 
@@ -214,22 +217,22 @@ def test_the_polish_writes_a_model_nearer_to_the_experts(suite, form, on_gpu, re
     course, layout = course_of(plan, on_gpu=on_gpu), plan.layout
     measured = solve_rounds(course, plan)[0] if form == "whitened" else None
 
-    def weights(checkpoint):
-        return {name: layout.read(checkpoint, name, plan.base) for name in layout.shapes}
-
-    def divergence(checkpoint):
+    def divergence(weights):
         student = course.student()
-        student.load(weights(checkpoint).items())
-        batches = (b for i in (0, 1) for b in course.notes(i).batches(student, range(32)))
-        return sum(float(targets.divergence(logits).sum()) for logits, targets in batches)
+        student.load(weights.items())
+        lessons = map(course.notes, range(len(plan.lessons)))
+        batches = (batch for notes in lessons for batch in notes.batches(student, range(32)))
+        return sum(targets.divergence(logits).sum().item() for logits, targets in batches)
 
-    start, rank = plan.experts[0].checkpoint, 4 * (form == "low-rank")
+    start = merged_weights(request.getfixturevalue(suite), {"method": "tsv"})
+    rank = 4 * (form == "low-rank")
     polisher = Polisher(course, 40, None, rank, 0, measured)
-    assert len(list(polisher.polish(weights(start).items(), tmp_path / "model"))) == 40
-    polished = Checkpoint(tmp_path / "model")
+    assert len(list(polisher.polish(start.items(), tmp_path / "model"))) == 40
+    written = Checkpoint(tmp_path / "model")
+    polished = {name: layout.read(written, name, plan.base) for name in layout.shapes}
     assert divergence(polished) < 0.7 * divergence(start)
     for name in layout.layers[0].matrices:
-        change = weights(polished)[name] - weights(start)[name]
+        change = polished[name] - start[name]
         assert (torch.linalg.matrix_rank(change, rtol=1e-3) <= 4) == bool(rank)
 
 
