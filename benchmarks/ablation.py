@@ -23,8 +23,7 @@ from raymerge.job_file import load_job, parse_overrides
 from raymerge.planner import make_plan
 
 Result = dict[str, Any]
-_UNSEARCHED = {"search.trials": 1}
-_SOLVE_ONLY = {**_UNSEARCHED, "polish": False}
+_SOLVE_ONLY = {"search.trials": 1, "polish": False}
 
 
 @dataclass(frozen=True)
@@ -36,13 +35,11 @@ class Arm:
 
 ARMS = {
     "default": Arm(),
-    "no-search": Arm(_UNSEARCHED, timed=False),
-    "low-rank-polish": Arm({**_UNSEARCHED, "polish.rank": 16}, timed=False),
+    "low-rank-polish": Arm({"polish.rank": 16, "search.trials": 1}, timed=False),
+    "no-search": Arm(_SOLVE_ONLY, timed=False),
     "one-round": Arm({**_SOLVE_ONLY, "method.rounds": 1}),
-    "three-rounds": Arm({**_SOLVE_ONLY, "method.rounds": 3}),
     "compact": Arm({**_SOLVE_ONLY, "method.moments": "compact"}),
-    "dense": Arm({**_SOLVE_ONLY, "method.moments": "dense"}),
-    "distillation": Arm({"method": "iso-c", "polish.steps": 256}),
+    "distillation": Arm({"method": "tsv", "polish.steps": 256}),
     "paper": Arm({"preset": "paper"}),
     "bmm": Arm({"method": "bmm"}),
 }
@@ -73,7 +70,7 @@ def run_arm(job: Path, out: Path, arm: Arm, keys: dict[str, Any]) -> Result:
 def run_joint_training(job: Path, out: Path, keys: dict[str, Any]) -> Result:
     """From the anchor, on the validation rows: the only labelled rows that a merge is given."""
     forget_all_but_test_replies(keys["store"])
-    start = run_arm(job, out / "anchor", Arm({"method": "iso-c"}), keys)
+    start = run_arm(job, out / "anchor", Arm({"method": "tsv"}), keys)
     started = time.monotonic()
     plan = make_plan(load_job(job, keys), "eval")
     train_jointly(plan, Checkpoint(out / "anchor" / "model"), out / "model")

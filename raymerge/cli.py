@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import raymerge
+from raymerge.job import SPLITS
 from raymerge.job_file import load_job, parse_overrides
 
 app = typer.Typer(
@@ -87,8 +88,9 @@ def _show(result: dict[str, Any], out: Path | None = None) -> None:
     from raymerge.report.result import score_table
 
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    if table := score_table(result["scores"]):
-        console.print(table)
+    for split in SPLITS:
+        if table := score_table(result["scores"], split):
+            console.print(table, "")
     if summary := result.get("search"):
         if summary["winner"] != "anchor":
             console.print(f"Trial {summary['winner']} won, of {summary['trials']}.")

@@ -124,7 +124,7 @@ class Polisher:
     def _whole_optimizers(
         self, student: Student, rates: dict[str, float]
     ) -> list[torch.optim.Optimizer]:
-        sides = whiteners(self.last_round, student.device) if self.last_round else {}
+        sides = whiteners(self.last_round) if self.last_round else {}
         plain, whitened = [], []
         for name, rate in rates.items():
             group = {"params": [student.backbone.get_parameter(name).requires_grad_()], "lr": rate}

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from raymerge.files import write_text
-from raymerge.job import SPLITS
+from raymerge.job import Split
 from raymerge.searching.journal import Journal
 from raymerge.searching.selection import Choice
 from raymerge.searching.space import Space
@@ -41,18 +41,17 @@ def search_summary(journal: Journal, winner: Choice, space: Space) -> Result:
     }
 
 
-def score_table(scores: Mapping[str, Result]) -> Table | None:
-    """Accuracy in percent, with a row for each task and a column for each model and split."""
+def score_table(scores: Mapping[str, Result], split: Split) -> Table | None:
+    """Accuracy in percent, with a row for each task and a column for each model."""
     columns = {
-        f"{model}\n{split}": by_split[split]
-        for split in SPLITS
+        model: by_split[split]
         for model, by_split in scores.items()
         # One of the two sides of the polish is the merged model again.
         if by_split.get(split) and (model not in _POLISH_SIDES or by_split != scores["merged"])
     }
     if not columns:
         return None
-    table = Table("task", box=None)
+    table = Table(f"{split} rows", box=None)
     for heading in columns:
         table.add_column(heading, justify="right")
     for task in dict.fromkeys(task for column in columns.values() for task in column["tasks"]):

@@ -1,10 +1,12 @@
 """A live model that gradients pass through, under the head of each lesson."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from raymerge.checkpoints.heads import attach_head
 from raymerge.checkpoints.layout import Layout
@@ -67,8 +69,7 @@ class Student:
         model = self.model(teacher)
         pad_id = getattr(model.config, "pad_token_id", None) or 0
         inputs = pad([drill.tokens for drill in drills], pad_id, self.device)
-        is_mixed = self._settings.precision != "float32"
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=is_mixed):
+        with self._arithmetic():
             if not self._layout.generates:
                 classes: torch.Tensor = model(**inputs).logits
                 return classes.float()
@@ -81,3 +82,14 @@ class Student:
             with head.register_forward_pre_hook(lambda _, given: given[0][predicts][None]):
                 tokens: torch.Tensor = model(**inputs).logits[0]
             return tokens.float()
+
+    @contextmanager
+    def _arithmetic(self) -> Iterator[None]:
+        is_mixed = self._settings.precision != "float32"
+        # On a CPU, the fused attention kernel's backward pass is slow in bfloat16.
+        is_plain = is_mixed and torch.is_grad_enabled() and not self._settings.on_gpu
+        with (
+            torch.autocast(self.device.type, torch.bfloat16, enabled=is_mixed),
+            sdpa_kernel(SDPBackend.MATH) if is_plain else nullcontext(),
+        ):
+            yield

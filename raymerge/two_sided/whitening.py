@@ -13,9 +13,11 @@ Sides = tuple[torch.Tensor, torch.Tensor]
 _POWER, _DAMPING, _MOMENTUM = 0.5, 0.1, 0.7
 
 
-def whiteners(measured: Round, device: torch.device) -> dict[str, Sides]:
+def whiteners(measured: Round) -> dict[str, Sides]:
     """By weight, the matrices to the left and right of its gradient, as it is stored."""
-    sides = {}
+    settings, sides = measured.course.settings, {}
+    # A direction needs no more precision than the gradient that it is made from.
+    dtype = torch.float32 if settings.precision == "float32" else torch.bfloat16
     for layer in measured.layers:
         moments = measured.read_moments(layer)
         roots: dict[str, torch.Tensor] = {}
@@ -23,9 +25,8 @@ def whiteners(measured: Round, device: torch.device) -> dict[str, Sides]:
             pair = f"out/{name}", f"in/{matrix.source}"
             if users := [own for own in moments if f"out/{name}/diagonal" in own]:
                 for key in set(pair) - roots.keys():
-                    roots[key] = _inverse_root(
-                        [Moment.from_parts(own, key) for own in users], device
-                    )
+                    parts = [Moment.from_parts(own, key) for own in users]
+                    roots[key] = _inverse_root(parts, settings.device).to(dtype)
                 left, right = pair[:: -1 if matrix.transposed else 1]
                 sides[name] = roots[left], roots[right]
     return sides
@@ -46,7 +47,8 @@ class WhitenedDescent(torch.optim.Optimizer):
             state = self.state[weight]
             if not state:
                 state["momentum"] = torch.zeros_like(weight)
-            direction = left @ state["momentum"].lerp_(weight.grad, 1 - _MOMENTUM) @ right
+            momentum = state["momentum"].lerp_(weight.grad, 1 - _MOMENTUM)
+            direction = (left @ momentum.to(left.dtype) @ right).float()
             size = direction.norm() / direction.numel() ** 0.5
             weight.addcdiv_(direction, size.clamp(min=1e-20), value=-group["lr"])
 
