@@ -91,7 +91,7 @@ def _identity(plan: Plan, engine: str, store: Store) -> dict[str, str]:
             for lesson in plan.lessons
             if method.is_two_sided
         ],
-        "set of anchors": list(plan.anchors),
+        "choice of anchor": len(plan.anchors) > 1,
         "preset": job.preset,
         "objective": job.objective.model_dump(),
         "set of tasks": [task.name for task in plan.tasks],

@@ -100,7 +100,7 @@ def test_a_search_that_began_when_bmm_was_the_default_goes_on_as_bmm(cluster, te
     overrides = {"search.trials": 2, "resources.workers": 1}
     raymerge.search(text_job, tmp_path, overrides=overrides | {"method": "bmm"})
     records = read_rows(tmp_path / "journal.jsonl")
-    added = ("set of lessons", "set of anchors", "preset", "objective", ".floor", ".rounds")
+    added = ("set of lessons", "choice of anchor", "preset", "objective", ".floor", ".rounds")
     identity = records[0]["identity"]
     records[0]["identity"] = {
         key: value for key, value in identity.items() if not key.endswith(added)
