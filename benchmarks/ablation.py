@@ -38,7 +38,7 @@ ARMS = {
     "low-rank-polish": Arm({"polish.rank": 16, "search.trials": 1}, timed=False),
     "no-search": Arm(_SOLVE_ONLY, timed=False),
     "one-round": Arm({**_SOLVE_ONLY, "method.rounds": 1}),
-    "compact": Arm({**_SOLVE_ONLY, "method.moments": "compact"}),
+    "compact": Arm({**_SOLVE_ONLY, "method.moments": "compact"}, timed=False),
     # As many steps as take the default's time on the 8-task suite.
     "distillation": Arm({"method": "tsv", "polish.steps": 480}),
     "paper": Arm({"preset": "paper"}),

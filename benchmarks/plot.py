@@ -13,7 +13,6 @@ from benchmarks.ablation import JOINT, Result, mean_score, read_results
 from benchmarks.train_experts import DEFAULT_CACHE, SUITES
 
 RIVALS = {
-    "compact": "Compact moments",
     "distillation": "Distillation from the anchor",
     JOINT: "Joint training",
     "bmm": "BMM, our searcher",
@@ -48,7 +47,7 @@ def draw(results: dict[str, list[Result]]) -> Figure:
     axes.plot(*zip(*stages.values(), strict=True), "o-", color="black", label="The default")
     for name, point in stages.items():
         axes.annotate(name, point, xytext=(-5, 5), textcoords="offset points", ha="right")
-    for (name, label), marker in zip(RIVALS.items(), "sD^vP", strict=True):
+    for (name, label), marker in zip(RIVALS.items(), "D^vP", strict=True):
         if own := results.get(name):
             axes.plot(own[0]["wall"], mean_score(own[:1], "merged"), marker, ms=8, label=label)
     axes.set(xscale="log", xlabel="Wall time in seconds", ylabel="Mean test accuracy")
