@@ -42,7 +42,7 @@ ARMS = {
     # As many steps as take the default's time on the 8-task suite.
     "distillation": Arm({"method": "tsv", "polish.steps": 480}),
     "paper": Arm({"preset": "paper"}),
-    "bmm": Arm({"method": "bmm"}),
+    "bmm": Arm({"method": "bmm"}, timed=False),
 }
 JOINT = "joint-training"
 

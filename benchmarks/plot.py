@@ -15,7 +15,6 @@ from benchmarks.train_experts import DEFAULT_CACHE, SUITES
 RIVALS = {
     "distillation": "Distillation from the anchor",
     JOINT: "Joint training",
-    "bmm": "BMM, our searcher",
     "paper": "BMM, the paper's protocol",
 }
 
@@ -47,7 +46,7 @@ def draw(results: dict[str, list[Result]]) -> Figure:
     axes.plot(*zip(*stages.values(), strict=True), "o-", color="black", label="The default")
     for name, point in stages.items():
         axes.annotate(name, point, xytext=(-5, 5), textcoords="offset points", ha="right")
-    for (name, label), marker in zip(RIVALS.items(), "D^vP", strict=True):
+    for (name, label), marker in zip(RIVALS.items(), "D^P", strict=True):
         if own := results.get(name):
             axes.plot(own[0]["wall"], mean_score(own[:1], "merged"), marker, ms=8, label=label)
     axes.set(xscale="log", xlabel="Wall time in seconds", ylabel="Mean test accuracy")
@@ -55,7 +54,7 @@ def draw(results: dict[str, list[Result]]) -> Figure:
     axes.set_xticks(ticks, labels=list(map(str, ticks)))
     axes.minorticks_off()
     axes.grid(alpha=0.25)
-    figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize="small")
+    figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize="small")
     return figure
 
 
