@@ -39,7 +39,7 @@ ARMS = {
     "no-search": Arm(_SOLVE_ONLY, timed=False),
     "one-round": Arm({**_SOLVE_ONLY, "method.rounds": 1}),
     "compact": Arm({**_SOLVE_ONLY, "method.moments": "compact"}, timed=False),
-    # As many steps as take the default's time on the 8-task suite.
+    # Enough steps to have at least the default's time on the 8-task suite.
     "distillation": Arm({"method": "tsv", "polish.steps": 480}),
     "paper": Arm({"preset": "paper"}),
     "bmm": Arm({"method": "bmm"}, timed=False),

@@ -59,4 +59,5 @@ def _job() -> dict[str, object]:
         }
         for task in TASKS
     ]
-    return {"base": BASE, "tasks": tasks, "method": {"name": "two-sided", "rounds": 3}}
+    method = {"name": "bmm", "anchor": "tsv", "statistics": "activations"}
+    return {"base": BASE, "tasks": tasks, "method": method, "search": {"trials": 24}}
