@@ -21,8 +21,8 @@ from raymerge.checkpoints.reading import Checkpoint
 from raymerge.cluster.session import ray_session
 from raymerge.job_file import load_job, parse_overrides
 from raymerge.planner import make_plan
+from raymerge.report.result import Result
 
-Result = dict[str, Any]
 _SOLVE_ONLY = {"search.trials": 1, "polish": False}
 
 
@@ -70,7 +70,6 @@ def run_arm(job: Path, out: Path, arm: Arm, keys: dict[str, Any]) -> Result:
 
 def run_joint_training(job: Path, out: Path, keys: dict[str, Any]) -> Result:
     """From the anchor, on the validation rows: the only labelled rows that a merge is given."""
-    forget_all_but_test_replies(keys["store"])
     start = run_arm(job, out / "anchor", Arm({"method": "tsv"}), keys)
     started = time.monotonic()
     plan = make_plan(load_job(job, keys), "eval")

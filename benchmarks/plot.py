@@ -9,8 +9,9 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from benchmarks.ablation import JOINT, Result, mean_score, read_results
+from benchmarks.ablation import JOINT, mean_score, read_results
 from benchmarks.train_experts import DEFAULT_CACHE, SUITES
+from raymerge.report.result import Result
 
 RIVALS = {
     "distillation": "Distillation from the anchor",
