@@ -16,7 +16,7 @@ from typing import Any
 
 import raymerge
 from benchmarks.joint_training import train_jointly
-from benchmarks.train_experts import DEFAULT_CACHE, SUITES
+from benchmarks.train_experts import DEFAULT_CACHE, SUITES, WITH_ANSWERS
 from raymerge.checkpoints.reading import Checkpoint
 from raymerge.cluster.session import ray_session
 from raymerge.job_file import load_job, parse_overrides
@@ -31,6 +31,8 @@ class Arm:
     keys: dict[str, Any] = field(default_factory=dict)
     #: A timed arm starts from an empty store on seed 0. The others reuse what is there.
     timed: bool = True
+    #: One-sided BMM has no expert write the answers, so its Grams would miss their tokens.
+    reads_answers: bool = False
 
 
 ARMS = {
@@ -41,8 +43,8 @@ ARMS = {
     "compact": Arm({**_SOLVE_ONLY, "method.moments": "compact"}, timed=False),
     # Enough steps to have at least the default's time on the 8-task suite.
     "distillation": Arm({"method": "tsv", "polish.steps": 480}),
-    "paper": Arm({"preset": "paper"}),
-    "bmm": Arm({"method": "bmm"}, timed=False),
+    "paper": Arm({"preset": "paper"}, reads_answers=True),
+    "bmm": Arm({"method": "bmm"}, timed=False, reads_answers=True),
 }
 JOINT = "joint-training"
 
@@ -62,6 +64,8 @@ def run_arm(job: Path, out: Path, arm: Arm, keys: dict[str, Any]) -> Result:
     is_timed = arm.timed and keys["search.seed"] == 0 and not out.exists()
     if is_timed:
         forget_all_but_test_replies(keys["store"])
+    if arm.reads_answers and job.with_suffix(WITH_ANSWERS).exists():
+        job = job.with_suffix(WITH_ANSWERS)
     started = time.monotonic()
     result = raymerge.search(job, out, overrides=arm.keys | keys)
     testing = sum(spent for stage, spent in result["seconds"].items() if "test rows" in stage)

@@ -2,8 +2,8 @@
 
     python -m benchmarks.searchers
 
-Each seed draws its validation rows, with replacement, from the recorded ones. A searcher's result
-is the accuracy of its final choice on all recorded rows.
+Each seed splits the recorded rows in two. The searchers see one half, and their final choices are
+judged on the other.
 """
 
 import argparse
@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean, stdev
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import optuna
 import torch
@@ -20,7 +20,7 @@ import torch
 from benchmarks.surrogate import Surrogate, record_table
 from benchmarks.train_experts import DEFAULT_CACHE
 from raymerge.assembly.candidate import Candidate
-from raymerge.cluster.scheduler import StrictAsha
+from raymerge.cluster.scheduler import StrictAsha, standing
 from raymerge.job import Job, Search
 from raymerge.job_file import load_job
 from raymerge.planner import make_plan
@@ -31,74 +31,79 @@ from raymerge.searching.rungs import rung_rows
 from raymerge.searching.searcher import BayesianSearcher
 from raymerge.searching.selection import Choice, choose_winner, score_finalists
 from raymerge.searching.space import BmmSpace
-from raymerge.tasks.metrics import Grades
+from raymerge.tasks.metrics import Grades, class_closeness
 from raymerge.tasks.objective import Objective
 
 ANCHOR = Candidate("tsv", 1.2)
-VALIDATION_ROWS = 512
+OUR_SHARE_OF_ROWS = 0.2
 Rows = dict[str, list[int]]
+
+
+class Outcome(NamedTuple):
+    held_out_accuracy: float
+    rows: int
+    seconds: float
 
 
 class Simulation:
     """One searcher on one seed. It counts the seconds and the rows that a live run would spend."""
 
     def __init__(self, job: Job, space: BmmSpace, surrogate: Surrogate, seed: int) -> None:
-        self._space, self._surrogate, self._table, self._seed = (
-            space,
-            surrogate,
-            surrogate.table,
-            seed,
-        )
+        self._space, self._surrogate, self._table = space, surrogate, surrogate.table
         self._objective, self._search = Objective(job), Search(seed=seed)
+        self._seen, self._held_out = {}, {}
         generator = torch.Generator().manual_seed(seed)
-        self._drawn = {
-            task: torch.randint(len(labels), [VALIDATION_ROWS], generator=generator)
-            for task, labels in self._table.labels.items()
-        }
-        self._all_rows = {task: list(range(VALIDATION_ROWS)) for task in self._drawn}
+        for task, labels in self._table.labels.items():
+            order = torch.randperm(len(labels), generator=generator)
+            self._seen[task], self._held_out[task] = order.chunk(2)
+        self._all_rows = {task: list(range(len(rows))) for task, rows in self._seen.items()}
+        self.rows_a_trial = sum(map(len, self._seen.values()))
         self.seconds, self.rows = 0.0, 0
 
-    def truth(self, point: Point) -> float:
+    def outcome(self, point: Point) -> Outcome:
         outputs, labels = self._surrogate.outputs(self._space.units(point)), self._table.labels
-        return 100 * fmean(
-            float((outputs[t].argmax(1) == labels[t]).double().mean()) for t in labels
+        accuracy = fmean(
+            float((outputs[task].argmax(1) == labels[task])[rows].double().mean())
+            for task, rows in self._held_out.items()
         )
+        return Outcome(100 * accuracy, self.rows, self.seconds)
 
-    def ours(self, count: int) -> tuple[Point, Point]:
+    def ours(self, most_rows: float) -> tuple[Point, Point]:
         """The winner, and the finalist with the best validation score."""
-        rungs = rung_rows(dict.fromkeys(self._drawn, VALIDATION_ROWS), self._search)
-        searcher = BayesianSearcher(self._space, self._objective, len(rungs), self._seed)
-        scheduler: Any = StrictAsha(len(rungs), self._search.reduction)
+        search = self._search
+        rungs = rung_rows({task: len(rows) for task, rows in self._seen.items()}, search)
+        searcher = BayesianSearcher(self._space, self._objective, len(rungs), search.seed)
+        scheduler: Any = StrictAsha(len(rungs), search.reduction)
         trials: list[Trial] = []
-        for number in range(count):
-            trial = Trial(number, self._timed_suggestion(searcher, trials), "stopped")
-            handle = SimpleNamespace(trial_id=number)
+        completed = 0
+        # Room is left for one more whole trial, and for any finalists that are yet to be scored.
+        while self.rows + self.rows_a_trial * max(1, search.finalists - completed) <= most_rows:
+            trial = Trial(len(trials), self._timed_suggestion(searcher, trials), "stopped")
+            handle = SimpleNamespace(trial_id=trial.number)
             scheduler.on_trial_add(None, handle)
-            for rung, rows in enumerate(rungs):
+            for rows in rungs:
                 trial.rungs.append(self._grade(trial.point, rows, with_closeness=True))
-                result = {
-                    "score": self._objective.standing(trial.grades),
-                    "effort": self._search.reduction**rung,
-                }
+                result = standing(self._objective, search.reduction, trial.rungs)
                 if scheduler.on_trial_result(None, handle, result) == "STOP":
                     break
             trials.append(trial)
+            completed += len(trial.rungs) == len(rungs)
         points = {self._space.change(trial.point): trial.point for trial in trials}
 
         def score(asked: Sequence[tuple[Any, int]]) -> list[Grades]:
             return [self._grade(points[each.change], rungs[rung], True) for each, rung in asked]
 
         finalists = score_finalists(
-            ANCHOR, trials, self._space, self._search.finalists, len(rungs), score, self._objective
+            ANCHOR, trials, self._space, search.finalists, len(rungs), score, self._objective
         )
-        hopeless = Choice(ANCHOR, Grades({task: [0] for task in self._drawn}))
+        hopeless = Choice(ANCHOR, Grades({task: [0] for task in self._seen}))
         winner = choose_winner(hopeless, finalists, self._objective)
         top = max(finalists, key=lambda choice: self._objective.value(choice.marks))
         assert winner.trial and top.trial
         return winner.trial.point, top.trial.point
 
     def gaussian_process(self) -> Iterator[tuple[float, Point]]:
-        searcher = BayesianSearcher(self._space, self._objective, 1, self._seed)
+        searcher = BayesianSearcher(self._space, self._objective, 1, self._search.seed)
         trials: list[Trial] = []
         while True:
             point = self._timed_suggestion(searcher, trials)
@@ -108,7 +113,7 @@ class Simulation:
             yield self._objective.value(trials[-1].marks), point
 
     def with_optuna(self, sampler: Any) -> Iterator[tuple[float, Point]]:
-        study = optuna.create_study(direction="maximize", sampler=sampler(seed=self._seed))
+        study = optuna.create_study(direction="maximize", sampler=sampler(seed=self._search.seed))
         names = list(self._space.dimensions)
         # Every searcher starts from the job's own method.
         start = self._space.units(self._space.start()).tolist()
@@ -131,11 +136,11 @@ class Simulation:
     def _grade(self, point: Point, rows: Rows, with_closeness: bool = False) -> Grades:
         outputs, grades = self._surrogate.outputs(self._space.units(point)), Grades({})
         for task, indices in rows.items():
-            drawn = self._drawn[task][indices]
+            drawn = self._seen[task][indices]
             given, expert = outputs[task][drawn], self._table.experts[task][drawn]
             grades.marks[task] = (given.argmax(1) == self._table.labels[task][drawn]).int().tolist()
             if with_closeness:
-                grades.closeness[task] = (expert.exp() * (given - expert)).sum(1).exp().tolist()
+                grades.closeness[task] = list(map(class_closeness, given.tolist(), expert.tolist()))
             self.rows += len(indices)
             self.seconds += len(indices) * self._table.seconds_a_row
         return grades
@@ -143,13 +148,15 @@ class Simulation:
 
 def compare(
     job: Job, space: BmmSpace, surrogate: Surrogate, seed: int, trials: int
-) -> dict[str, tuple[float, int, float]]:
-    """By searcher: the result, the rows scored and the seconds."""
+) -> dict[str, Outcome]:
+    """By searcher. The peers score `trials` candidates on all rows."""
     ours = Simulation(job, space, surrogate, seed)
-    winner, top = ours.ours(trials)
+    start = ours.outcome(space.start())
+    winner, top = ours.ours(OUR_SHARE_OF_ROWS * trials * ours.rows_a_trial)
     found = {
-        "Ours": (ours.truth(winner), ours.rows, ours.seconds),
-        "Ours, choosing the best validation score": (ours.truth(top), ours.rows, ours.seconds),
+        "The start": start,
+        "Ours": ours.outcome(winner),
+        "Ours, choosing the best validation score": ours.outcome(top),
     }
     samplers = {
         "Full-validation GP": None,
@@ -161,7 +168,7 @@ def compare(
         peer, scored = Simulation(job, space, surrogate, seed), []
         for result in peer.with_optuna(sampler) if sampler else peer.gaussian_process():
             scored.append(result)
-            reached = peer.truth(max(scored, key=lambda each: each[0])[1]), peer.rows, peer.seconds
+            reached = peer.outcome(max(scored, key=lambda each: each[0])[1])
             if peer.seconds >= ours.seconds:
                 found.setdefault(f"{name}, equal time", reached)
             if len(scored) == trials:
@@ -174,20 +181,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Compare searchers on a surrogate.")
     parser.add_argument("--cache", type=Path, default=DEFAULT_CACHE)
     parser.add_argument("--points", type=int, default=28, help="candidates to record")
-    parser.add_argument("--rows", type=int, default=320, help="rows a task to record")
-    parser.add_argument("--trials", type=int, default=60)
-    parser.add_argument("--seeds", type=int, default=8)
+    parser.add_argument("--rows", type=int, default=512, help="rows a task and split to record")
+    parser.add_argument("--trials", type=int, default=100, help="for each peer")
+    parser.add_argument("--seeds", type=int, default=12)
     options = parser.parse_args()
     silence_libraries()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     torch.set_num_threads(1)
-    keys = {"method": "bmm", "rows.validation": options.rows, "rows.test": 1}
+    keys = {"method": "bmm", "rows.validation": options.rows, "rows.test": options.rows}
     plan = make_plan(load_job(options.cache / "text8.yaml", keys), "search")
     space = BmmSpace(plan.job, False, plan.layout.depth)
     path = options.cache / f"table-{options.points}-{options.rows}.pt"
     surrogate = Surrogate(record_table(plan, space, ANCHOR, options.points, path))
     print(f"Left out in turn, a point has {surrogate.unexplained_share():.0%} unexplained.")
-    print(f"The start scores {Simulation(plan.job, space, surrogate, 0).truth(space.start()):.2f}.")
     runs = [
         compare(plan.job, space, surrogate, seed, options.trials) for seed in range(options.seeds)
     ]

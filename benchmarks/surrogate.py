@@ -14,11 +14,11 @@ import torch
 from raymerge.assembly.candidate import Candidate
 from raymerge.assembly.preparation import Preparation
 from raymerge.engines import choose_engine
-from raymerge.grading import Questionnaire
 from raymerge.plan import Plan
-from raymerge.scorer import Model, Request, Scorer
+from raymerge.scorer import Model, Scorer
 from raymerge.searching.space import Space
 from raymerge.statistics.store import Store
+from raymerge.tasks.task import Task
 
 _LENGTH_SCALES, _NOISE = (2.0, 4.0, 8.0), 1e-4
 
@@ -38,23 +38,15 @@ class Table:
 def record_table(plan: Plan, space: Space, anchor: Candidate, points: int, path: Path) -> Table:
     if path.exists():
         return Table(**torch.load(path))
-    cpu, preparation = torch.device("cpu"), Preparation.of(plan, Store(plan.job.store), False)
-    for index, expert in enumerate(plan.experts):
-        preparation.collect_grams(index, expert.calibration, cpu)
-    for layer in plan.layout.layers:
-        if not preparation.anchor_entries[anchor.anchor].has(layer.name):
-            preparation.build_anchor(anchor.anchor, layer, cpu)
-        preparation.sum_moments("activations", layer, cpu)
-    layers = [preparation.load_layer(layer, anchor) for layer in plan.layout.layers]
-    scorer = Scorer(plan, choose_engine(plan.job, plan.layout, False)[0], layers)
-    rows = {task.name: task.examples["validation"] for task in plan.tasks}
+    scorer = _local_scorer(plan, anchor)
+    rows = {task.name: task.examples["validation"] + task.examples["test"] for task in plan.tasks}
 
-    def outputs(model: Model, task: str) -> torch.Tensor:
-        asked = Questionnaire("validation", {task: range(len(rows[task]))})
-        replies = scorer.score(Request(model, asked)).replies[task]
+    def outputs(model: Model, task: Task) -> torch.Tensor:
+        scorer.load(model)
+        (replies,) = scorer.engine.answer([(task, [row.tokens for row in rows[task.name]])])
         return torch.tensor([reply.log_probabilities for reply in replies])
 
-    experts = {task.name: outputs(task.expert or plan.base, task.name) for task in plan.tasks}
+    experts = {task.name: outputs(task.expert or plan.base, task) for task in plan.tasks}
     sobol = torch.quasirandom.SobolEngine(len(space.dimensions), scramble=True, seed=1234)
     units, found, assembly = space.snap(sobol.draw(points, dtype=torch.float64)), [], 0.0
     started = time.process_time()
@@ -63,7 +55,7 @@ def record_table(plan: Plan, space: Space, anchor: Candidate, points: int, path:
         before = time.process_time()
         scorer.load(candidate)
         assembly += time.process_time() - before
-        found.append({task: outputs(candidate, task) for task in rows})
+        found.append({task.name: outputs(candidate, task) for task in plan.tasks})
     scoring = time.process_time() - started - assembly
     table = Table(
         units,
@@ -75,6 +67,17 @@ def record_table(plan: Plan, space: Space, anchor: Candidate, points: int, path:
     )
     torch.save(vars(table), path)
     return table
+
+
+def _local_scorer(plan: Plan, anchor: Candidate) -> Scorer:
+    cpu, preparation = torch.device("cpu"), Preparation.of(plan, Store(plan.job.store), False)
+    for index, expert in enumerate(plan.experts):
+        preparation.collect_grams(index, expert.calibration, cpu)
+    for layer in plan.layout.layers:
+        preparation.build_anchor(anchor.anchor, layer, cpu)
+        preparation.sum_moments("activations", layer, cpu)
+    layers = [preparation.load_layer(layer, anchor) for layer in plan.layout.layers]
+    return Scorer(plan, choose_engine(plan.job, plan.layout, False)[0], layers)
 
 
 class Surrogate:

@@ -23,6 +23,8 @@ from benchmarks.generation_training import train_generator
 from raymerge.demo.training import train_classifier
 
 DEFAULT_CACHE = Path.home() / ".cache" / "raymerge-benchmarks"
+#: The suffix of a generation suite's second job, whose calibration rows keep their answers.
+WITH_ANSWERS = ".with-answers.yaml"
 GENERATION_STEPS = {
     "mawps": 110,
     "e2e-slots": 100,
@@ -80,14 +82,23 @@ def train_expert(suite: Suite, data: Path, experts: Path, task: str) -> None:
     print(f"{task}: trained in {time.monotonic() - started:.0f} s", flush=True)
 
 
-def write_job(suite: Suite, data: Path, experts: Path, path: Path) -> None:
+def write_prompts(suite: Suite, data: Path, folder: Path) -> None:
+    """The training rows without their answers, which calibration would use as labels."""
+    for task in suite.tasks:
+        rows = read_rows(data / task / "train.jsonl")
+        (folder / task).mkdir(parents=True, exist_ok=True)
+        lines = (json.dumps({"prompt": row["prompt"]}) + "\n" for row in rows)
+        (folder / task / "train.jsonl").write_text("".join(lines))
+
+
+def write_job(suite: Suite, data: Path, calibration: Path, experts: Path, path: Path) -> None:
     limit = {"max_new_tokens": 32} if suite.kind == "generation" else {"max_length": 64}
     tasks = [
         {
             "name": task,
             "expert": str(experts / task),
             "kind": suite.kind,
-            "calibration": str(data / task / "train.jsonl"),
+            "calibration": str(calibration / task / "train.jsonl"),
             "validation": str(data / task / "validation.jsonl"),
             "test": str(data / task / "test.jsonl"),
             **limit,
@@ -114,7 +125,12 @@ def main() -> None:
     with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool:
         list(pool.map(partial(train_expert, suite, data, experts), suite.tasks))
     job = options.cache / f"{options.suite}.yaml"
-    write_job(suite, data, experts, job)
+    calibration = data
+    if suite.kind == "generation":
+        write_job(suite, data, data, experts, job.with_suffix(WITH_ANSWERS))
+        calibration = options.cache.resolve() / "prompts"
+        write_prompts(suite, data, calibration)
+    write_job(suite, data, calibration, experts, job)
     print(f"Job file: {job}")
 
 

@@ -8,9 +8,18 @@ from typing import Any
 from ray.tune.schedulers import ASHAScheduler
 
 from raymerge.searching.journal import Trial
-from raymerge.tasks.metrics import Grades
+from raymerge.tasks.metrics import Grades, join_grades
+from raymerge.tasks.objective import Objective
 
 _RECENT_ROUNDS = 3
+
+
+def standing(objective: Objective, reduction: int, rungs: Sequence[Grades]) -> dict[str, float]:
+    """What ASHA sees of a trial that has got this far."""
+    return {
+        "score": objective.standing(join_grades(rungs)),
+        "effort": reduction ** (len(rungs) - 1),
+    }
 
 
 class StrictAsha(ASHAScheduler):

@@ -8,12 +8,13 @@ from typing import Any
 from ray import tune
 
 from raymerge.assembly.candidate import Candidate
+from raymerge.cluster.scheduler import standing
 from raymerge.cluster.scorers import ScorerSetup
 from raymerge.errors import RaymergeError
 from raymerge.grading import Grader, RowSet
 from raymerge.scorer import Request
 from raymerge.searching.space import Space
-from raymerge.tasks.metrics import Grades, join_grades
+from raymerge.tasks.metrics import Grades
 from raymerge.tasks.objective import Objective
 
 
@@ -29,11 +30,7 @@ class Problem:
     objective: Objective
 
     def standing(self, rungs: Sequence[Grades]) -> dict[str, float]:
-        """What ASHA sees of a trial that has got this far."""
-        return {
-            "score": self.objective.standing(join_grades(rungs)),
-            "effort": self.setup.plan.job.search.reduction ** (len(rungs) - 1),
-        }
+        return standing(self.objective, self.setup.plan.job.search.reduction, rungs)
 
 
 class TrialActor(tune.Trainable):

@@ -25,6 +25,10 @@ class EngineSettings:
         return dtype
 
     @property
+    def is_reduced(self) -> bool:
+        return self.precision != "float32"
+
+    @property
     def device(self) -> torch.device:
         return torch.device("cuda" if self.on_gpu else "cpu")
 

@@ -34,7 +34,7 @@ class Student:
         self.token_budget = 2048 if settings.on_gpu else 768
         # float16 would flush small gradients to zero, and bfloat16 would lose small updates.
         is_half = settings.on_gpu and layout.dtype == torch.bfloat16 and not trains
-        dtype = torch.bfloat16 if is_half and settings.precision != "float32" else torch.float32
+        dtype = torch.bfloat16 if is_half and settings.is_reduced else torch.float32
         model = layout.model_class.from_pretrained(source.folder, dtype=dtype)
         model.config.use_cache = False
         self.backbone = model.to(self.device).requires_grad_(False)
@@ -85,7 +85,7 @@ class Student:
 
     @contextmanager
     def _arithmetic(self) -> Iterator[None]:
-        is_mixed = self._settings.precision != "float32"
+        is_mixed = self._settings.is_reduced
         # On a CPU, the fused attention kernel's backward pass is slow in bfloat16.
         is_plain = is_mixed and torch.is_grad_enabled() and not self._settings.on_gpu
         with (

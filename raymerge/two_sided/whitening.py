@@ -17,7 +17,7 @@ def whiteners(measured: Round) -> dict[str, Sides]:
     """By weight, the matrices to the left and right of its gradient, as it is stored."""
     settings, sides = measured.course.settings, {}
     # A direction needs no more precision than the gradient that it is made from.
-    dtype = torch.float32 if settings.precision == "float32" else torch.bfloat16
+    dtype = torch.bfloat16 if settings.is_reduced else torch.float32
     for layer in measured.layers:
         moments = measured.read_moments(layer)
         roots: dict[str, torch.Tensor] = {}
