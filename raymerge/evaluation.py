@@ -83,7 +83,7 @@ class Evaluation:
         self._plan, self.pool, self._cache, self._progress = plan, pool, cache, progress
         self.grader = grader
 
-    def consult_references(self) -> Marks:
+    def consult_references(self, with_closeness: bool = False) -> Marks:
         """Have each task's expert, or the base, answer its validation rows. Gives their marks."""
         plan = self._plan
         requests = self._own_tasks(
@@ -94,8 +94,7 @@ class Evaluation:
         for request, given in zip(requests, replies, strict=True):
             for name, rows in request.asked.rows.items():
                 references.setdefault(name, {}).update(zip(rows, given[name], strict=True))
-        # The paper's searcher sees nothing but the score.
-        self.grader = Grader(self.grader.tasks, plan.job.preset != "paper", references)
+        self.grader = Grader(self.grader.tasks, with_closeness, references)
         return join_grades(self._grade(requests, replies)).marks
 
     def rungs(self, stage: str, asked: Sequence[tuple[Candidate, int]]) -> list[Grades]:

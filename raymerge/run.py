@@ -90,7 +90,9 @@ class Run:
             yield Evaluation(self.plan, pool, self._grader, self._cache, self.progress)
 
     def consult_references(self, evaluation: Evaluation) -> None:
-        references = evaluation.consult_references()
+        # The paper's searcher sees nothing but the score.
+        with_closeness = self.plan.job.preset != "paper" and self.journal.uses_closeness
+        references = evaluation.consult_references(with_closeness)
         self._grader, self.objective = evaluation.grader, Objective(self.plan.job, references)
 
     def choose_anchor(self) -> Choice:

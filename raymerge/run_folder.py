@@ -14,6 +14,7 @@ from raymerge.job_file import JobFile
 from raymerge.plan import Plan
 from raymerge.searching.journal import JOURNAL_FORMAT, Journal, Record
 from raymerge.statistics.store import Store, digest
+from raymerge.tasks.metrics import CLOSENESS_VERSION
 
 JOURNAL = "journal.jsonl"
 _OUTPUTS = ("model", "recipe.yaml", "result.json", "trials.csv", "front")
@@ -64,7 +65,7 @@ def begin(journal: Journal, command: str, plan: Plan, engine: str, store: Store)
     # Trials are all that a changed job would spoil; until then a mistake can be corrected.
     if journal.header is None or not journal.trials:
         fields = {"command": command, "identity": identity, "revisions": plan.hub_revisions}
-        journal.append("started", format=JOURNAL_FORMAT, **fields)
+        journal.append("started", format=JOURNAL_FORMAT, closeness=CLOSENESS_VERSION, **fields)
         return
     recorded = journal.header["identity"]
     if changed := [key for key in recorded if identity.get(key) != recorded[key]]:

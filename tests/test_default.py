@@ -112,3 +112,4 @@ def test_a_search_that_began_when_bmm_was_the_default_goes_on_as_bmm(cluster, te
     overrides |= {"method": None, "search.trials": 10}
     result = raymerge.search(text_job, tmp_path, overrides=overrides)
     assert (result["method"], result["search"]["trials"]) == ("bmm", 10)
+    assert not any(record.get("closeness") for record in read_rows(tmp_path / "journal.jsonl"))

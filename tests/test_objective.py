@@ -55,11 +55,41 @@ def test_closeness_ranks_models_whose_marks_are_equal():
         assert objective_of(name).standing(near) > objective_of(name).standing(far)
 
 
-def test_closeness_is_the_exponential_of_a_divergence():
+def test_closeness_follows_its_definitions():
     expert, given = [math.log(0.5)] * 2, [math.log(0.2), math.log(0.8)]
     assert class_closeness(expert, expert) == 1
-    assert class_closeness(given, expert) == pytest.approx(0.8)
+    assert class_closeness(given, expert) == pytest.approx(1 - 0.3**2)
+    assert class_closeness([0, -math.inf], [-math.inf, 0]) == 0
     assert answer_closeness(given) == pytest.approx(0.4)
+
+
+def test_mere_confidence_gains_no_closeness():
+    """The model agrees with a certain expert on four rows of five."""
+
+    def closeness(sure):
+        given = [math.log(sure), math.log(1 - sure)]
+        return 4 * class_closeness(given, [0, -math.inf]) + class_closeness(given, [-math.inf, 0])
+
+    assert closeness(0.8) > max(closeness(0.7), closeness(0.99))
+
+
+@pytest.mark.parametrize(
+    ("kind", "objective", "leader"),
+    [
+        ("text-classification", "mean", "close"),
+        ("text-classification", "worst", "right"),
+        ("text-classification", {"floor": 0.1}, "right"),
+        ("generation", "mean", "right"),
+    ],
+)
+def test_closeness_outweighs_marks_only_in_a_mean_of_classifiers(kind, objective, leader):
+    job = Job(base="b", tasks=[TaskSpec(name="t", kind=kind)], objective=objective)
+    models = {
+        "right": Grades({"t": [1, 1, 1, 1]}, {"t": [0.8] * 4}),
+        "close": Grades({"t": [1, 1, 1, 0]}, {"t": [0.9] * 4}),
+    }
+    standing = Objective(job, {"t": [1] * 4}).standing
+    assert max(models, key=lambda name: standing(models[name])) == leader
 
 
 @given(st.lists(st.floats(max_value=0) | st.just(math.nan), min_size=2, max_size=2))

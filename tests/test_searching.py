@@ -197,7 +197,7 @@ def test_a_stopped_finalist_is_judged_on_all_rows_and_must_beat_the_anchor(rest,
 
 
 @pytest.mark.parametrize(
-    ("won", "lost", "winner"), [(11, 9, "close"), (2, 0, "top"), (20, 5, "top")]
+    ("won", "lost", "winner"), [(11, 9, "close"), (2, 0, "close"), (5, 0, "top"), (20, 5, "top")]
 )
 def test_a_lead_within_the_paired_noise_yields_to_closeness(won, lost, winner):
     choices = {
@@ -227,6 +227,15 @@ def test_the_front_holds_the_completed_trials_that_none_dominates():
         for n, (a, b) in enumerate(rows)
     ]
     assert [trial.number for trial in pareto_front(trials)] == [0, 1, 3, 4]
+
+
+@pytest.mark.parametrize(("header", "kept"), [({"closeness": 2}, {"t": [0.5]}), ({}, {})])
+def test_closeness_by_an_earlier_definition_is_set_aside(tmp_path, header, kept):
+    journal = Journal(tmp_path / "journal.jsonl")
+    journal.append("started", format=1, **header)
+    journal.append("suggested", trial=0, point={"x": 1}, at=1, seconds=0.1)
+    journal.append("rung", trial=0, **vars(grades(1, closeness=0.5)), costs={}, engine_id="e", at=2)
+    assert Journal(journal.path).trials[0].rungs == [Grades({"t": [1]}, kept)]
 
 
 def test_a_journal_cut_at_any_byte_opens_and_goes_on(tmp_path):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from raymerge.errors import RaymergeError
-from raymerge.tasks.metrics import Grades, Marks, join_grades
+from raymerge.tasks.metrics import CLOSENESS_VERSION, Grades, Marks, join_grades
 
 JOURNAL_FORMAT = 1
 Record = dict[str, Any]
@@ -47,6 +47,8 @@ class Journal:
         self.trials: dict[int, Trial] = {}
         self.search_seconds = 0.0
         self.test_scorings = 0
+        #: False if the run began under another definition. It then goes on by marks alone.
+        self.uses_closeness = True
         content = path.read_bytes() if path.exists() else b""
         # A line with no end is a write that was cut short, and is dropped at the next append.
         self._whole_bytes = content.rfind(b"\n") + 1
@@ -82,6 +84,7 @@ class Journal:
                         f"format {JOURNAL_FORMAT}. Upgrade raymerge."
                     )
                 self.header, self.anchor = record, None
+                self.uses_closeness = record.get("closeness") == CLOSENESS_VERSION
             case "anchor":
                 self.anchor = record
             case "suggested":
@@ -91,7 +94,8 @@ class Journal:
                 )
             case "rung":
                 trial = self.trials[record["trial"]]
-                trial.rungs.append(grades_in(record))
+                grades = grades_in(record)
+                trial.rungs.append(grades if self.uses_closeness else Grades(grades.marks))
                 trial.engine_id = record["engine_id"]
                 for name, cost in record["costs"].items():
                     trial.costs[name] = trial.costs.get(name, 0) + cost

@@ -24,7 +24,7 @@ from raymerge.searching.journal import Trial
 from raymerge.searching.lattice import Point
 from raymerge.searching.space import Space
 from raymerge.tasks.metrics import Grades
-from raymerge.tasks.objective import CLOSENESS_SHARE, Objective
+from raymerge.tasks.objective import Objective
 
 INITIAL_TRIALS = 8
 _FIT_ITERATIONS = 25
@@ -89,7 +89,9 @@ class BayesianSearcher:
             torch.tensor([rung for _, rung in entries]), self._rung_count
         ).double()
         units = torch.stack([self._space.units(trial.point) for trial, _ in entries])
-        row_variances = _row_variances([trial.rungs[0] for trial in observed])
+        row_variances = _row_variances(
+            [trial.rungs[0] for trial in observed], self._objective.closeness_share
+        )
         observations = [self._observe(trial, rung) for trial, rung in entries]
         scores = units.new_tensor([[standing] for standing, _ in observations])
         noise = units.new_tensor(
@@ -157,7 +159,7 @@ class BayesianSearcher:
         return self._space.snap(drawn)
 
 
-def _row_variances(first_rungs: list[Grades]) -> dict[str, float]:
+def _row_variances(first_rungs: list[Grades], closeness_share: float) -> dict[str, float]:
     """How much one row's grade varies between trials, beyond the row's and the trial's means.
 
     Trials share their rows, so this is far below the binomial variance.
@@ -167,7 +169,7 @@ def _row_variances(first_rungs: list[Grades]) -> dict[str, float]:
         marks = torch.tensor([rung.marks[task] for rung in first_rungs], dtype=torch.float64)
         if all(rung.closeness for rung in first_rungs):
             closeness = marks.new_tensor([rung.closeness[task] for rung in first_rungs])
-            marks.lerp_(closeness, CLOSENESS_SHARE)
+            marks.lerp_(closeness, closeness_share)
         residual = marks - marks.mean(dim=0) - marks.mean(dim=1, keepdim=True) + marks.mean()
         freedom = max(1, (marks.shape[0] - 1) * (marks.shape[1] - 1))
         variances[task] = max(float(residual.square().sum()) / freedom, _LEAST_ROW_VARIANCE)

@@ -92,7 +92,7 @@ def merit(marks: Marks, objective: Objective) -> tuple[bool, float]:
 def choose_winner(anchor: Choice, finalists: Sequence[Choice], objective: Objective) -> Choice:
     """The best of many scores is partly luck, so those near it are told apart by closeness.
 
-    Near is within one standard error of the paired difference. A trial has to beat the anchor,
+    Near is within two standard errors of the paired difference. A trial has to beat the anchor,
     not equal it.
     """
     bar = merit(anchor.marks, objective)
@@ -107,6 +107,6 @@ def choose_winner(anchor: Choice, finalists: Sequence[Choice], objective: Object
         choice
         for choice in contenders
         if merit(choice.marks, objective)
-        >= (keeps_floors, top - objective.paired_error(best.marks, choice.marks))
+        >= (keeps_floors, top - 2 * objective.paired_error(best.marks, choice.marks))
     ]
     return max(level, key=lambda choice: objective.closeness(choice.grades))

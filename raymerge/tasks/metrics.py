@@ -9,6 +9,8 @@ from raymerge.tasks.task import Answer
 
 #: For each task, one value for each row that was scored.
 Marks = dict[str, list[float]]
+#: Journals record it, since closeness by one definition can't be ranked against another's.
+CLOSENESS_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -31,18 +33,21 @@ def exact_match(given: Answer, expected: Answer | None, stop: Sequence[str]) -> 
 
 
 def class_closeness(given: Sequence[float], expert: Sequence[float]) -> float:
-    """`exp(−KL)` from the expert's class log-probabilities. Bounded, so no one row dominates."""
-    divergence = sum(math.exp(p) * (p - q) for p, q in zip(expert, given, strict=True))
-    return _bounded_exp(-divergence)
+    """One less half the squared distance from the expert's class probabilities, given as logs.
+
+    `exp(−KL)` would forgive confident mistakes, and so reward a larger scale past its best.
+    """
+    distance = math.dist(list(map(math.exp, given)), list(map(math.exp, expert)))
+    return _as_closeness(1 - distance**2 / 2)
 
 
 def answer_closeness(token_log_probabilities: Sequence[float]) -> float:
     """The geometric mean of the probabilities of the expected answer's tokens."""
-    return _bounded_exp(fmean(token_log_probabilities or [0.0]))
+    return _as_closeness(math.exp(min(fmean(token_log_probabilities or [0.0]), 0)))
 
 
-def _bounded_exp(exponent: float) -> float:
-    return 0.0 if math.isnan(exponent) else round(math.exp(min(exponent, 0)), 4)
+def _as_closeness(value: float) -> float:
+    return 0.0 if math.isnan(value) else round(max(value, 0.0), 4)
 
 
 def join_marks(parts: Iterable[Marks]) -> Marks:

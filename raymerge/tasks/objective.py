@@ -11,8 +11,9 @@ from raymerge.tasks.metrics import Grades, Marks
 
 Scores = dict[str, float]
 
-#: How much of what steers the search is closeness, and not marks.
-CLOSENESS_SHARE = 0.5
+# On the same rows, a classifier's closeness predicts its mean on new rows better than its marks do.
+# It knows nothing of floors or of which task is worst, so those leave more to the marks.
+_CLOSENESS_SHARE, _CLOSENESS_SHARE_OF_A_CLASSIFIERS_MEAN = 0.5, 0.9
 # Steeper than any task's share of a mean, so that no gain elsewhere pays for a broken floor.
 _FLOOR_SLOPE = 2.0
 # A ratio to a reference that scores next to nothing would swamp the other tasks.
@@ -50,6 +51,12 @@ class Objective:
             for task in job.tasks
             if task.name in self._references and (floor := job.floor_of(task))
         }
+        is_mean = self.name != "worst" and not self._floors
+        classifies = all(task.kind == "text-classification" for task in job.tasks)
+        #: How much of what steers the search is closeness, and not marks.
+        self.closeness_share = (
+            _CLOSENESS_SHARE_OF_A_CLASSIFIERS_MEAN if is_mean and classifies else _CLOSENESS_SHARE
+        )
 
     def shares(self, names: Iterable[str]) -> Scores:
         present = set(names)
@@ -67,7 +74,7 @@ class Objective:
         value = self.value(grades.marks, skipped)
         if not grades.closeness:
             return value
-        return (1 - CLOSENESS_SHARE) * value + CLOSENESS_SHARE * self.closeness(grades)
+        return value + self.closeness_share * (self.closeness(grades) - value)
 
     def closeness(self, grades: Grades) -> float:
         if self.name == "worst":
