@@ -78,7 +78,7 @@ class _Planner:
         if job.tasks or calibrates or teaches:
             if tokenizer is None:
                 raise self.file.error(("base",), f"{base} has no tokenizer. Save one beside it.")
-            positions = getattr(base.config, "max_position_embeddings", 1 << 20)
+            positions = base.positions
             # A generator's tokenizer often understates its context, and an encoder's config
             # (RoBERTa's) overstates it.
             context = positions if layout.generates else min(positions, tokenizer.model_max_length)

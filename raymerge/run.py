@@ -66,7 +66,8 @@ class Run:
     def prepare(self) -> None:
         self.statistics.update(self._stages.compute_statistics(self.plan))
         self._stages.build_anchors()
-        self.statistics.update(teaching.take_notes(self._course, self._runner))
+        writers = ScorerSetup(self.plan, self.settings, self.workers, layers=[])
+        self.statistics.update(teaching.take_notes(self._course, writers, self._runner))
 
     def given_anchor(self, name: str | None = None) -> Candidate:
         """At the job's scale, or else the method's usual one."""

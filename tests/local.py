@@ -59,8 +59,8 @@ def marks_on_test_rows(plan, scorer, model, task):
 def course_of(plan, precision="float32", on_gpu=False):
     settings = EngineSettings("transformers", precision, on_gpu)
     course = Course.of(plan, Store(plan.job.store), settings)
-    for lesson in range(len(plan.lessons)):
-        course.take_notes(lesson)
+    for index, lesson in enumerate(plan.lessons):
+        course.take_notes(index, [row.answer for row in lesson.rows])
     return course
 
 

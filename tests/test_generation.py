@@ -10,9 +10,13 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import raymerge
+from raymerge.cluster.answering import complete_answers
+from raymerge.cluster.scorers import ScorerSetup
 from raymerge.engines import choose_engine
 from raymerge.engines.protocol import EngineSettings
+from raymerge.progress import Progress
 from raymerge.scorer import Scorer
+from raymerge.sizing import Workers
 from tests.local import marks_on_test_rows, plan_of
 from tests.suites import read_rows, write_rows
 from tests.vllm_probe import SHOWN
@@ -129,6 +133,29 @@ def test_the_transformers_engine_scores_as_unbatched_generation_does(generation_
     reachable = [row for row in rows if not stop or "w3" not in row["answer"]]
     assert (len(reachable) < len(rows)) == bool(stop)
     assert sum(marks) == round(greedy_accuracy(expert.folder, reachable) * len(reachable))
+
+
+@pytest.mark.parametrize("engine", ["transformers", "vllm"])
+def test_an_expert_writes_the_answers_that_calibration_rows_lack(
+    cluster, generation_job, tmp_path, engine
+):
+    rows = read_rows(generation_job.parent / "first" / "train.jsonl")
+    # One row keeps its answer, one leaves room for two tokens, and one fills the context.
+    odd = [{"prompt": "w1", "answer": "w9 w9"}, *({"prompt": "w2 " * n} for n in (62, 64))]
+    path = write_rows(tmp_path / "rows.jsonl", [{"prompt": row["prompt"]} for row in rows] + odd)
+    whole, partial = (
+        plan_of(generation_job, {"method": "two-sided", "rows.calibration": None, **keys})
+        for keys in ({}, {"tasks.first.calibration": str(path)})
+    )
+    setup = ScorerSetup(partial, EngineSettings(engine, "float32", False), Workers(1, 1, 0), [])
+    written, untouched = complete_answers(partial.lessons, setup, Progress())
+    assert untouched == [row.answer for row in whole.lessons[1].rows]
+    prompts = [tuple(row.tokens["input_ids"]) for row in partial.lessons[0].rows]
+    by_prompt = dict(zip(prompts, written, strict=True))
+    known = whole.lessons[0].rows
+    right = sum(by_prompt[tuple(row.tokens["input_ids"])] == row.answer for row in known)
+    assert right > 0.9 * len(rows)
+    assert (by_prompt[min(prompts, key=len)], by_prompt[max(prompts, key=len)]) == ("w9 w9", "")
 
 
 def test_without_vllm_auto_uses_transformers_and_says_so(generation_job, monkeypatch):

@@ -15,7 +15,6 @@ from raymerge.two_sided.moments import DenseSum, Moment, SketchedSum, weighted_m
 from raymerge.two_sided.rounds import PROBED_STEPS, best_step, held_out_rows, round_rows
 from raymerge.two_sided.solver import System, Term
 from tests.local import CPU, course_of, merged_weights, plan_of, solve_rounds
-from tests.suites import read_rows, write_rows
 
 TWO_SIDED = {"method": {"name": "two-sided", "anchor": "average", "rounds": 3}}
 
@@ -197,16 +196,6 @@ def test_a_heavier_task_ends_nearer_to_its_expert(text_job):
         return last.divergences(reached, [1])[1][-1]
 
     assert divergences(20) < 0.8 * divergences(0.05)
-
-
-def test_an_expert_writes_the_answers_that_calibration_rows_lack(generation_job, tmp_path):
-    rows = read_rows(generation_job.parent / "first" / "train.jsonl")
-    prompts = write_rows(tmp_path / "prompts.jsonl", [{"prompt": row["prompt"]} for row in rows])
-    given, written = (
-        course_of(plan_of(generation_job, TWO_SIDED | keys)).notes(0).drills
-        for keys in ({}, {"tasks.first.calibration": str(prompts)})
-    )
-    assert sum(a == b for a, b in zip(given, written, strict=True)) > 0.9 * len(rows)
 
 
 @pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])

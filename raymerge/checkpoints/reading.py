@@ -62,6 +62,11 @@ class Checkpoint:
             raise RaymergeError(f"{self} is quantised. Use its full-precision checkpoint.")
         return config
 
+    @property
+    def positions(self) -> int:
+        """The most tokens that the model takes at once."""
+        return getattr(self.config, "max_position_embeddings", 1 << 20)
+
     @cached_property
     def weight_files(self) -> list[Path]:
         for name in _WEIGHT_FILES:

@@ -11,7 +11,9 @@ import ray
 from raymerge.assembly.assembler import Arrays, Assembler, as_tensor
 from raymerge.assembly.candidate import Candidate
 from raymerge.checkpoints.layout import Layer
+from raymerge.cluster.answering import complete_answers
 from raymerge.cluster.pool import ActorPool
+from raymerge.cluster.scorers import ScorerSetup
 from raymerge.cluster.session import cluster_nodes
 from raymerge.cluster.tasks import TaskRunner, prepare_process
 from raymerge.polishing import Polisher
@@ -25,9 +27,10 @@ from raymerge.two_sided.rounds import Iterate, Round, best_step
 _LAYERS_A_WORKER = 8
 
 
-def take_notes(course: Course, runner: TaskRunner) -> Counter[str]:
+def take_notes(course: Course, writers: ScorerSetup, runner: TaskRunner) -> Counter[str]:
     missing = [index for index, entry in enumerate(course.note_entries) if not entry.has(FILE)]
-    calls = [(Course.take_notes, lesson) for lesson in missing]
+    answers = complete_answers([course.lessons[i] for i in missing], writers, runner.progress)
+    calls = [(Course.take_notes, *given) for given in zip(missing, answers, strict=True)]
     runner.stage("Experts on calibration rows", ray.put(course), calls)
     return Counter(computed=len(missing), reused=len(course.lessons) - len(missing))
 

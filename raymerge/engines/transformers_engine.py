@@ -70,6 +70,7 @@ class Generator(_LiveModel):
         super().__init__(settings, base, layout)
         # Decoding reads every weight for one token a row, so it needs wider batches.
         self._token_budget *= 4
+        self._context = base.positions
         self._tokenizer: Any = AutoTokenizer.from_pretrained(tokenizer.folder)
         self._ends = end_tokens(base, self._tokenizer)
         self._pad_id = next(iter(self._ends), 0)
@@ -80,9 +81,8 @@ class Generator(_LiveModel):
 
     @torch.inference_mode()
     def likelihoods(self, prompts: Sequence[Tokens], answers: Sequence[str]) -> list[list[float]]:
-        context = getattr(self._model.config, "max_position_embeddings", 1 << 20)
         rows = [
-            {"input_ids": with_answer(self._tokenizer, prompt["input_ids"], answer, context)}
+            {"input_ids": with_answer(self._tokenizer, prompt["input_ids"], answer, self._context)}
             for prompt, answer in zip(prompts, answers, strict=True)
         ]
         found: dict[int, list[float]] = {}

@@ -43,12 +43,14 @@ class VllmEngine:
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
         from vllm import LLM
 
-        self._longest = longest = max(
+        wanted = max(
             len(example.tokens["input_ids"]) + task.spec.max_new_tokens
             for task in tasks
             for examples in task.examples.values()
             for example in examples
         )
+        # A calibration prompt need not leave room for the longest answer.
+        self._longest = longest = min(wanted, base.positions)
         hardware: dict[str, Any] = {"gpu_memory_utilization": gpu_memory_share}
         if not settings.on_gpu:
             hardware = _cpu_options(base.config, settings.dtype, longest)

@@ -48,9 +48,9 @@ class Course:
     def notes(self, lesson: int) -> Notes:
         return Notes.read(self.note_entries[lesson], self.lessons[lesson])
 
-    def take_notes(self, lesson: int) -> None:
+    def take_notes(self, lesson: int, answers: Sequence[str]) -> None:
         entry, own = self.note_entries[lesson], self.lessons[lesson]
-        take_notes(entry, own, self.base, self.tokenizer, self.layout, self.settings)
+        take_notes(entry, own, answers, self.base, self.tokenizer, self.layout, self.settings)
 
     def share_out(self, lessons: Sequence[int], workers: int) -> list[list[int]]:
         """Shares of like cost, so that each worker loads one student and all end together."""

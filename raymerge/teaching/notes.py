@@ -10,13 +10,10 @@ from transformers import AutoTokenizer
 from raymerge.checkpoints.layout import Layout
 from raymerge.checkpoints.reading import Checkpoint
 from raymerge.engines.protocol import EngineSettings, with_answer
-from raymerge.engines.transformers_engine import Generator
 from raymerge.errors import RaymergeError
-from raymerge.job import TaskSpec
 from raymerge.plan import Lesson
 from raymerge.statistics.store import Entry
-from raymerge.tasks.metrics import cut_at_stop
-from raymerge.tasks.task import Task, length_batches
+from raymerge.tasks.task import length_batches
 from raymerge.teaching.student import Drill, Student
 
 FILE = "notes"
@@ -87,31 +84,20 @@ class Notes:
 def take_notes(
     entry: Entry,
     lesson: Lesson,
+    answers: Sequence[str],
     base: Checkpoint,
     tokenizer: Checkpoint,
     layout: Layout,
     settings: EngineSettings,
 ) -> None:
-    def weights() -> Iterator[tuple[str, torch.Tensor]]:
-        return ((name, layout.read(lesson.teacher, name, base)) for name in layout.shapes)
-
+    """`answers` has one for each of a generator's rows."""
     drills = [Drill(row.tokens) for row in lesson.rows]
     if layout.generates:
-        answers = [row.answer for row in lesson.rows]
-        if unanswered := [index for index, answer in enumerate(answers) if answer is None]:
-            writer = Generator(settings, base, layout, tokenizer)
-            writer.load(weights())
-            spec = TaskSpec(name="any", kind="generation", max_new_tokens=lesson.max_new_tokens)
-            task = Task(spec, None, None, {}, lesson.stop)
-            (replies,) = writer.answer([(task, [lesson.rows[row].tokens for row in unanswered])])
-            for row, reply in zip(unanswered, replies, strict=True):
-                answers[row] = cut_at_stop(reply.answer, lesson.stop)
-            del writer
         drills = _with_answers(
             lesson, answers, AutoTokenizer.from_pretrained(tokenizer.folder), base
         )
     teacher = Student(base, layout, settings)
-    teacher.load(weights())
+    teacher.load((name, layout.read(lesson.teacher, name, base)) for name in layout.shapes)
     found: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
     for batch in length_batches([drill.tokens for drill in drills], teacher.token_budget):
         logits = teacher.logits(lesson.teacher, [drills[row] for row in batch])
@@ -138,12 +124,11 @@ def take_notes(
 
 
 def _with_answers(
-    lesson: Lesson, answers: Sequence[object], tokenizer: Any, base: Checkpoint
+    lesson: Lesson, answers: Sequence[str], tokenizer: Any, base: Checkpoint
 ) -> list[Drill]:
-    context = getattr(base.config, "max_position_embeddings", 1 << 20)
     drills = []
     for row, answer in zip(lesson.rows, answers, strict=True):
         prompt = row.tokens["input_ids"]
-        whole = with_answer(tokenizer, prompt, str(answer), context)
+        whole = with_answer(tokenizer, prompt, answer, base.positions)
         drills.append(Drill({"input_ids": whole}, len(whole) - len(prompt) + 1))
     return drills
