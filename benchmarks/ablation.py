@@ -56,7 +56,7 @@ def forget_all_but_test_replies(store: Path) -> None:
             shutil.rmtree(kind)
     for path in store.glob("v*/replies/*"):
         replies = [reply for own in json.loads(path.read_text()).values() for reply in own]
-        if any(probabilities for _, probabilities in replies):
+        if any(probabilities for _, probabilities, *_ in replies):
             path.unlink()
 
 

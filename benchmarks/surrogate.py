@@ -43,7 +43,7 @@ def record_table(plan: Plan, space: Space, anchor: Candidate, points: int, path:
 
     def outputs(model: Model, task: Task) -> torch.Tensor:
         scorer.load(model)
-        (replies,) = scorer.engine.answer([(task, [row.tokens for row in rows[task.name]])])
+        (replies,) = scorer.engine.answer([(task, [row.tokens for row in rows[task.name]])]).replies
         return torch.tensor([reply.log_probabilities for reply in replies])
 
     experts = {task.name: outputs(task.expert or plan.base, task) for task in plan.tasks}

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import typer
 
 import raymerge
-from raymerge.job import SPLITS
 from raymerge.job_file import load_job, parse_overrides
+from raymerge.job_tasks import SPLITS
 
 app = typer.Typer(
     help="Merge fine-tuned models, with a Bayesian search on Ray.",
@@ -68,7 +68,7 @@ def check(job: JobPath, overrides: Overrides = None) -> None:
     from raymerge.estimate import describe
     from raymerge.progress import Progress
 
-    can_search = any(task.validation for task in file.job.tasks)
+    can_search = any(task.has_rows("validation") for task in file.job.tasks)
     plan = pipeline.check(file, "search" if can_search else "merge", Progress())
     print(f"{job} is ready to {'search' if can_search else 'merge'}.", *describe(plan), sep="\n")
 

@@ -7,7 +7,7 @@ from raymerge.assembly.candidate import Candidate
 from raymerge.checkpoints.export import export_model
 from raymerge.checkpoints.heads import is_classifier
 from raymerge.evaluation import Evaluation
-from raymerge.job import SPLITS
+from raymerge.job_tasks import SPLITS
 from raymerge.report.recipe import write_recipe
 from raymerge.report.result import RESULT_FORMAT, Result
 from raymerge.run import Polished, Run

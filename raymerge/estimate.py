@@ -10,7 +10,7 @@ import torch
 from raymerge import sizing
 from raymerge.engines import choose_engine
 from raymerge.evaluation import row_sets
-from raymerge.job import SPLITS, Split
+from raymerge.job_tasks import SPLITS, Split
 from raymerge.plan import Plan
 from raymerge.polishing import STEP_ROWS, usual_steps
 from raymerge.statistics.store import Store

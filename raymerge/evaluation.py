@@ -11,14 +11,14 @@ from raymerge.cluster.scorers import ScorerPool
 from raymerge.engines import engine_version
 from raymerge.engines.protocol import EngineSettings
 from raymerge.grading import Grader, Questionnaire, Replies, RowSet
-from raymerge.job import Split
+from raymerge.job_tasks import Split
 from raymerge.plan import Plan
 from raymerge.progress import Progress
 from raymerge.scorer import Model, Request
 from raymerge.searching.rungs import rung_rows
 from raymerge.statistics.store import Store, digest
+from raymerge.tasks.example import Reply
 from raymerge.tasks.metrics import Grades, Marks, join_grades
-from raymerge.tasks.task import Reply
 
 
 def row_sets(plan: Plan, split: Split) -> Sequence[RowSet]:
@@ -41,20 +41,27 @@ class ReplyCache:
     ) -> None:
         self._store, self._key_of = store, key_of
         self._tasks = {task.name: task for task in plan.tasks}
-        self._engine = (
+        self._engine: tuple[object, ...] = (
             astuple(settings),
             engine_version(settings.name),
             str(torch.__version__),
             store.fingerprint(plan.base),
         )
+        if plan.layout.generates and plan.tokenizer and plan.tokenizer != plan.base:
+            # It has a say in which tokens end a reply.
+            self._engine += (store.fingerprint(plan.tokenizer),)
 
     def key(self, request: Request) -> str:
         asked, questions = request.asked, []
         for name, rows in asked.rows.items():
             task = self._tasks[name]
             head = task.head and self._store.fingerprint(task.head)
-            tokens = [task.examples[asked.split][row].tokens for row in rows]
-            questions.append((name, head, task.stop, task.spec.max_new_tokens, tokens))
+            examples = [task.examples[asked.split][row] for row in rows]
+            tokens = [row.readings or row.tokens for row in examples]
+            question: list[object] = [name, head, task.stop, task.spec.max_new_tokens, tokens]
+            if judging := task.marker.judging:
+                question += [self._store.fingerprint(judging.model), judging.settings]
+            questions.append(question)
         return digest(
             self._engine, self._key_of(request.model), asked.split, questions, asked.shown
         )
@@ -64,11 +71,13 @@ class ReplyCache:
         return {task: [Reply(*reply) for reply in own] for task, own in held.items()}
 
     def put(self, key: str, replies: Replies) -> None:
-        held = {
-            task: [(reply.answer, reply.log_probabilities) for reply in own]
-            for task, own in replies.items()
-        }
+        held = {task: list(map(_fields, own)) for task, own in replies.items()}
         self._store.remember("replies", key, held)
+
+
+def _fields(reply: Reply) -> tuple[object, ...]:
+    fields = tuple(vars(reply).values())
+    return fields if reply.readings or reply.refused is not None else fields[:2]
 
 
 class Evaluation:

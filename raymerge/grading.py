@@ -1,17 +1,18 @@
 """What a model is asked on some rows, and how its replies are graded."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from raymerge.job import Split
+from raymerge.job_tasks import Split
+from raymerge.tasks.example import Example, Reply
 from raymerge.tasks.metrics import (
     Grades,
     answer_closeness,
+    before_stop,
     class_closeness,
-    cut_at_stop,
-    exact_match,
+    reading_closeness,
 )
-from raymerge.tasks.task import Answer, Reply, Task
+from raymerge.tasks.task import Task
 
 #: For each task, the indices of some of its rows.
 RowSet = Mapping[str, Sequence[int]]
@@ -37,7 +38,7 @@ class Grader:
     def ask_rung(self, rungs: Sequence[RowSet], rung: int) -> Questionnaire:
         """A generator's closeness costs a pass of its own, so the largest rung has none."""
         shown = {
-            name: [str(self._expected(name, "validation", row)) for row in rows]
+            name: [self._good_answer(name, row) for row in rows]
             for name, rows in rungs[rung].items()
             if self.with_closeness and not self.tasks[name].head and rung < len(rungs) - 1
         }
@@ -47,21 +48,36 @@ class Grader:
         grades = Grades({})
         for name, indices in asked.rows.items():
             task, by_row = self.tasks[name], list(zip(indices, replies[name], strict=True))
-            grades.marks[name] = [
-                exact_match(reply.answer, self._expected(name, asked.split, row), task.stop)
-                for row, reply in by_row
-            ]
-            if name in asked.shown:
-                grades.closeness[name] = [answer_closeness(r.log_probabilities) for _, r in by_row]
-            elif self.with_closeness and task.head and asked.split == "validation":
-                expert = self.references[name]
-                grades.closeness[name] = [
-                    class_closeness(reply.log_probabilities, expert[row].log_probabilities)
-                    for row, reply in by_row
-                ]
+            examples = [self._example(task, asked.split, row) for row in indices]
+            grades.marks[name] = task.marker.marks(examples, [_cut(r, task) for _, r in by_row])
+            is_smooth = self.with_closeness and task.head and asked.split == "validation"
+            if is_smooth or name in asked.shown:
+                grades.closeness[name] = [self._closeness(task, *pair) for pair in by_row]
         return grades
 
-    def _expected(self, name: str, split: Split, row: int) -> Answer:
+    def _example(self, task: Task, split: Split, row: int) -> Example:
+        """With the expert's answer, if it needs one and has none."""
+        example = task.examples[split][row]
+        if example.answer is not None or not task.marker.compares:
+            return example
+        expert = _cut(self.references[task.name][row], task)
+        return replace(example, answer=task.marker.stand_in(example, expert))
+
+    def _good_answer(self, name: str, row: int) -> str:
+        """The reference where only that text is right, and otherwise the expert's reply."""
         task = self.tasks[name]
-        label = task.examples[split][row].answer
-        return cut_at_stop(self.references[name][row].answer, task.stop) if label is None else label
+        if task.marker.is_exact:
+            return str(self._example(task, "validation", row).answer)
+        return str(_cut(self.references[name][row], task).answer).rstrip()
+
+    def _closeness(self, task: Task, row: int, reply: Reply) -> float:
+        if not task.head and not reply.readings:
+            return answer_closeness(reply.log_probabilities)
+        expert = self.references[task.name][row]
+        if task.head:
+            return class_closeness(reply.log_probabilities, expert.log_probabilities)
+        return reading_closeness(task.examples["validation"][row], reply, expert)
+
+
+def _cut(reply: Reply, task: Task) -> Reply:
+    return replace(reply, answer=before_stop(reply.answer, task.stop))

@@ -1,11 +1,11 @@
 """The typed job. docs/job.md describes every key."""
 
 import math
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
+from raymerge.job_tasks import TaskSpec
 from raymerge.job_values import (
     DataFile,
     Finite,
@@ -19,63 +19,23 @@ from raymerge.job_values import (
     RidgeGrid,
     Seconds,
     Section,
+    Source,
     Text,
     as_grid,
 )
 
 JOB_FORMAT = 1
 
-Kind = Literal["text-classification", "generation"]
-Split = Literal["validation", "test"]
 Precision = Literal["auto", "float32", "bfloat16"]
 AnchorName = Literal["average", "task-arithmetic", "ties", "tsv", "wudi", "iso-c", "regmean"]
-SPLITS: tuple[Split, ...] = get_args(Split)
 
 _OPTION_OWNERS = {"density": "ties", "alpha": "regmean", "steps": "wudi", "learning_rate": "wudi"}
 BMM_KEYS = frozenset({"statistics", "mix"})
 TWO_SIDED_KEYS = frozenset({"rounds", "moments", "rank", "reach", "emphasis"})
 
 
-class Source(Section):
-    checkpoint: Text
-    revision: Text | None = None
-
-    @classmethod
-    def expand_shorthand(cls, value: Any) -> Any:
-        return {"checkpoint": str(value)} if isinstance(value, str | Path) else value
-
-
 class ExpertSource(Source):
     calibration: DataFile | None = None
-
-
-class Columns(Section):
-    text: Text = "text"
-    text_pair: Text = "text_pair"
-    label: Text = "label"
-    prompt: Text = "prompt"
-    answer: Text = "answer"
-
-
-class TaskSpec(Section):
-    name: PlainName
-    kind: Kind
-    expert: Text | None = None
-    calibration: DataFile | None = None
-    validation: DataFile | None = None
-    test: DataFile | None = None
-    columns: Columns = Columns()
-    group: Text | None = None
-    weight: Positive = 1.0
-    floor: Floor | None = None
-    max_length: Annotated[int, Field(ge=4)] | None = None
-    max_new_tokens: PositiveInt = 64
-    stop: list[Text] | None = None
-
-    @field_validator("expert", mode="before")
-    @classmethod
-    def _path_as_text(cls, value: Any) -> Any:
-        return str(value) if isinstance(value, Path) else value
 
 
 class Anchor(Section):
@@ -214,6 +174,7 @@ class Resources(Section):
 class Job(Section):
     format: int = JOB_FORMAT
     base: Source
+    tokenizer: Source | None = None
     engine: Literal["auto", "transformers", "vllm"] = "auto"
     precision: Precision = "auto"
     experts: dict[PlainName, ExpertSource] = Field(default_factory=dict)
@@ -226,6 +187,7 @@ class Job(Section):
     polish: Polish | None = None
     resources: Resources = Resources()
     store: Location | None = None
+    run_code: bool = False
 
     @classmethod
     def expand_shorthand(cls, value: Any) -> Any:

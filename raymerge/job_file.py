@@ -18,7 +18,10 @@ from raymerge.job_values import Section
 
 JobSource = str | os.PathLike[str] | Mapping[str, Any]
 Place = tuple[str | int, ...]
-_NAMED_SECTIONS = ("method", "anchor", "objective")
+#: The key that a section's shorthand stands for, where it isn't `checkpoint`.
+_SHORTHAND_KEYS = dict.fromkeys(("method", "anchor", "objective", "scorer"), "name") | {
+    "lm_eval": "task"
+}
 
 
 @dataclass(frozen=True)
@@ -143,7 +146,7 @@ def _override(content: dict[str, Any], key: str, value: Any) -> str:
             break
         child = holder[step] if isinstance(holder, list) else holder.get(step)
         if isinstance(child, str):
-            child = {"name" if part in _NAMED_SECTIONS else "checkpoint": child}
+            child = {_SHORTHAND_KEYS.get(part, "checkpoint"): child}
         elif child is None or (part == "polish" and isinstance(child, bool)):
             keeps_default_anchor = part == "anchor" and parts[-1] != "checkpoint"
             child = {"name": Method().anchor.name} if keeps_default_anchor else {}

@@ -49,6 +49,10 @@ def _require_file(path: Path) -> Path:
     return path
 
 
+def existing_file(path: Path, info: ValidationInfo) -> Path:
+    return _require_file(_locate(path, info))
+
+
 def _require_plain_name(name: str) -> str:
     # A name becomes a folder and a column heading.
     unaccented = "".join(letter for letter in name if unicodedata.category(letter)[0] != "M")
@@ -128,3 +132,12 @@ class Section(BaseModel):
     @classmethod
     def expand_shorthand(cls, value: Any) -> Any:
         return value
+
+
+class Source(Section):
+    checkpoint: Text
+    revision: Text | None = None
+
+    @classmethod
+    def expand_shorthand(cls, value: Any) -> Any:
+        return {"checkpoint": str(value)} if isinstance(value, str | Path) else value

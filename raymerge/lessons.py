@@ -7,17 +7,19 @@ from pathlib import Path
 from statistics import fmean
 
 from raymerge.checkpoints.reading import Checkpoint
-from raymerge.job import TaskSpec
 from raymerge.job_file import JobFile, Place
+from raymerge.job_tasks import TaskSpec
 from raymerge.plan import Lesson
-from raymerge.tasks.encoding import Encoder
+from raymerge.task_planning import TaskPlanner
+from raymerge.tasks.example import Example
 from raymerge.tasks.objective import task_shares
-from raymerge.tasks.task import Example, Task
+from raymerge.tasks.task import Task
 
 
 @dataclass(frozen=True)
 class CalibrationFile:
-    path: Path
+    #: None for an lm-eval task's own rows.
+    path: Path | None
     place: Place
     teacher: Checkpoint
     #: None if the file is an expert's own.
@@ -30,14 +32,14 @@ def read_lessons(
     teachers: Mapping[Checkpoint, str],
     tasks: Sequence[Task],
     base: Checkpoint,
-    encoder: Encoder,
+    reader: TaskPlanner,
     limit: int,
 ) -> list[Lesson]:
-    plain = TaskSpec(name="any", kind="generation" if encoder.generates else "text-classification")
+    plain = TaskSpec(name="any", kind="generation")
     rows: dict[Checkpoint, list[Example]] = {teacher: [] for teacher in teachers}
     for file in files:
         with job_file.blaming(*file.place):
-            rows[file.teacher] += encoder.lesson_rows(file.path, file.spec or plain, limit)
+            rows[file.teacher] += reader.lesson_rows(file.path, file.spec, limit)
     taught = {
         teacher: [task for task in tasks if (task.expert or base) == teacher]
         for teacher in teachers

@@ -14,8 +14,8 @@ from raymerge.cluster.session import ray_session
 from raymerge.delivery import deliver, write_front
 from raymerge.evaluation import Evaluation
 from raymerge.grading import Grader
-from raymerge.job import SPLITS
 from raymerge.job_file import JobFile
+from raymerge.job_tasks import SPLITS
 from raymerge.plan import Plan
 from raymerge.planner import Purpose, make_plan
 from raymerge.progress import Progress, silence_libraries

@@ -4,9 +4,11 @@ from dataclasses import dataclass, field
 
 from raymerge.checkpoints.layout import Layout
 from raymerge.checkpoints.reading import Checkpoint
-from raymerge.job import Anchor, Job, Polish, Split
+from raymerge.job import Anchor, Job, Polish
+from raymerge.job_tasks import Split
 from raymerge.protocol import paper_protocol
-from raymerge.tasks.task import Example, Task, Tokens
+from raymerge.tasks.example import Example, Tokens
+from raymerge.tasks.task import Task
 
 _TWO_SIDED_TRIALS = 24
 
@@ -76,7 +78,9 @@ class Plan:
 
     @property
     def hub_revisions(self) -> dict[str, str | None]:
-        used = [self.base, self.anchor_checkpoint, *(item.checkpoint for item in self.experts)]
+        judges = [task.marker.judging.model for task in self.tasks if task.marker.judging]
+        experts = [item.checkpoint for item in self.experts]
+        used = dict.fromkeys([self.base, self.anchor_checkpoint, self.tokenizer, *experts, *judges])
         names = [item.hub_name for item in used if item]
         # A name that is used at two revisions has them in the job already.
         return {

@@ -1,25 +1,24 @@
 """The check: a job becomes a plan only if its checkpoints and data are fit for the work."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
-
-from transformers import AutoTokenizer
+from typing import Literal
 
 from raymerge.checkpoints.compatibility import require_descendant, require_same_vocabulary
 from raymerge.checkpoints.heads import head_tensors, is_classifier
 from raymerge.checkpoints.layout import Layout, find_layout
 from raymerge.checkpoints.reading import Checkpoint, find_checkpoint
 from raymerge.engines import require_engine
-from raymerge.errors import RaymergeError, choices_hint
-from raymerge.job import SPLITS, Anchor, AnchorName, Method, Polish, Split
+from raymerge.errors import choices_hint
+from raymerge.job import Anchor, AnchorName, Method, Polish
 from raymerge.job_file import JobFile, Place
 from raymerge.job_values import beside_job
 from raymerge.lessons import CalibrationFile, read_lessons
 from raymerge.methods import METHODS
 from raymerge.plan import Expert, Lesson, Plan
 from raymerge.protocol import paper_protocol
-from raymerge.tasks.encoding import Encoder
-from raymerge.tasks.task import Example, Task
+from raymerge.task_planning import TaskPlanner
+from raymerge.tasks.task import Task
+from raymerge.tokenizer_choice import choose_tokenizer, load_tokenizer
 
 Purpose = Literal["search", "merge", "eval"]
 
@@ -56,13 +55,17 @@ class _Planner:
             source = job.method.anchor
             anchor = self._find(source.checkpoint or "", source.revision, "method", "anchor")
         self._require_blocks_fit(layout.depth)
-        tokenizer_source = next((c for c in (base, *self.experts) if c.has_tokenizer()), None)
-        tokenizer = self._load_tokenizer(tokenizer_source) if tokenizer_source else None
+        named = None
+        if job.tokenizer:
+            name, revision = job.tokenizer.checkpoint, job.tokenizer.revision
+            named = self.by_name.get(name) or self._find(name, revision, "tokenizer")
+        tokenizer_source = choose_tokenizer(self.file, named, base, self.by_name, self.notices)
+        tokenizer = load_tokenizer(tokenizer_source) if tokenizer_source else None
         for checkpoint in filter(None, (*self.experts, anchor)):
             with self.file.blaming(*self.places[checkpoint]):
                 require_descendant(checkpoint, base, layout)
                 if tokenizer and checkpoint.has_tokenizer():
-                    theirs = self._load_tokenizer(checkpoint).get_vocab()
+                    theirs = load_tokenizer(checkpoint).get_vocab()
                     require_same_vocabulary(checkpoint, theirs, tokenizer.get_vocab())
         gram_kinds = self._choose_gram_kinds()
         anchor_method = METHODS.get(job.method.anchor.name or "")
@@ -78,16 +81,13 @@ class _Planner:
         if job.tasks or calibrates or teaches:
             if tokenizer is None:
                 raise self.file.error(("base",), f"{base} has no tokenizer. Save one beside it.")
-            positions = base.positions
-            # A generator's tokenizer often understates its context, and an encoder's config
-            # (RoBERTa's) overstates it.
-            context = positions if layout.generates else min(positions, tokenizer.model_max_length)
-            encoder = Encoder(tokenizer, context, layout.generates, self.notices)
-            tasks = [self._prepare_task(i, base, layout, encoder) for i in range(len(job.tasks))]
+            reader = TaskPlanner(self.file, base, layout, tokenizer, self._find, self.notices)
+            experts = [self.by_name.get(task.expert or "") for task in job.tasks]
+            tasks = [reader.task(index, expert) for index, expert in enumerate(experts)]
             if calibrates:
-                self._read_calibration(base, encoder, limit)
+                self._read_calibration(base, reader, limit)
             if teaches:
-                lessons = self._read_lessons(base, layout, tasks, encoder, limit)
+                lessons = self._read_lessons(base, layout, tasks, reader, limit)
         return Plan(
             job, base, layout, list(self.experts.values()), tasks, tokenizer_source,
             self._choose_anchors(), anchor, gram_kinds, lessons, limit, polish,
@@ -96,11 +96,13 @@ class _Planner:
 
     def _require_data_for_purpose(self) -> None:
         tasks = self.job.tasks
-        if self.purpose == "search" and not any(task.validation for task in tasks):
+        if self.purpose == "search" and not any(task.has_rows("validation") for task in tasks):
             raise self.file.error(
                 ("tasks",), "a search needs a `validation` file. Add one, or use `raymerge merge`."
             )
-        if self.purpose == "eval" and not any(task.validation or task.test for task in tasks):
+        if self.purpose == "eval" and not any(
+            task.has_rows("validation") or task.test for task in tasks
+        ):
             raise self.file.error(
                 ("tasks",), "nothing to score. Add a `validation` or `test` file."
             )
@@ -145,8 +147,7 @@ class _Planner:
     def _generates(self) -> bool:
         if self.job.tasks:
             return self.job.tasks[0].kind == "generation"
-        architectures = next(iter(self.experts)).config.architectures or []
-        return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in architectures)
+        return next(iter(self.experts)).generates
 
     def _require_blocks_fit(self, depth: int) -> None:
         counts = {
@@ -159,14 +160,6 @@ class _Planner:
             if count > depth:
                 message = f"{count} blocks can't be made of {depth} layers. Use {depth} or fewer."
                 raise self.file.error(place, message)
-
-    def _load_tokenizer(self, checkpoint: Checkpoint) -> Any:
-        try:
-            return AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-        except Exception as error:  # The tokenizers library raises plain Exception.
-            raise RaymergeError(
-                f"the tokenizer in {checkpoint} can't be read ({error!s:.200}). Save it again."
-            ) from None
 
     def _settle_method(self, base: Checkpoint, layout: Layout) -> Method:
         """A job with no method gets two-sided BMM if it has what that needs, and BMM if not."""
@@ -188,7 +181,7 @@ class _Planner:
 
     def _settle_polish(self) -> Polish | None:
         job = self.job
-        can_judge = any(task.validation for task in job.tasks)
+        can_judge = any(task.has_rows("validation") for task in job.tasks)
         polish = job.polish or (Polish() if job.method.is_two_sided and can_judge else None)
         if self.purpose == "eval" or polish is None or polish.steps == 0:
             return None
@@ -214,38 +207,11 @@ class _Planner:
             return ("activations", "data-free")
         if method.statistics:
             return (method.statistics,)
-        files = [task.calibration for task in self.job.tasks]
+        files = [task.has_rows("calibration") for task in self.job.tasks]
         if any(files) or any(source.calibration for source in self.job.experts.values()):
             return ("activations",)
         self.notices.append("The job has no calibration files, so its statistics are data-free.")
         return ("data-free",)
-
-    def _prepare_task(self, index: int, base: Checkpoint, layout: Layout, encoder: Encoder) -> Task:
-        spec = self.job.tasks[index]
-        expert = self.by_name[spec.expert] if spec.expert else None
-        head = None
-        if not layout.generates:
-            if expert is None and not is_classifier(base):
-                message = "a classification task takes its head from an `expert`. Name one."
-                raise self.file.error(("tasks", index), message)
-            head = expert or base
-            with self.file.blaming("tasks", index, "expert"):
-                head_tensors(head, layout)
-        examples: dict[Split, list[Example]] = {}
-        for split in SPLITS:
-            if path := getattr(spec, split):
-                with self.file.blaming("tasks", index, split):
-                    limit = getattr(self.job.rows, split)
-                    if split == "validation" and not self.job.objective.labels:
-                        examples[split] = encoder.unlabelled(path, spec, limit)
-                    else:
-                        examples[split] = encoder.examples(path, spec, head, limit)
-        stop = spec.stop
-        if stop is None:
-            # Judged on validation rows where there are any, so that test rows shape no choice.
-            rows = next(iter(examples.values()), [])
-            stop = [] if any("\n" in str(row.answer) for row in rows) else ["\n"]
-        return Task(spec, expert, head, examples, tuple(stop))
 
     def _calibration_files(self, base: Checkpoint) -> list[CalibrationFile]:
         files = [
@@ -254,7 +220,7 @@ class _Planner:
             if (path := source.calibration)
         ]
         for index, spec in enumerate(self.job.tasks):
-            if spec.calibration:
+            if spec.has_rows("calibration"):
                 teacher = self.by_name[spec.expert] if spec.expert else base
                 place = ("tasks", index, "calibration")
                 files.append(CalibrationFile(spec.calibration, place, teacher, spec))
@@ -269,18 +235,18 @@ class _Planner:
                     f"{otherwise}.",
                 )
 
-    def _read_calibration(self, base: Checkpoint, encoder: Encoder, limit: int) -> None:
+    def _read_calibration(self, base: Checkpoint, reader: TaskPlanner, limit: int) -> None:
         files = [f for f in self._calibration_files(base) if f.spec is None or f.spec.expert]
         self._require_calibration(
             files, "`statistics: data-free` with an anchor other than regmean"
         )
         for file in files:
             with self.file.blaming(*file.place):
-                rows = encoder.calibration(file.path, file.spec, limit)
+                rows = reader.calibration(file.path, file.spec, limit)
             self.experts[file.teacher].calibration.extend(rows)
 
     def _read_lessons(
-        self, base: Checkpoint, layout: Layout, tasks: list[Task], encoder: Encoder, limit: int
+        self, base: Checkpoint, layout: Layout, tasks: list[Task], reader: TaskPlanner, limit: int
     ) -> list[Lesson]:
         files = self._calibration_files(base)
         self._require_calibration(files, "`method: {name: bmm, statistics: data-free}`, unpolished")
@@ -293,7 +259,7 @@ class _Planner:
         while name in teachers.values():
             name += "_"
         teachers.setdefault(base, name)
-        lessons = read_lessons(self.file, files, teachers, tasks, base, encoder, limit)
+        lessons = read_lessons(self.file, files, teachers, tasks, base, reader, limit)
         names = [lesson.name for lesson in lessons]
         for unknown in self.job.method.emphasis.keys() - names:
             message = f"no expert is named '{unknown}'. {choices_hint(unknown, names)}"

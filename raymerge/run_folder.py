@@ -9,12 +9,14 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from raymerge.errors import RaymergeError
-from raymerge.job import SPLITS, Method
+from raymerge.job import Method
 from raymerge.job_file import JobFile
+from raymerge.job_tasks import SPLITS
 from raymerge.plan import Plan
 from raymerge.searching.journal import JOURNAL_FORMAT, Journal, Record
 from raymerge.statistics.store import Store, digest
 from raymerge.tasks.metrics import CLOSENESS_VERSION
+from raymerge.tasks.task import Task
 
 JOURNAL = "journal.jsonl"
 _OUTPUTS = ("model", "recipe.yaml", "result.json", "trials.csv", "front")
@@ -68,7 +70,9 @@ def begin(journal: Journal, command: str, plan: Plan, engine: str, store: Store)
         journal.append("started", format=JOURNAL_FORMAT, closeness=CLOSENESS_VERSION, **fields)
         return
     recorded = journal.header["identity"]
-    if changed := [key for key in recorded if identity.get(key) != recorded[key]]:
+    # A journal that names no scorer for a task marked it by exact match.
+    keys = [*recorded, *(key for key in identity.keys() - recorded if key.endswith(".scorer"))]
+    if changed := [key for key in keys if identity.get(key) != recorded.get(key)]:
         raise RaymergeError(
             f"{journal.path.parent} holds a search with another {', '.join(changed[:6])}. "
             "Undo the change to resume it, or choose another --out."
@@ -88,7 +92,7 @@ def _identity(plan: Plan, engine: str, store: Store) -> dict[str, str]:
         "set of experts": [store.fingerprint(expert.checkpoint) for expert in plan.experts],
         "set of calibration rows": [expert.calibration for expert in plan.experts],
         "set of lessons": [
-            (store.fingerprint(lesson.teacher), list(map(vars, lesson.rows)))
+            (store.fingerprint(lesson.teacher), [row.identity() for row in lesson.rows])
             for lesson in plan.lessons
             if method.is_two_sided
         ],
@@ -109,6 +113,18 @@ def _identity(plan: Plan, engine: str, store: Store) -> dict[str, str]:
     for task in plan.tasks:
         settings = task.spec.model_dump(include={"group", "weight", "floor", "max_new_tokens"})
         settings |= {"stop": task.stop, "expert": task.expert and store.fingerprint(task.expert)}
-        settings |= {split: list(map(vars, task.examples.get(split, []))) for split in SPLITS}
+        settings |= {s: [row.identity() for row in task.examples.get(s, [])] for s in SPLITS}
+        if not task.marker.is_exact:
+            settings["scorer"] = _scorer_identity(task, store)
         parts |= {f"tasks.{task.name}.{key}": value for key, value in settings.items()}
     return {key: digest(value) for key, value in parts.items()}
+
+
+def _scorer_identity(task: Task, store: Store) -> object:
+    spec, judging = task.spec, task.marker.judging
+    return (
+        spec.scorer.model_dump(exclude={"judge", "function"}, exclude_defaults=True),
+        spec.lm_eval and (spec.lm_eval.metric, spec.lm_eval.filter),
+        judging and (store.fingerprint(judging.model), judging.settings),
+        task.marker.identity(),
+    )

@@ -3,20 +3,28 @@
 import time
 import uuid
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
+from typing import Any
 
 import torch
+from transformers import AutoTokenizer
 
 from raymerge.assembly.assembler import Assembler, LayerArrays
 from raymerge.assembly.candidate import Candidate
 from raymerge.checkpoints.reading import Checkpoint
 from raymerge.engines import start_engine
+from raymerge.engines.judge import JudgePrompts
 from raymerge.engines.protocol import Engine, EngineSettings
+from raymerge.engines.transformers_engine import Generator
 from raymerge.grading import Questionnaire, Replies
 from raymerge.plan import Plan
 from raymerge.statistics.factor_cache import FactorCache
-from raymerge.tasks.task import Reply
+from raymerge.tasks.example import Example, Reading, Reply
+from raymerge.tasks.metrics import before_stop
+from raymerge.tasks.prompts import with_answer
+from raymerge.tasks.task import Task
 
 Model = Candidate | Checkpoint
 
@@ -42,6 +50,7 @@ class Scorer:
         self._cache = FactorCache(int(plan.job.resources.factor_cache_gb * 1e9))
         self._assembler = Assembler(plan.layout, layers, self._cache, settings.device)
         self._loaded: Model | None = None
+        self._judges: dict[Checkpoint, Engine] = {}
         self._engine_id = uuid.uuid4().hex[:8]
 
     @cached_property
@@ -91,21 +100,55 @@ class Scorer:
 
     def _reply(self, asked: Questionnaire) -> Replies:
         rows = {
-            name: [self._tasks[name].examples[asked.split][row].tokens for row in indices]
+            name: [self._tasks[name].examples[asked.split][row] for row in indices]
             for name, indices in asked.rows.items()
         }
-        given = self.engine.answer([(self._tasks[name], own) for name, own in rows.items()])
-        replies = dict(zip(rows, given, strict=True))
-        if asked.split == "test":
-            # Nothing is chosen on test rows, so their probabilities would only fill the store.
-            return {name: [Reply(reply.answer) for reply in own] for name, own in replies.items()}
-        if asked.shown:
-            prompts = [prompt for name in asked.shown for prompt in rows[name]]
-            answers = [answer for own in asked.shown.values() for answer in own]
-            found = iter(self.engine.likelihoods(prompts, answers))
-            for name in asked.shown:
-                replies[name] = [Reply(reply.answer, next(found)) for reply in replies[name]]
+        questions = [
+            (self._tasks[name], [row.tokens for row in own if not row.readings])
+            for name, own in rows.items()
+        ]
+        readings = [
+            reading
+            for name, own in rows.items()
+            for at, row in enumerate(own)
+            for reading in row.readings
+            or self._shown(name, row, asked.shown.get(name, ())[at : at + 1])
+        ]
+        given = self.engine.answer(questions, readings)
+        likelihoods, replies = iter(given.likelihoods), {}
+        for (name, own), written in zip(rows.items(), map(iter, given.replies), strict=True):
+            found = []
+            for row in own:
+                if row.readings:
+                    read = islice(likelihoods, len(row.readings))
+                    found.append(Reply("", readings=[(sum(x.by_token), x.is_greedy) for x in read]))
+                elif name in asked.shown:
+                    found.append(Reply(next(written).answer, next(likelihoods).by_token))
+                else:
+                    reply = next(written)
+                    # Nothing is chosen on test rows, so their probabilities would go unread.
+                    found.append(Reply(reply.answer) if asked.split == "test" else reply)
+            replies[name] = self._judged(self._tasks[name], own, found)
         return replies
+
+    def _shown(self, task: str, row: Example, answers: Sequence[str]) -> list[Reading]:
+        prompt = row.tokens["input_ids"]
+        longest = len(prompt) + self._tasks[task].spec.max_new_tokens - 1
+        return [with_answer(self._tokenizer, prompt, answer, longest) for answer in answers]
+
+    def _judged(self, task: Task, rows: Sequence[Example], replies: list[Reply]) -> list[Reply]:
+        if not (judging := task.marker.judging):
+            return replies
+        if (model := judging.model) not in self._judges:
+            self._judges[model] = Generator(self._settings, model, self._plan.layout, model)
+        texts = [str(before_stop(reply.answer, task.stop)) for reply in replies]
+        prompts = [row.details for row in rows]
+        verdicts = JudgePrompts(judging).refusals(self._judges[model], prompts, texts)
+        return [replace(reply, refused=own) for reply, own in zip(replies, verdicts, strict=True)]
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return AutoTokenizer.from_pretrained((self._plan.tokenizer or self._plan.base).folder)
 
     def _weights(self, model: Model, previous: Model | None) -> Iterator[tuple[str, torch.Tensor]]:
         layout = self._plan.layout

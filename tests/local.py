@@ -1,5 +1,7 @@
 """The numeric core in the test's own process, with no Ray."""
 
+from pathlib import Path
+
 import torch
 
 from raymerge.assembly.assembler import Assembler
@@ -12,14 +14,33 @@ from raymerge.planner import make_plan
 from raymerge.scorer import Request
 from raymerge.statistics.factor_cache import FactorCache
 from raymerge.statistics.store import Store
+from raymerge.tasks.example import Reply
 from raymerge.teaching.course import Course
 from raymerge.two_sided.rounds import Iterate, best_step, plan_rounds
+from tests.suites import write_rows
 
 CPU = torch.device("cpu")
 
 
 def plan_of(job, overrides=None, purpose="merge"):
     return make_plan(load_job(job, overrides), purpose)
+
+
+def job_of_rows(folder, base, rows, **keys):
+    """A job of one generation task, with these as its validation rows."""
+    task = {"name": "task", "kind": "generation", "max_new_tokens": 6, **keys}
+    task["validation"] = str(
+        rows if isinstance(rows, Path) else write_rows(folder / "v.jsonl", rows)
+    )
+    return {"base": str(base), "tasks": [task], "run_code": True}
+
+
+def marks_of(task, texts):
+    """The marks of these replies to the task's validation rows, or all to its only row."""
+    rows = task.examples["validation"]
+    asked = Questionnaire("validation", {task.name: [at % len(rows) for at in range(len(texts))]})
+    grades = Grader({task.name: task}, False).grade(asked, {task.name: list(map(Reply, texts))})
+    return grades.marks[task.name]
 
 
 def prepare_layers(plan, anchor_scale=1.0, device=CPU):

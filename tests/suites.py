@@ -16,6 +16,7 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
+SMOL = "HuggingFaceTB/SmolLM2-135M"
 WORDS = [f"w{number}" for number in range(20)]
 ROWS = {"train": 256, "validation": 64, "test": 48}
 
@@ -105,6 +106,15 @@ def write_task(folder, task, kind, make_row, **keys):
         "test": f"{task}/test.jsonl",
         **keys,
     }
+
+
+def write_lm_eval_task(folder, name, splits, **keys):
+    files = {s: str(write_rows(folder / f"{name}-{s}.jsonl", rows)) for s, rows in splits.items()}
+    roles = {"train": "training_split", "validation": "validation_split", "test": "test_split"}
+    task = {"task": name, "dataset_path": "json", "dataset_kwargs": {"data_files": files}}
+    task |= {roles[split]: split for split in splits}
+    (folder / f"{name}.yaml").write_text(yaml.safe_dump(task | keys))
+    return folder / f"{name}.yaml"
 
 
 def write_job(folder, tasks, **keys):

@@ -14,14 +14,13 @@ from raymerge.cluster.answering import complete_answers
 from raymerge.cluster.scorers import ScorerSetup
 from raymerge.engines import choose_engine
 from raymerge.engines.protocol import EngineSettings
+from raymerge.grading import Questionnaire
 from raymerge.progress import Progress
-from raymerge.scorer import Scorer
+from raymerge.scorer import Request, Scorer
 from raymerge.sizing import Workers
 from tests.local import marks_on_test_rows, plan_of
-from tests.suites import read_rows, write_rows
+from tests.suites import SMOL, read_rows, write_rows
 from tests.vllm_probe import SHOWN
-
-SMOL = "HuggingFaceTB/SmolLM2-135M"
 
 
 def probe(*arguments):
@@ -73,10 +72,11 @@ def test_the_transformers_engine_gives_the_likelihood_of_an_answer(generation_jo
     plan = plan_of(generation_job)
     scorer = Scorer(plan, EngineSettings("transformers", "float32", False), layers=[])
     folder = plan.experts[1].checkpoint.folder
-    scorer.load(plan.experts[1].checkpoint)
     rows = read_rows(generation_job.parent / "first" / "test.jsonl")[:5]
-    prompts = [example.tokens for example in plan.tasks[0].examples["test"][:5]]
-    found = scorer.engine.likelihoods(prompts, [row["answer"] for row in rows])
+    answers = {"first": [row["answer"] for row in rows]}
+    asked = Questionnaire("test", {"first": range(5)}, answers)
+    replies = scorer.score(Request(plan.experts[1].checkpoint, asked)).replies["first"]
+    found = [reply.log_probabilities for reply in replies]
     model, tokenizer = (
         AutoModelForCausalLM.from_pretrained(folder),
         AutoTokenizer.from_pretrained(folder),

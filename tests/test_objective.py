@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raymerge.job import Job, TaskSpec
+from raymerge.job import Job
+from raymerge.job_tasks import TaskSpec
 from raymerge.tasks.metrics import Grades, answer_closeness, class_closeness
 from raymerge.tasks.objective import Objective
 

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from raymerge.assembly.candidate import Candidate
 from raymerge.cluster.scheduler import StrictAsha
 from raymerge.errors import RaymergeError
-from raymerge.job import Job, Resources, Search, TaskSpec
+from raymerge.job import Job, Resources, Search
+from raymerge.job_tasks import TaskSpec
 from raymerge.searching.front import pareto_front
 from raymerge.searching.journal import Journal, Trial
 from raymerge.searching.rungs import rung_rows

@@ -12,6 +12,7 @@ from raymerge.checkpoints.reading import Checkpoint
 from raymerge.engines import start_engine
 from raymerge.engines.protocol import EngineSettings
 from raymerge.scorer import Scorer
+from raymerge.tasks.prompts import with_answer
 from tests.local import anchor_of, candidate_of, plan_of, prepare_layers
 
 SHOWN = "It is five."
@@ -21,14 +22,15 @@ def observe(engine, task):
     from vllm import SamplingParams
 
     rows = [example.tokens for example in task.examples["validation"]]
-    texts = [reply.answer for reply in engine.answer([(task, rows)])[0]]
+    shown = [with_answer(engine._tokenizer, row["input_ids"], SHOWN, 10**6) for row in rows]
+    (replies,), likelihoods = engine.answer([(task, rows)], shown)
     prompts = [{"prompt_token_ids": row["input_ids"]} for row in rows]
     sampling = SamplingParams(temperature=0, max_tokens=4, logprobs=0)
     results = engine._llm.generate(prompts, sampling, use_tqdm=False)
     return {
-        "texts": texts,
+        "texts": [reply.answer for reply in replies],
         "logprobs": [result.outputs[0].cumulative_logprob for result in results],
-        "likelihoods": engine.likelihoods(rows, [SHOWN] * len(rows)),
+        "likelihoods": [each.by_token for each in likelihoods],
     }
 
 

@@ -16,7 +16,7 @@ from raymerge.plan import Plan
 from raymerge.statistics.grams import collect_grams
 from raymerge.statistics.moments import data_free_moments, sum_moments
 from raymerge.statistics.store import Entry, Store
-from raymerge.tasks.task import Tokens
+from raymerge.tasks.example import Tokens
 from raymerge.two_sided.rounds import Iterate
 
 

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoTokenizer
 
+from raymerge.checkpoints.end_tokens import end_tokens
 from raymerge.checkpoints.heads import HEADS_FOLDER, save_head
 from raymerge.checkpoints.layout import Layout
 from raymerge.checkpoints.reading import Checkpoint
@@ -38,13 +39,24 @@ def export_model(
     if layout.generates and (settings := base.folder / "generation_config.json").is_file():
         shutil.copyfile(settings, unfinished / settings.name)
     if tokenizer:
-        AutoTokenizer.from_pretrained(tokenizer.folder).save_pretrained(unfinished)
+        loaded = AutoTokenizer.from_pretrained(tokenizer.folder)
+        loaded.save_pretrained(unfinished)
+        if layout.generates and tokenizer != base:
+            _set_end_tokens(unfinished, end_tokens(base, tokenizer, loaded))
     for name, head in heads.items():
         save_head(head, layout, unfinished / HEADS_FOLDER / name)
     if folder.exists():
         folder.rename(previous)
     unfinished.rename(folder)
     shutil.rmtree(previous, ignore_errors=True)
+
+
+def _set_end_tokens(folder: Path, ids: list[int]) -> None:
+    path = folder / "generation_config.json"
+    settings = json.loads(path.read_bytes()) if path.is_file() else {}
+    # With this mark, transformers would take the settings from config.json again.
+    settings.pop("_from_model_config", None)
+    path.write_text(json.dumps(settings | {"eos_token_id": ids}, indent=2))
 
 
 def _shards(weights: Weights) -> Iterator[dict[str, torch.Tensor]]:

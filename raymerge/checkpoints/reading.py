@@ -63,6 +63,11 @@ class Checkpoint:
         return config
 
     @property
+    def generates(self) -> bool:
+        architectures = self.config.architectures or []
+        return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in architectures)
+
+    @property
     def positions(self) -> int:
         """The most tokens that the model takes at once."""
         return getattr(self.config, "max_position_embeddings", 1 << 20)

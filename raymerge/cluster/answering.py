@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from raymerge.cluster.scorers import ScorerPool, ScorerSetup
 from raymerge.grading import Questionnaire
-from raymerge.job import TaskSpec
+from raymerge.job_tasks import TaskSpec
 from raymerge.plan import Lesson
 from raymerge.progress import Progress
 from raymerge.scorer import Request
-from raymerge.tasks.metrics import cut_at_stop
+from raymerge.tasks.metrics import before_stop
 from raymerge.tasks.task import Task
 
 # Enough to keep an engine's batches full, and few enough to share one lesson among workers.
@@ -47,7 +47,7 @@ def complete_answers(
         for position, outcome in pool.score(requests):
             index, rows = pieces[position]
             for row, reply in zip(rows, outcome.replies[tasks[index].name], strict=True):
-                answers[index][row] = str(cut_at_stop(reply.answer, lessons[index].stop))
+                answers[index][row] = str(before_stop(reply.answer, lessons[index].stop)).rstrip()
             advance("")
     return answers
 

@@ -51,10 +51,10 @@ class TrialActor(tune.Trainable):
         asked = grader.ask_rung(self._problem.rungs, len(self._rungs))
         try:
             outcome = self._scorer.score(Request(self._candidate, asked))
+            self._rungs.append(grader.grade(asked, outcome.replies))
         except RaymergeError as error:
             # The candidate is at fault, not the actor, which Tune would replace if this raised.
             return {"score": math.nan, "failure": str(error), "done": True}
-        self._rungs.append(grader.grade(asked, outcome.replies))
         record = {**vars(self._rungs[-1]), "costs": outcome.costs, "engine_id": outcome.engine_id}
         is_last = len(self._rungs) == len(self._problem.rungs)
         return {**self._problem.standing(self._rungs), "rung": [record], "done": is_last}

@@ -9,7 +9,8 @@ from raymerge.checkpoints.layout import Layout
 from raymerge.checkpoints.reading import Checkpoint
 from raymerge.engines.protocol import Engine, EngineSettings
 from raymerge.errors import RaymergeError
-from raymerge.job import Job, Kind
+from raymerge.job import Job
+from raymerge.job_tasks import Kind
 from raymerge.tasks.task import Task
 
 

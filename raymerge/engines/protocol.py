@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
-from transformers import GenerationConfig
 
-from raymerge.checkpoints.reading import Checkpoint
-from raymerge.tasks.task import Reply, Task, Tokens
+from raymerge.tasks.example import Reading, Reply, Tokens
+from raymerge.tasks.task import Task
 
 Questions = Sequence[tuple[Task, Sequence[Tokens]]]
 
@@ -38,6 +37,19 @@ class EngineSettings:
         return 16384 if self.on_gpu else 512
 
 
+class Likelihood(NamedTuple):
+    #: The log-probability of each of a reading's scored tokens.
+    by_token: list[float]
+    #: Whether each of them was the likeliest.
+    is_greedy: bool
+
+
+class Answers(NamedTuple):
+    #: For each task, the reply to each of its rows.
+    replies: list[list[Reply]]
+    likelihoods: list[Likelihood]
+
+
 class Engine(Protocol):
     """One live model, whose weights are replaced in place."""
 
@@ -46,29 +58,9 @@ class Engine(Protocol):
 
     def load(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None: ...
 
-    def answer(self, questions: Questions) -> list[list[Reply]]:
-        """For each task, the reply to each of its rows."""
+    def answer(self, questions: Questions, readings: Sequence[Reading] = ()) -> Answers:
+        """Only generators are given readings."""
         ...
-
-    def likelihoods(self, prompts: Sequence[Tokens], answers: Sequence[str]) -> list[list[float]]:
-        """The log-probability of each token of each answer. Only generators are asked."""
-        ...
-
-
-def end_tokens(base: Checkpoint, tokenizer: Any) -> list[int]:
-    """Every id that ends a generation. Both engines use these, so that they agree."""
-    named = [tokenizer.eos_token_id, getattr(base.config, "eos_token_id", None)]
-    if (base.folder / "generation_config.json").is_file():
-        named.append(GenerationConfig.from_pretrained(base.folder).eos_token_id)
-    ids = {each for item in named for each in (item if isinstance(item, list) else [item])}
-    return sorted(each for each in ids if each is not None)
-
-
-def with_answer(tokenizer: Any, prompt: list[int], answer: str, longest: int) -> list[int]:
-    """The prompt's own tokens, then the answer's, cut to `longest`."""
-    gap = "" if not answer or tokenizer.decode(prompt[-1:])[-1:].isspace() else " "
-    added: list[int] = tokenizer(gap + answer, add_special_tokens=False, verbose=False)["input_ids"]
-    return (prompt + added)[: max(longest, len(prompt))]
 
 
 def decode(tokenizer: Any, ids: Sequence[int], ends: Sequence[int]) -> str:

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, GenerationConfig
 
+from raymerge.checkpoints.end_tokens import end_tokens
 from raymerge.checkpoints.heads import attach_head
 from raymerge.checkpoints.layout import Layout
 from raymerge.checkpoints.reading import Checkpoint
-from raymerge.engines.protocol import EngineSettings, Questions, decode, end_tokens, with_answer
-from raymerge.tasks.task import Reply, Task, Tokens, length_batches, pad
+from raymerge.engines.protocol import Answers, EngineSettings, Likelihood, Questions, decode
+from raymerge.tasks.example import Reading, Reply, Tokens
+from raymerge.tasks.task import Task, length_batches, pad
 
 
 class _LiveModel:
@@ -26,7 +28,7 @@ class _LiveModel:
             self._model.get_parameter(name).copy_(tensor)
 
     @torch.inference_mode()
-    def answer(self, questions: Questions) -> list[list[Reply]]:
+    def answer(self, questions: Questions, readings: Sequence[Reading] = ()) -> Answers:
         answers = []
         for task, rows in questions:
             by_row: dict[int, Reply] = {}
@@ -34,9 +36,9 @@ class _LiveModel:
                 given = self._answer_batch(task, [rows[row] for row in batch])
                 by_row.update(zip(batch, given, strict=True))
             answers.append([by_row[row] for row in range(len(rows))])
-        return answers
+        return Answers(answers, self._read(readings) if readings else [])
 
-    def likelihoods(self, prompts: Sequence[Tokens], answers: Sequence[str]) -> list[list[float]]:
+    def _read(self, readings: Sequence[Reading]) -> list[Likelihood]:
         raise NotImplementedError
 
     def _answer_batch(self, task: Task, rows: list[Tokens]) -> list[Reply]:
@@ -70,30 +72,27 @@ class Generator(_LiveModel):
         super().__init__(settings, base, layout)
         # Decoding reads every weight for one token a row, so it needs wider batches.
         self._token_budget *= 4
-        self._context = base.positions
         self._tokenizer: Any = AutoTokenizer.from_pretrained(tokenizer.folder)
-        self._ends = end_tokens(base, self._tokenizer)
+        self._ends = end_tokens(base, tokenizer, self._tokenizer)
         self._pad_id = next(iter(self._ends), 0)
         # The checkpoint's own sampling settings must not reach a score.
         self._model.generation_config = GenerationConfig(
             do_sample=False, eos_token_id=self._ends or None, pad_token_id=self._pad_id
         )
 
-    @torch.inference_mode()
-    def likelihoods(self, prompts: Sequence[Tokens], answers: Sequence[str]) -> list[list[float]]:
-        rows = [
-            {"input_ids": with_answer(self._tokenizer, prompt["input_ids"], answer, self._context)}
-            for prompt, answer in zip(prompts, answers, strict=True)
-        ]
-        found: dict[int, list[float]] = {}
+    def _read(self, readings: Sequence[Reading]) -> list[Likelihood]:
+        rows = [{"input_ids": reading.ids} for reading in readings]
+        found: dict[int, Likelihood] = {}
         # A quarter of decoding's budget, since each token has a logit for the whole vocabulary.
         for batch in length_batches(rows, self._token_budget // 4):
             inputs = pad([rows[row] for row in batch], self._pad_id, self._device)
             logits = self._model(**inputs, use_cache=False).logits
             for row, own, ids in zip(batch, logits, inputs["input_ids"], strict=True):
-                start, end = len(prompts[row]["input_ids"]), len(rows[row]["input_ids"])
+                end = len(readings[row].ids)
+                start = end - readings[row].scored
                 predicted = own[start - 1 : end - 1].float().log_softmax(dim=-1)
-                found[row] = predicted.gather(1, ids[start:end, None])[:, 0].tolist()
+                by_token = predicted.gather(1, ids[start:end, None])[:, 0].tolist()
+                found[row] = Likelihood(by_token, predicted.argmax(dim=-1).equal(ids[start:end]))
         return [found[row] for row in range(len(rows))]
 
     def _answer_batch(self, task: Task, rows: list[Tokens]) -> list[Reply]:

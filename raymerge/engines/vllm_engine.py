@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
+from raymerge.checkpoints.end_tokens import end_tokens
 from raymerge.checkpoints.reading import Checkpoint
-from raymerge.engines.protocol import EngineSettings, Questions, decode, end_tokens, with_answer
-from raymerge.tasks.task import Reply, Task, Tokens
+from raymerge.engines.protocol import Answers, EngineSettings, Likelihood, Questions, decode
+from raymerge.tasks.example import Reading, Reply
+from raymerge.tasks.task import Task
 
 _ENVIRONMENT = {
     # Left alone, vLLM finds its address through a public DNS server and reports its usage.
@@ -44,13 +46,15 @@ class VllmEngine:
         from vllm import LLM
 
         wanted = max(
-            len(example.tokens["input_ids"]) + task.spec.max_new_tokens
+            max(len(reading.ids) + 1 for reading in example.readings)
+            if example.readings
+            else len(example.tokens["input_ids"]) + task.spec.max_new_tokens
             for task in tasks
             for examples in task.examples.values()
             for example in examples
         )
         # A calibration prompt need not leave room for the longest answer.
-        self._longest = longest = min(wanted, base.positions)
+        longest = min(wanted, base.positions)
         hardware: dict[str, Any] = {"gpu_memory_utilization": gpu_memory_share}
         if not settings.on_gpu:
             hardware = _cpu_options(base.config, settings.dtype, longest)
@@ -66,7 +70,7 @@ class VllmEngine:
         )
         self._packs_tied_head = not settings.on_gpu and base.config.tie_word_embeddings
         self._tokenizer = self._llm.get_tokenizer()
-        self._ends = end_tokens(base, self._tokenizer)
+        self._ends = end_tokens(base, tokenizer, self._tokenizer)
 
     def load(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
@@ -76,7 +80,8 @@ class VllmEngine:
         if not self._llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept its prefix cache after a swap of weights.")
 
-    def answer(self, questions: Questions) -> list[list[Reply]]:
+    def answer(self, questions: Questions, readings: Sequence[Reading] = ()) -> Answers:
+        """All in one batch, so that no task's last rows leave the device idle."""
         from vllm import SamplingParams
 
         prompts: list[Any] = []
@@ -90,30 +95,23 @@ class VllmEngine:
             )
             prompts += [{"prompt_token_ids": row["input_ids"]} for row in rows]
             sampling += [greedy] * len(rows)
-        texts = (
-            decode(self._tokenizer, result.outputs[0].token_ids, self._ends)
-            for result in self._llm.generate(prompts, sampling, use_tqdm=False)
-        )
-        return [[Reply(next(texts)) for _ in rows] for _, rows in questions]
+        prompts += [{"prompt_token_ids": reading.ids} for reading in readings]
+        # vLLM gives a prompt's log-probabilities only if it generates a token too.
+        read = SamplingParams(temperature=0.0, max_tokens=1, prompt_logprobs=0, detokenize=False)
+        sampling += [read] * len(readings)
+        results = iter(self._llm.generate(prompts, sampling, use_tqdm=False))
 
-    def likelihoods(self, prompts: Sequence[Tokens], answers: Sequence[str]) -> list[list[float]]:
-        from vllm import SamplingParams
+        def reply(result: Any) -> Reply:
+            return Reply(decode(self._tokenizer, result.outputs[0].token_ids, self._ends))
 
-        # vLLM gives a prompt's log-probabilities only if there is room to generate a token too.
-        rows = [
-            with_answer(self._tokenizer, prompt["input_ids"], answer, self._longest - 1)
-            for prompt, answer in zip(prompts, answers, strict=True)
-        ]
-        reading = SamplingParams(temperature=0.0, max_tokens=1, prompt_logprobs=0, detokenize=False)
-        asked: list[Any] = [{"prompt_token_ids": row} for row in rows]
-        results: list[Any] = self._llm.generate(asked, reading, use_tqdm=False)
-        return [
-            [
-                result.prompt_logprobs[at][row[at]].logprob
-                for at in range(len(prompt["input_ids"]), len(row))
-            ]
-            for prompt, row, result in zip(prompts, rows, results, strict=True)
-        ]
+        replies = [[reply(next(results)) for _ in rows] for _, rows in questions]
+        return Answers(replies, list(map(_likelihood, readings, results)))
+
+
+def _likelihood(reading: Reading, result: Any) -> Likelihood:
+    scored = range(len(reading.ids) - reading.scored, len(reading.ids))
+    found = [result.prompt_logprobs[at][reading.ids[at]] for at in scored]
+    return Likelihood([each.logprob for each in found], all(each.rank == 1 for each in found))
 
 
 def _repack_head(model: Any) -> None:

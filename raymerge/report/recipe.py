@@ -1,5 +1,6 @@
 """recipe.yaml: a job for `raymerge merge` in which every choice is made."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from raymerge.job_values import ROLES, Grid
 from raymerge.plan import Plan
 from raymerge.polishing import Polisher
 from raymerge.sizing import moment_rank
+from raymerge.tasks.task import Task
 
 _ONE_RUNG = 10**9
 
@@ -37,13 +39,23 @@ def write_recipe(path: Path, plan: Plan, candidate: Candidate, polisher: Polishe
         # These set the batches in which validation rows are scored.
         "search": job.search.model_dump(include={"seed", "first_rung", "reduction"})
         | ({"first_rung": _ONE_RUNG} if job.preset else {}),
-        "tasks": [
-            task.spec.model_dump(mode="json", exclude_defaults=True)
-            | ({"expert": names[task.expert]} if task.expert else {})
-            for task in plan.tasks
-        ],
+        "tasks": [_task(task, names) for task in plan.tasks],
     }
+    if plan.tokenizer and plan.tokenizer != plan.base:
+        recipe["tokenizer"] = _source(plan.tokenizer)
+    if job.run_code:
+        recipe["run_code"] = True
     write_text(path, yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True))
+
+
+def _task(task: Task, names: Mapping[Checkpoint, str]) -> dict[str, Any]:
+    # Not less the defaults, since that of `max_new_tokens` depends on the scorer.
+    keys = task.spec.model_dump(mode="json", exclude_unset=True)
+    if task.expert:
+        keys["expert"] = names[task.expert]
+    if judging := task.marker.judging:
+        keys["scorer"]["judge"] |= _source(judging.model)
+    return keys
 
 
 def _source(checkpoint: Checkpoint) -> dict[str, str]:

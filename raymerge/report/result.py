@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from raymerge.files import write_text
-from raymerge.job import Split
+from raymerge.job_tasks import Split
 from raymerge.searching.journal import Journal
 from raymerge.searching.selection import Choice
 from raymerge.searching.space import Space

@@ -8,7 +8,8 @@ import torch
 from raymerge.checkpoints.layout import Layout
 from raymerge.checkpoints.reading import Checkpoint
 from raymerge.errors import RaymergeError
-from raymerge.tasks.task import Tokens, length_batches, pad
+from raymerge.tasks.example import Tokens
+from raymerge.tasks.task import length_batches, pad
 
 
 @torch.inference_mode()

@@ -21,7 +21,8 @@ STORE_FORMAT = 1
 
 
 def digest(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+    # A row of the user's may hold dates and the like.
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 
 def default_store_folder() -> Path:

@@ -1,10 +1,12 @@
 """Reading the rows of a JSON Lines, JSON, CSV, TSV or Parquet file."""
 
+import ast
 import csv
 import io
 import json
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,14 +17,51 @@ from raymerge.files import read_text
 Records = Iterator[tuple[str, Any]]
 
 
+class _Numeral(str):
+    """A JSON number, as it was typed."""
+
+
 @dataclass(frozen=True)
 class Row:
     place: str
     cells: Mapping[str, Any]
 
+    def has(self, column: str) -> bool:
+        value = self._cell(column)
+        return bool(value) if isinstance(value, dict | list) else self.get(column) is not None
+
+    def structure(self, column: str) -> Any:
+        """A cell that may be a list or an object. A table holds those as JSON, or as Python."""
+        value = self._cell(column)
+        if isinstance(value, dict | list) and value:
+            return _with_numbers(value)
+        if value == []:
+            raise RaymergeError(f"{self.place}: '{column}' is empty. Fill it in or remove the row.")
+        text = self.require(column)
+        if text.lstrip().startswith(("[", "{")):
+            for parse in (json.loads, ast.literal_eval):
+                with suppress(ValueError, SyntaxError, RecursionError):
+                    return parse(text.strip())
+        return text
+
+    def texts(self, column: str) -> list[str]:
+        """A list of texts, or one text as a list. ARC's `{"text": […]}` is such a list too."""
+        value = self._cell(column)
+        value = value if isinstance(value, list) and value else self.structure(column)
+        value = value.get("text", value) if isinstance(value, dict) else value
+        items = value if isinstance(value, list) else [value]
+        return [Row(self.place, {column: item}).get(column) or "" for item in items]
+
+    def record(self) -> dict[str, Any]:
+        """Each column under its own name, and under that name in lower case."""
+        return {name: _with_numbers(value) for name, value in self.cells.items()}
+
+    def _cell(self, column: str) -> Any:
+        return self.cells.get(column, self.cells.get(_fold(column)))
+
     def get(self, column: str) -> str | None:
         """The cell as text, or None if it is absent or blank."""
-        value = self.cells.get(column, self.cells.get(_fold(column)))
+        value = self._cell(column)
         if isinstance(value, dict | list | bytes):
             raise RaymergeError(f"{self.place}: '{column}' isn't text. Give one string or number.")
         if value is None or (isinstance(value, float) and math.isnan(value)):
@@ -63,6 +102,14 @@ def read_rows(path: Path, key_column: str) -> list[Row]:
     return rows
 
 
+def _with_numbers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_numbers, value))
+    return json.loads(value) if isinstance(value, _Numeral) else value
+
+
 def _fold(column: str) -> str:
     return column.strip().casefold().replace(" ", "_")
 
@@ -82,7 +129,7 @@ def _json_records(path: Path) -> Records:
 def _parse_json(text: str, path: Path, first_line: int) -> Any:
     try:
         # Numbers stay as they were typed, so that the answer 1.50 doesn't become 1.5.
-        return json.loads(text, parse_float=str, parse_int=str)
+        return json.loads(text, parse_float=_Numeral, parse_int=_Numeral)
     except json.JSONDecodeError as error:
         raise RaymergeError(
             f"{path}:{first_line + error.lineno - 1}: invalid JSON at column {error.colno} "

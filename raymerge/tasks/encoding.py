@@ -1,4 +1,4 @@
-"""From a task's files to tokens and expected answers."""
+"""From a classification task's files to tokens and classes."""
 
 import random
 import re
@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from raymerge.checkpoints.heads import labels_of
 from raymerge.checkpoints.reading import Checkpoint
 from raymerge.errors import RaymergeError, choices_hint
-from raymerge.job import Columns, TaskSpec
+from raymerge.job_tasks import Columns, TaskSpec
 from raymerge.tasks.data_files import Row, read_rows
-from raymerge.tasks.task import Example, Tokens
+from raymerge.tasks.example import Example, Tokens
 
 _Item = TypeVar("_Item")
 
@@ -22,59 +22,23 @@ class Encoder:
 
     tokenizer: Any
     context: int
-    generates: bool
     notices: list[str] = field(default_factory=list)
 
-    def calibration(self, path: Path, spec: TaskSpec | None, limit: int) -> list[Tokens]:
-        columns = spec.columns if spec else Columns()
-        rows = _sample(self._read(path, columns), limit)
-        if not self.generates:
-            return self._texts(path, rows, columns, spec.max_length if spec else None)
-        texts = [_join(row.require(columns.prompt), row.get(columns.answer)) for row in rows]
-        return self._prompts(rows, texts, room=0)
-
     def unlabelled(self, path: Path, spec: TaskSpec, limit: int | None) -> list[Example]:
-        """Rows whose labels and answers, if they have any, are left unread."""
-        rows = _sample(self._read(path, spec.columns), limit)
-        if self.generates:
-            prompts = [row.require(spec.columns.prompt) for row in rows]
-            tokens = self._prompts(rows, prompts, room=spec.max_new_tokens)
-        else:
-            tokens = self._texts(path, rows, spec.columns, spec.max_length)
-        return [Example(own, None) for own in tokens]
-
-    def lesson_rows(self, path: Path, spec: TaskSpec, limit: int) -> list[Example]:
-        """Calibration rows, with a generator's answers apart from its prompts."""
-        if not self.generates:
-            return self.unlabelled(path, spec, limit)
-        rows = _sample(self._read(path, spec.columns), limit)
-        prompts = [row.require(spec.columns.prompt) for row in rows]
-        answers = [row.get(spec.columns.answer) for row in rows]
-        self._prompts(rows, list(map(_join, prompts, answers)), room=0)
+        """Rows whose labels, if they have any, are left unread."""
+        rows = sample(read_rows(path, spec.columns.text), limit)
         return [
-            Example(tokens, answer and answer.strip())
-            for tokens, answer in zip(self._prompts(rows, prompts, room=0), answers, strict=True)
+            Example(own, None) for own in self._texts(path, rows, spec.columns, spec.max_length)
         ]
 
     def examples(
-        self, path: Path, spec: TaskSpec, head: Checkpoint | None, limit: int | None
+        self, path: Path, spec: TaskSpec, head: Checkpoint, limit: int | None
     ) -> list[Example]:
-        columns = spec.columns
-        rows = self._read(path, columns)
-        if head is None:
-            rows = _sample(rows, limit)
-            prompts = [row.require(columns.prompt) for row in rows]
-            tokens = self._prompts(rows, prompts, room=spec.max_new_tokens)
-            answers = [row.require(columns.answer).strip() for row in rows]
-            self._notice_long_answers(path, answers, spec.max_new_tokens)
-            return list(map(Example, tokens, answers))
-        labels = labels_of(head)
+        columns, labels = spec.columns, labels_of(head)
+        rows = read_rows(path, columns.text)
         classes = [class_index(row, columns.label, labels, str(head)) for row in rows]
-        tokens = self._texts(path, _sample(rows, limit), columns, spec.max_length)
-        return list(map(Example, tokens, _sample(classes, limit)))
-
-    def _read(self, path: Path, columns: Columns) -> list[Row]:
-        return read_rows(path, columns.prompt if self.generates else columns.text)
+        tokens = self._texts(path, sample(rows, limit), columns, spec.max_length)
+        return list(map(Example, tokens, sample(classes, limit)))
 
     def _texts(
         self, path: Path, rows: list[Row], columns: Columns, max_length: int | None
@@ -96,24 +60,6 @@ class Encoder:
             self.notices.append(f"{path}: {cut} of {len(rows)} rows are cut to {limit} tokens.")
         return encoded
 
-    def _prompts(self, rows: list[Row], texts: list[str], room: int) -> list[Tokens]:
-        encoded = self.tokenizer(texts, verbose=False)["input_ids"]
-        for row, ids in zip(rows, encoded, strict=True):
-            if len(ids) + room > self.context:
-                raise RaymergeError(
-                    f"{row.place}: {len(ids)} tokens and {room} new ones exceed the model's "
-                    f"{self.context}. Shorten the row, or lower `max_new_tokens`."
-                )
-        return [{"input_ids": ids} for ids in encoded]
-
-    def _notice_long_answers(self, path: Path, answers: list[str], limit: int) -> None:
-        encoded = self.tokenizer(answers, add_special_tokens=False, verbose=False)["input_ids"]
-        if count := sum(len(ids) > limit for ids in encoded):
-            self.notices.append(
-                f"{path}: {count} answers are longer than max_new_tokens ({limit}), "
-                "so no model can match them."
-            )
-
 
 def class_index(row: Row, column: str, labels: list[str], owner: str) -> int:
     """Read a label as a name, then as a name in another case, then as an index."""
@@ -134,13 +80,7 @@ def class_index(row: Row, column: str, labels: list[str], owner: str) -> int:
     )
 
 
-def _join(prompt: str, answer: str | None) -> str:
-    if answer is None:
-        return prompt
-    return prompt + ("" if prompt[-1].isspace() else " ") + answer.strip()
-
-
-def _sample(rows: list[_Item], limit: int | None) -> list[_Item]:
+def sample(rows: list[_Item], limit: int | None) -> list[_Item]:
     """Not the first rows, since files are often sorted by label. The seed is fixed, so that
     searches with different seeds share their statistics."""
     if limit is None or len(rows) <= limit:

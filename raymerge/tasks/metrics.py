@@ -5,7 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from raymerge.tasks.task import Answer
+import torch
+
+from raymerge.tasks.example import Answer, Example, Reply
 
 #: For each task, one value for each row that was scored.
 Marks = dict[str, list[float]]
@@ -21,15 +23,21 @@ class Grades:
     closeness: Marks = field(default_factory=dict)
 
 
-def cut_at_stop(given: Answer, stop: Sequence[str]) -> Answer:
+def before_stop(given: Answer, stop: Sequence[str]) -> Answer:
     if not isinstance(given, str):
         return given
     ends = [given.index(text) for text in stop if text in given]
-    return given[: min(ends, default=len(given))].strip()
+    return given[: min(ends, default=len(given))]
 
 
 def exact_match(given: Answer, expected: Answer | None, stop: Sequence[str]) -> float:
-    return int(cut_at_stop(given, stop) == expected)
+    given = before_stop(given, stop)
+    return int((given.strip() if isinstance(given, str) else given) == expected)
+
+
+def token_probability(log_likelihood: float, count: int) -> float:
+    """The geometric mean, which is the inverse of the perplexity."""
+    return 0.0 if math.isnan(log_likelihood) else math.exp(min(log_likelihood / max(count, 1), 0))
 
 
 def class_closeness(given: Sequence[float], expert: Sequence[float]) -> float:
@@ -44,6 +52,14 @@ def class_closeness(given: Sequence[float], expert: Sequence[float]) -> float:
 def answer_closeness(token_log_probabilities: Sequence[float]) -> float:
     """The geometric mean of the probabilities of the expected answer's tokens."""
     return _as_closeness(math.exp(min(fmean(token_log_probabilities or [0.0]), 0)))
+
+
+def reading_closeness(example: Example, given: Reply, expert: Reply) -> float:
+    """Several readings are choices, and count as classes. One is a text to be found likely."""
+    if len(example.readings) == 1:
+        return _as_closeness(token_probability(given.readings[0][0], example.readings[0].scored))
+    own, theirs = ([total for total, _ in reply.readings] for reply in (given, expert))
+    return class_closeness(*torch.tensor([own, theirs]).log_softmax(dim=1).tolist())
 
 
 def _as_closeness(value: float) -> float:

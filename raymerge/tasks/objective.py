@@ -3,10 +3,11 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from statistics import fmean, pvariance
+from statistics import fmean, geometric_mean, pvariance
 from typing import Any
 
-from raymerge.job import Job, TaskSpec
+from raymerge.job import Job
+from raymerge.job_tasks import TaskSpec
 from raymerge.tasks.metrics import Grades, Marks
 
 Scores = dict[str, float]
@@ -19,6 +20,8 @@ _FLOOR_SLOPE = 2.0
 # A ratio to a reference that scores next to nothing would swamp the other tasks.
 _LEAST_REFERENCE = 0.05
 _NUDGE = 1e-6
+# JSON has no infinity, which the perplexity of a broken model would be.
+_LEAST_PROBABILITY = 1e-30
 
 
 def task_shares(tasks: Sequence[TaskSpec]) -> Scores:
@@ -109,7 +112,14 @@ class Objective:
         if not marks:
             return {}
         names = self.shares(marks)
+        perplexities = {
+            task.name: 1
+            / geometric_mean(max(mark, _LEAST_PROBABILITY) for mark in marks[task.name])
+            for task in self._tasks
+            if task.name in marks and task.scorer.name == "perplexity"
+        }
         return {
+            **({"perplexity": perplexities} if perplexities else {}),
             "mean": self.mean(marks),
             "tasks": {name: fmean(marks[name]) for name in names},
             "rows": {name: len(marks[name]) for name in names},

@@ -1,32 +1,15 @@
 """A task as the engines see it: token ids, and the answer that each row expects."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from raymerge.checkpoints.reading import Checkpoint
-from raymerge.job import Split, TaskSpec
-
-#: A model's inputs for one row: `input_ids` and, for some encoders, `token_type_ids`.
-Tokens = dict[str, list[int]]
-#: A class index, or generated text.
-Answer = int | str
-
-
-@dataclass(frozen=True)
-class Example:
-    tokens: Tokens
-    #: None in a label-free job, where the expert's answer takes its place.
-    answer: Answer | None
-
-
-@dataclass(frozen=True)
-class Reply:
-    answer: Answer
-    #: Of each class or, from a generator, of each token of the answer that it was shown.
-    log_probabilities: Sequence[float] = ()
+from raymerge.job_tasks import Split, TaskSpec
+from raymerge.tasks.example import Example, Tokens
+from raymerge.tasks.marker import Marker
 
 
 @dataclass(frozen=True)
@@ -36,6 +19,7 @@ class Task:
     head: Checkpoint | None
     examples: dict[Split, list[Example]]
     stop: tuple[str, ...]
+    marker: Marker = field(default_factory=Marker)
 
     @property
     def name(self) -> str:

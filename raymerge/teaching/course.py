@@ -30,7 +30,7 @@ class Course:
                 "outputs",
                 shared,
                 store.fingerprint(lesson.teacher),
-                list(map(vars, lesson.rows)),
+                [row.identity() for row in lesson.rows],
                 (lesson.max_new_tokens, lesson.stop),
             )
             for lesson in plan.lessons

@@ -9,10 +9,11 @@ from transformers import AutoTokenizer
 
 from raymerge.checkpoints.layout import Layout
 from raymerge.checkpoints.reading import Checkpoint
-from raymerge.engines.protocol import EngineSettings, with_answer
+from raymerge.engines.protocol import EngineSettings
 from raymerge.errors import RaymergeError
 from raymerge.plan import Lesson
 from raymerge.statistics.store import Entry
+from raymerge.tasks.prompts import with_answer
 from raymerge.tasks.task import length_batches
 from raymerge.teaching.student import Drill, Student
 
@@ -128,7 +129,6 @@ def _with_answers(
 ) -> list[Drill]:
     drills = []
     for row, answer in zip(lesson.rows, answers, strict=True):
-        prompt = row.tokens["input_ids"]
-        whole = with_answer(tokenizer, prompt, answer, base.positions)
-        drills.append(Drill({"input_ids": whole}, len(whole) - len(prompt) + 1))
+        whole = with_answer(tokenizer, row.tokens["input_ids"], answer, base.positions)
+        drills.append(Drill({"input_ids": whole.ids}, whole.scored + 1))
     return drills

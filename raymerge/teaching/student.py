@@ -12,7 +12,8 @@ from raymerge.checkpoints.heads import attach_head
 from raymerge.checkpoints.layout import Layout
 from raymerge.checkpoints.reading import Checkpoint
 from raymerge.engines.protocol import EngineSettings
-from raymerge.tasks.task import Tokens, pad
+from raymerge.tasks.example import Tokens
+from raymerge.tasks.task import pad
 
 
 @dataclass(frozen=True)

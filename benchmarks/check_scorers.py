@@ -1,0 +1,70 @@
+"""The number and code scorers against published marks: the figures of docs/llm-tasks.md.
+
+    python -m benchmarks.check_scorers DIR
+
+DIR holds gsm8k-model-solutions.jsonl (Cobbe et al. 2021) and HumanEval.jsonl.gz (Chen et al. 2021).
+"""
+
+import argparse
+import gzip
+import json
+import re
+from pathlib import Path
+
+from transformers import AutoTokenizer
+
+from raymerge.job_tasks import Columns, ScorerSpec
+from raymerge.marking import make_marker
+from raymerge.marking.mathematics import final_number
+from raymerge.tasks.data_files import Row
+from raymerge.tasks.example import Example, Reply
+from raymerge.tasks.prompts import Prompter
+
+
+def check_gsm8k(path: Path) -> None:
+    marker, count, agreed = make_marker(ScorerSpec(name="final-number")), 0, 0
+    for number, line in enumerate(path.read_text().splitlines(), start=1):
+        row = json.loads(line)
+        answer = marker.expected(Row(f"{path}:{number}", row), Columns(answer="ground_truth"))
+        for model, given in row.items():
+            if isinstance(given, dict):
+                mark = marker.mark(Example({}, answer), Reply(given["solution"]))
+                count, agreed = count + 1, agreed + (mark == given["is_correct"])
+                if mark != given["is_correct"]:
+                    read, end = final_number(given["solution"]), given["solution"][-90:]
+                    print(f"Line {number}, {model}: wants {answer}, read {read} from {end!r}")
+    print(f"GSM8K: {agreed} of {count} marks agree.")
+
+
+def check_humaneval(path: Path) -> None:
+    rows = [json.loads(line) for line in gzip.decompress(path.read_bytes()).splitlines()]
+    marker = make_marker(ScorerSpec(name="code"))
+    prompter = Prompter(AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M"))
+    examples = [marker.example(Row(row["task_id"], row), Columns(), prompter, True) for row in rows]
+    solutions = [row["canonical_solution"] for row in rows]
+    variants = {
+        "reference": solutions,
+        "an empty body": ["    pass\n"] * len(rows),
+        "an early exit": ["    raise SystemExit(0)\n"] * len(rows),
+        "the next problem's solution": solutions[1:] + solutions[:1],
+        "each result negated": [re.sub(r"\breturn ", "return not ", own) for own in solutions],
+    }
+    for name, texts in variants.items():
+        marks = marker.marks(examples, list(map(Reply, texts)))
+        passed = [row["task_id"] for row, mark in zip(rows, marks, strict=True) if mark]
+        print(
+            f"HumanEval, {name}: {len(passed)} of {len(rows)} pass.",
+            *passed[: 5 * (len(passed) < 9)],
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Check scorers against published marks.")
+    parser.add_argument("folder", type=Path)
+    folder = parser.parse_args().folder
+    check_gsm8k(folder / "gsm8k-model-solutions.jsonl")
+    check_humaneval(folder / "HumanEval.jsonl.gz")
+
+
+if __name__ == "__main__":
+    main()

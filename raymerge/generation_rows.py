@@ -1,0 +1,158 @@
+"""A generator's rows, from a file or from lm-eval: formatted, tokenized, and checked for length."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from raymerge.checkpoints.reading import Checkpoint
+from raymerge.errors import RaymergeError
+from raymerge.job_tasks import SPLITS, Split, TaskSpec
+from raymerge.marking import make_marker
+from raymerge.marking.lm_eval_marks import LmEvalMarker
+from raymerge.marking.lm_eval_rows import LmEvalRows
+from raymerge.tasks.data_files import Row, read_rows
+from raymerge.tasks.encoding import sample
+from raymerge.tasks.example import Example, Reply, Tokens
+from raymerge.tasks.marker import Marker
+from raymerge.tasks.prompts import Prompter, joined
+
+# Enough to meet most kinds of row in a task whose marking may be slow.
+_ROWS_TRIED = 64
+
+
+@dataclass
+class GenerationRows:
+    """Of one task. `notices` collects what the user should hear."""
+
+    spec: TaskSpec
+    tokenizer: Any
+    context: int
+    notices: list[str]
+    judge: Checkpoint | None = None
+    marker: Marker = field(init=False)
+
+    def __post_init__(self) -> None:
+        spec, self._lm_eval = self.spec, None
+        self.marker = (
+            LmEvalMarker(spec.lm_eval) if spec.lm_eval else make_marker(spec.scorer, self.judge)
+        )
+        self._prompter = Prompter(
+            self.tokenizer, spec.chat, spec.system, spec.template, self._shots()
+        )
+        if spec.lm_eval:
+            self._lm_eval = LmEvalRows(
+                spec, spec.lm_eval, self._prompter, self.context, self.notices
+            )
+            if "max_new_tokens" not in spec.model_fields_set:
+                most = self._lm_eval.generation[0] or spec.max_new_tokens
+                self.spec = spec.model_copy(update={"max_new_tokens": most})
+
+    def examples(self, split: Split, limit: int | None, labelled: bool) -> list[Example]:
+        spec, path = self.spec, getattr(self.spec, split)
+        if self._lm_eval:
+            placed = self._lm_eval.examples(split, limit)
+        else:
+            rows = sample(self._read(path), limit)
+            read = self.marker.example
+            placed = [
+                (row.place, read(row, spec.columns, self._prompter, labelled)) for row in rows
+            ]
+
+        def length(row: Example) -> tuple[int, int]:
+            if row.readings:
+                # vLLM gives likelihoods only where there is room to generate a token too.
+                return max(len(reading.ids) for reading in row.readings), 1
+            return len(row.tokens["input_ids"]), spec.max_new_tokens
+
+        examples = self._fitting(placed, split, length)
+        if self._lm_eval:
+            # So that a metric that can't be used shows now, and not in the middle of a search.
+            tried = sample(examples, _ROWS_TRIED)
+            replies = [Reply("0", readings=[(-1.0, False)] * len(row.readings)) for row in tried]
+            self.marker.marks(tried, replies)
+        elif labelled and self.marker.is_exact:
+            self._notice_long_answers(path, examples)
+        return examples
+
+    def stop(self, examples: dict[Split, list[Example]]) -> tuple[str, ...]:
+        if self.spec.stop is not None:
+            return tuple(self.spec.stop)
+        if self._lm_eval:
+            return tuple(self._lm_eval.generation[1])
+        # Judged on validation rows where there are any, so that test rows shape no choice.
+        rows = next((examples[split] for split in SPLITS if split in examples), [])
+        return tuple(self.marker.usual_stop(rows, self._prompter))
+
+    def lesson_rows(self, path: Path | None, limit: int) -> list[Example]:
+        """Calibration rows, with the responses apart from the prompts."""
+        return [Example(self._prompter.tokens(r.text), r.response) for r in self._fit(path, limit)]
+
+    def calibration(self, path: Path | None, limit: int) -> list[Tokens]:
+        return [row.whole for row in self._fit(path, limit)]
+
+    def _fit(self, path: Path | None, limit: int) -> list["_Exchange"]:
+        if path:
+            rows = sample(self._read(path), limit)
+            pairs = [(row.place, *self.marker.exchange(row, self.spec.columns)) for row in rows]
+            exchanges = [(place, self._prompter.text(own), given) for place, own, given in pairs]
+        else:
+            exchanges = self._lm_eval.exchanges(limit) if self._lm_eval else []
+        placed = [
+            (place, _Exchange(text, response, self._prompter.tokens(joined(text, response))))
+            for place, text, response in exchanges
+        ]
+        return self._fitting(placed, "calibration", lambda row: (len(row.whole["input_ids"]), 0))
+
+    def _fitting(
+        self, placed: Sequence[tuple[str, Any]], use: str, length: Callable[[Any], tuple[int, int]]
+    ) -> list[Any]:
+        """`length` gives a row's tokens, and the room that it needs after them."""
+        kept = [row for _, row in placed if sum(length(row)) <= self.context]
+        if len(kept) == len(placed):
+            return kept
+        place, row = next(pair for pair in placed if sum(length(pair[1])) > self.context)
+        if self.spec.overlong == "error" or not kept:
+            used, room = length(row)
+            raise RaymergeError(
+                f"{place}: {used} tokens and {room} new ones exceed the model's {self.context}. "
+                "Shorten the row, lower `max_new_tokens` or `shots`, or set `overlong: skip`."
+            )
+        self.notices.append(
+            f"{self.spec.name}: {len(placed) - len(kept)} of {len(placed)} {use} rows are left "
+            f"out as too long. The first is {place}."
+        )
+        return kept
+
+    def _shots(self) -> list[tuple[str, str]]:
+        spec = self.spec
+        if not spec.shots or not spec.shots.count or spec.lm_eval:
+            return []
+        path = spec.shots.file or spec.calibration
+        assert path, "The job's check has made sure of a file."
+        rows = self._read(path)
+        if len(rows) < spec.shots.count:
+            raise RaymergeError(f"{path} has only {len(rows)} rows. Ask for fewer `shots`.")
+        shots = []
+        for row in sample(rows, spec.shots.count):
+            prompt, response = self.marker.exchange(row, spec.columns)
+            shots.append((prompt, response or row.require(spec.columns.answer).strip()))
+        return shots
+
+    def _read(self, path: Path) -> list[Row]:
+        return read_rows(path, self.spec.columns.prompt)
+
+    def _notice_long_answers(self, path: Path, examples: Sequence[Example]) -> None:
+        limit, ids = self.spec.max_new_tokens, self._prompter.bare_ids
+        if count := sum(len(ids(str(row.answer))) > limit for row in examples):
+            self.notices.append(
+                f"{path}: {count} answers are longer than max_new_tokens ({limit}), "
+                "so no model can match them."
+            )
+
+
+@dataclass(frozen=True)
+class _Exchange:
+    text: str
+    response: str | None
+    whole: Tokens

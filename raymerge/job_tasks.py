@@ -1,0 +1,197 @@
+"""A job's tasks, typed. docs/job.md and docs/llm-tasks.md describe every key."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from raymerge.job_values import (
+    DataFile,
+    Floor,
+    PlainName,
+    Positive,
+    Seconds,
+    Section,
+    Source,
+    Text,
+    existing_file,
+)
+
+Kind = Literal["text-classification", "generation"]
+Split = Literal["validation", "test"]
+SPLITS: tuple[Split, ...] = get_args(Split)
+ScorerName = Literal[
+    "exact-match", "final-number", "math", "multiple-choice", "perplexity", "code",
+    "instructions", "refusal", "over-refusal", "python",
+]  # fmt: skip
+
+_SCORER_KEY_OWNERS = {
+    "normalise": ("multiple-choice",),
+    "time": ("code",),
+    "memory_gb": ("code",),
+    "judge": ("refusal", "over-refusal"),
+    "function": ("python",),
+}
+_WRITE_AT_LENGTH = ("final-number", "math", "code", "instructions")
+_LONG_ANSWER_TOKENS = 512
+_GENERATION_KEYS = ("scorer", "chat", "system", "template", "shots", "lm_eval", "overlong")
+
+
+class Columns(Section):
+    text: Text = "text"
+    text_pair: Text = "text_pair"
+    label: Text = "label"
+    prompt: Text = "prompt"
+    answer: Text = "answer"
+    choices: Text = "choices"
+    tests: Text = "test"
+
+
+class Judge(Source):
+    question: Text | None = None
+    refused: Text = "Yes"
+    complied: Text = "No"
+    chat: bool | None = None
+
+    @field_validator("refused", "complied", mode="before")
+    @classmethod
+    def _require_quotes(cls, value: Any) -> Any:
+        if isinstance(value, bool):
+            raise ValueError("YAML reads a bare yes or no as true or false. Put it in quotes")
+        return value
+
+    @field_validator("question")
+    @classmethod
+    def _require_reply(cls, question: str) -> str:
+        if "{reply}" not in question:
+            raise ValueError("add {reply} where the judge is to read the model's reply")
+        return question
+
+
+class ScorerSpec(Section):
+    name: ScorerName = "exact-match"
+    normalise: bool = False
+    time: Seconds = 5
+    memory_gb: Positive = 2
+    judge: Judge | None = None
+    function: Text | None = None
+
+    @classmethod
+    def expand_shorthand(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    @field_validator("function")
+    @classmethod
+    def _locate_function(cls, function: str, info: ValidationInfo) -> str:
+        file, _, name = function.rpartition(":")
+        if not file or not name.isidentifier():
+            raise ValueError("give a file and a function in it, such as marking.py:mark")
+        return f"{existing_file(Path(file), info)}:{name}"
+
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
+        for key, owners in _SCORER_KEY_OWNERS.items():
+            if key in self.model_fields_set and self.name not in owners:
+                raise ValueError(f"`{key}` belongs to {owners[0]}. Remove it, or set that `name`")
+            if getattr(self, key) is None and self.name in owners:
+                raise ValueError(f"{self.name} needs a `{key}`. Add one")
+        return self
+
+
+class Shots(Section):
+    count: NonNegativeInt
+    file: DataFile | None = None
+
+    @classmethod
+    def expand_shorthand(cls, value: Any) -> Any:
+        return value if isinstance(value, dict) else {"count": value}
+
+
+class LmEval(Section):
+    task: Text
+    metric: Text | None = None
+    filter: Text | None = None
+    search_share: Annotated[float, Field(gt=0, lt=1)] = 0.5
+
+    @classmethod
+    def expand_shorthand(cls, value: Any) -> Any:
+        return {"task": str(value)} if isinstance(value, str | Path) else value
+
+    @field_validator("task")
+    @classmethod
+    def _locate_file(cls, task: str, info: ValidationInfo) -> str:
+        is_file = Path(task).suffix.lower() in (".yaml", ".yml")
+        return str(existing_file(Path(task), info)) if is_file else task
+
+
+class TaskSpec(Section):
+    name: PlainName
+    kind: Kind
+    expert: Text | None = None
+    calibration: DataFile | None = None
+    validation: DataFile | None = None
+    test: DataFile | None = None
+    columns: Columns = Columns()
+    group: Text | None = None
+    weight: Positive = 1.0
+    floor: Floor | None = None
+    max_length: Annotated[int, Field(ge=4)] | None = None
+
+    max_new_tokens: PositiveInt = 64
+    stop: list[Text] | None = None
+    scorer: ScorerSpec = ScorerSpec()
+    chat: bool = False
+    system: Text | None = None
+    template: Text | None = None
+    shots: Shots | None = None
+    lm_eval: LmEval | None = None
+    overlong: Literal["error", "skip"] = "error"
+
+    @classmethod
+    def expand_shorthand(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        scorer = value.get("scorer")
+        if (scorer.get("name") if isinstance(scorer, dict) else scorer) in _WRITE_AT_LENGTH:
+            value = {"max_new_tokens": _LONG_ANSWER_TOKENS, **value}
+        return {"kind": "generation", **value} if "lm_eval" in value else value
+
+    @field_validator("expert", mode="before")
+    @classmethod
+    def _path_as_text(cls, value: Any) -> Any:
+        return str(value) if isinstance(value, Path) else value
+
+    @field_validator("template")
+    @classmethod
+    def _require_prompt(cls, template: str) -> str:
+        if "{prompt}" not in template:
+            raise ValueError("add {prompt} where the row's prompt is to go")
+        return template
+
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
+        given = self.model_fields_set
+        for key in _GENERATION_KEYS:
+            if key in given and self.kind != "generation":
+                raise ValueError(f"`{key}` belongs to generation tasks. Remove it")
+        for key in ("scorer", "template", "validation", "test"):
+            if key in given and self.lm_eval:
+                raise ValueError(f"an `lm_eval` task has a `{key}` of its own. Remove this one")
+        if self.shots and self.shots.file and self.lm_eval:
+            raise ValueError("an `lm_eval` task has shots of its own. Give only their count")
+        if self.shots and self.shots.count and not self.lm_eval:
+            if not (file := self.shots.file or self.calibration):
+                raise ValueError("shots need rows. Add `shots.file`, or a `calibration` file")
+            if file in (self.validation, self.test):
+                raise ValueError("these shots would give away answers. Take them from another file")
+        return self
+
+    def has_rows(self, use: Split | Literal["calibration"]) -> bool:
+        return bool(self.lm_eval or getattr(self, use))

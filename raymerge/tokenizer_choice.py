@@ -1,0 +1,60 @@
+"""Whose tokenizer, and so whose chat template, a job scores with and its model is given."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from raymerge.checkpoints.compatibility import require_same_vocabulary
+from raymerge.checkpoints.reading import Checkpoint
+from raymerge.errors import RaymergeError
+from raymerge.job_file import JobFile
+
+
+def load_tokenizer(checkpoint: Checkpoint) -> Any:
+    try:
+        return AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    except Exception as error:  # The tokenizers library raises plain Exception.
+        raise RaymergeError(
+            f"the tokenizer in {checkpoint} can't be read ({error!s:.200}). Save it again."
+        ) from None
+
+
+def choose_tokenizer(
+    file: JobFile,
+    named: Checkpoint | None,
+    base: Checkpoint,
+    experts: Mapping[str, Checkpoint],
+    notices: list[str],
+) -> Checkpoint | None:
+    """One for the whole job, since the merged model will be used with one template."""
+    if named and not named.has_tokenizer():
+        raise file.error(("tokenizer",), f"{named} has no tokenizer. Name a checkpoint with one.")
+    holders = [each for each in (base, *experts.values()) if each.has_tokenizer()]
+    chats = {index: task for index, task in enumerate(file.job.tasks) if task.chat}
+    chosen = named or next(iter(holders), None)
+    if chats:
+        tuned = [experts[task.expert] for task in chats.values() if task.expert]
+        templates = {
+            each: template
+            for each in dict.fromkeys(filter(None, (named, *tuned, *holders)))
+            if each.has_tokenizer() and (template := load_tokenizer(each).chat_template)
+        }
+        chosen = named or next(iter(templates), None)
+        if chosen is None or chosen not in templates:
+            raise file.error(
+                ("tasks", min(chats), "chat"),
+                f"{named or 'no checkpoint of the job'} has {'no' if named else 'a'} chat "
+                "template. Name one that has as the job's `tokenizer`, or remove `chat`.",
+            )
+        notices += [
+            f"{each} has a chat template of its own, but every model is prompted with that of "
+            f"{chosen}. The job's `tokenizer` chooses another."
+            for each in tuned
+            if templates.get(each, templates[chosen]) != templates[chosen]
+        ]
+    if chosen and chosen != base and base.has_tokenizer():
+        with file.blaming("tokenizer"):
+            theirs, own = (load_tokenizer(each).get_vocab() for each in (chosen, base))
+            require_same_vocabulary(chosen, theirs, own)
+    return chosen
