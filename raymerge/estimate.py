@@ -88,7 +88,7 @@ def _operations(plan: Plan) -> float:
     layout, search = plan.layout, plan.job.search
     solved = sizing.solved_count(layout)
     products = sum(
-        2 * layer.shapes[name][0] * layer.shapes[name][1] * sizing.input_width(layer, name)
+        2 * layer.shapes[name][0] * layer.shapes[name][1] * layer.input_width(name)
         for layer in layout.layers
         for name in layer.solved
     )

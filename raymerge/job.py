@@ -30,6 +30,7 @@ Precision = Literal["auto", "float32", "bfloat16"]
 AnchorName = Literal["average", "task-arithmetic", "ties", "tsv", "wudi", "iso-c", "regmean"]
 
 _OPTION_OWNERS = {"density": "ties", "alpha": "regmean", "steps": "wudi", "learning_rate": "wudi"}
+_LEAST_GPU_SHARE = 0.01
 BMM_KEYS = frozenset({"statistics", "mix"})
 TWO_SIDED_KEYS = frozenset({"rounds", "moments", "rank", "reach", "emphasis"})
 
@@ -166,9 +167,17 @@ class RowLimits(Section):
 class Resources(Section):
     workers: PositiveInt | None = None
     cpus: PositiveInt | None = None
-    gpus: Literal[0, 1] | None = None
+    gpus: Fraction | None = None
+    gram_memory_gb: Positive = 8.0
     factor_cache_gb: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 2.0
     gpu_memory_share: Annotated[float, Field(gt=0, lt=1)] = 0.6
+
+    @field_validator("gpus")
+    @classmethod
+    def _check_share(cls, share: float | None) -> float | None:
+        if share and share < _LEAST_GPU_SHARE:
+            raise ValueError(f"no engine fits in that. Use 0, or {_LEAST_GPU_SHARE} to 1")
+        return share
 
 
 class Job(Section):

@@ -56,7 +56,7 @@ class Scorer:
     @cached_property
     def engine(self) -> Engine:
         plan = self._plan
-        share = plan.job.resources.gpu_memory_share
+        share = plan.job.resources.gpu_memory_share * (plan.job.resources.gpus or 1)
         tokenizer = plan.tokenizer or plan.base
         return start_engine(self._settings, plan.base, tokenizer, plan.layout, plan.tasks, share)
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from raymerge.checkpoints.layout import Layer, Layout
+from raymerge.checkpoints.layout import Layout
 from raymerge.job import Resources
 from raymerge.plan import Plan
 
@@ -31,10 +31,11 @@ class Workers:
 
     count: int
     cpus: int
-    gpus: int
+    #: Below 1, several workers share a GPU.
+    gpus: float
 
     def __str__(self) -> str:
-        return f"{self.count} × ({self.cpus} CPU{', 1 GPU' if self.gpus else ''})"
+        return f"{self.count} × ({self.cpus} CPU{f', {self.gpus:g} GPU' if self.gpus else ''})"
 
 
 def parameter_count(layout: Layout) -> int:
@@ -45,13 +46,9 @@ def solved_count(layout: Layout) -> int:
     return sum(math.prod(layer.shapes[name]) for layer in layout.layers for name in layer.solved)
 
 
-def input_width(layer: Layer, name: str) -> int:
-    return layer.shapes[name][0 if layer.matrices[name].transposed else 1]
-
-
 def gram_widths(layout: Layout, kind: str) -> list[int]:
     widths = {
-        matrix.source if kind == "activations" else name: input_width(layer, name)
+        matrix.source if kind == "activations" else name: layer.input_width(name)
         for layer in layout.layers
         for name, matrix in layer.solved.items()
     }
@@ -65,7 +62,7 @@ def gram_bytes(layout: Layout, kind: str) -> int:
 def moment_widths(layout: Layout) -> list[int]:
     """Of one lesson's two-sided moments."""
     outputs = [
-        math.prod(layer.shapes[name]) // input_width(layer, name)
+        math.prod(layer.shapes[name]) // layer.input_width(name)
         for layer in layout.layers
         for name in layer.solved
     ]
@@ -104,6 +101,9 @@ def polish_rank(plan: Plan) -> int:
 def worker_bytes(plan: Plan) -> float:
     """A CPU worker's model with room for its work, and its factor cache."""
     cache = plan.job.resources.factor_cache_gb * 1e9 if plan.gram_kinds else 0
+    if any(expert.calibration for expert in plan.experts):
+        a_pass = plan.job.resources.gram_memory_gb * 1e9
+        cache = max(cache, min(a_pass, gram_bytes(plan.layout, "activations")))
     if plan.job.method.is_two_sided and plan.lessons:
         # One lesson's sums, and the activations of a backward pass.
         cache = 2 * moment_bytes(plan) / len(plan.lessons) + 2 * 4 * solved_count(plan.layout)
@@ -114,11 +114,14 @@ def size_workers(asked: Resources, nodes: Sequence[Node], bytes_each: float) -> 
     gpu_nodes = [node for node in nodes if node.gpus]
     gpus = int(bool(gpu_nodes)) if asked.gpus is None else asked.gpus
     if gpus:
-        share = min(
-            (min(node.cpus // node.gpus, _MOST_CPUS_A_GPU) for node in gpu_nodes), default=1
-        )
-        count = sum(node.gpus for node in gpu_nodes)
-        return Workers(asked.workers or max(1, count), asked.cpus or max(1, share), 1)
+        # Ray counts in ten-thousandths, rounded down, and a share never spans two GPUs.
+        sharing = 10_000 // max(1, int(gpus * 10_000))
+        room = [
+            min(node.gpus * sharing, max(1, node.cpus // (asked.cpus or 1))) for node in gpu_nodes
+        ]
+        shares = [node.cpus // fit for node, fit in zip(gpu_nodes, room, strict=True)]
+        cpus = asked.cpus or max(1, min(min(shares, default=1), _MOST_CPUS_A_GPU))
+        return Workers(asked.workers or max(1, sum(room)), cpus, gpus)
     nodes = [node for node in nodes if node.cpus] or [Node(1, 0, 0)]
     room = [
         min(node.cpus // (asked.cpus or 1), max(1, int(node.memory // bytes_each)))

@@ -13,6 +13,7 @@ from raymerge.job_file import load_job
 from raymerge.planner import make_plan
 from raymerge.scorer import Request
 from raymerge.statistics.factor_cache import FactorCache
+from raymerge.statistics.grams import collect_grams
 from raymerge.statistics.store import Store
 from raymerge.tasks.example import Reply
 from raymerge.teaching.course import Course
@@ -41,6 +42,11 @@ def marks_of(task, texts):
     asked = Questionnaire("validation", {task.name: [at % len(rows) for at in range(len(texts))]})
     grades = Grader({task.name: task}, False).grade(asked, {task.name: list(map(Reply, texts))})
     return grades.marks[task.name]
+
+
+def grams_of(plan, expert, rows, budget=1e9, **options):
+    found = collect_grams(expert, plan.layout, plan.layout.layers, rows, CPU, budget, **options)
+    return {source: gram for _, grams in found for source, gram in grams.items()}
 
 
 def prepare_layers(plan, anchor_scale=1.0, device=CPU):

@@ -13,9 +13,8 @@ from raymerge.demo.preparation import BASE
 from raymerge.demo.training import train_classifier
 from raymerge.errors import RaymergeError
 from raymerge.statistics.factor_cache import FactorCache
-from raymerge.statistics.grams import collect_grams
 from tests import reference
-from tests.local import CPU, candidate_of, merged_weights, plan_of, prepare_layers
+from tests.local import CPU, candidate_of, grams_of, merged_weights, plan_of, prepare_layers
 from tests.suites import calibration, read_rows, write_rows
 
 
@@ -95,8 +94,8 @@ def test_padding_changes_no_gram(suite, request):
     expert = plan.experts[-1]
     rows = expert.calibration[:40]
     assert len({len(row["input_ids"]) for row in rows}) > 3
-    alone = collect_grams(expert.checkpoint, plan.layout, rows, CPU, token_budget=1)
-    padded = collect_grams(expert.checkpoint, plan.layout, rows, CPU, token_budget=10**6)
+    alone = grams_of(plan, expert.checkpoint, rows, token_budget=1)
+    padded = grams_of(plan, expert.checkpoint, rows, token_budget=10**6)
     assert len(alone) >= 4 * plan.layout.depth
     for source, gram in alone.items():
         assert (padded[source] - gram).norm() < 1e-5 * gram.norm(), source

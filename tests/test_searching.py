@@ -278,6 +278,9 @@ def test_exact_match_ignores_only_outer_space_and_what_follows_a_stop():
         ({}, [Node(16, 0, 5)], Workers(1, 16, 0)),
         ({"workers": 1}, [Node(2, 0, 16)], Workers(1, 2, 0)),
         ({}, [Node(4, 0, 16), Node(16, 4, 64)], Workers(4, 4, 1)),
+        ({"gpus": 0.5}, [Node(16, 2, 64)], Workers(4, 4, 0.5)),
+        ({"gpus": 0.4}, [Node(16, 2, 64)], Workers(4, 4, 0.4)),
+        ({"gpus": 0.1}, [Node(4, 1, 64)], Workers(4, 1, 0.1)),
         ({"gpus": 0}, [Node(2, 1, 16)], Workers(2, 1, 0)),
     ],
 )

@@ -32,7 +32,7 @@ def random_system(seed, shape, count, ridge):
         return Moment(0.2 + torch.rand(width), **parts)
 
     terms = [
-        Term(1.0 + t, moment(shape[0], t % 2), moment(shape[1], t % 3), torch.randn(shape))
+        Term(1.0 + t, moment(shape[0], t % 2), moment(shape[1], t % 3), torch.randn(shape).clone)
         for t in range(count)
     ]
     sides = [term.outputs for term in terms], [term.inputs for term in terms]
@@ -51,7 +51,7 @@ def test_conjugate_gradients_reach_the_kronecker_solution(seed, shape, count, ri
     anchor, start = torch.randn(2, *shape)
     blocks = [t.weight * torch.kron(whole(t.outputs), whole(t.inputs)) for t in system.terms]
     left = sum(blocks) + ridge * torch.eye(anchor.numel())
-    right = sum(b @ t.delta.flatten() for b, t in zip(blocks, system.terms, strict=True))
+    right = sum(b @ t.delta().flatten() for b, t in zip(blocks, system.terms, strict=True))
     expected = torch.linalg.solve(left.double(), (right + ridge * anchor.flatten()).double())
     found = system.solve(anchor, start, steps=60)
     torch.testing.assert_close(found.flatten().double(), expected, atol=2e-3, rtol=1e-3)
@@ -60,7 +60,7 @@ def test_conjugate_gradients_reach_the_kronecker_solution(seed, shape, count, ri
 def test_the_preconditioner_is_exact_for_one_expert():
     system = random_system(0, (4, 5), 1, ridge=0.0)
     found = system.solve(torch.zeros(4, 5), torch.zeros(4, 5), steps=1)
-    torch.testing.assert_close(found, system.terms[0].delta, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(found, system.terms[0].delta(), atol=1e-4, rtol=1e-4)
 
 
 def test_a_response_leads_toward_the_solution_with_that_weight_doubled():

@@ -1,6 +1,6 @@
 """The work that precedes assembly, in pieces of one expert or one layer."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -12,9 +12,10 @@ from raymerge.checkpoints.layout import Layer, Layout
 from raymerge.checkpoints.reading import Checkpoint
 from raymerge.job import Anchor
 from raymerge.methods import METHODS
+from raymerge.on_demand import OnDemand
 from raymerge.plan import Plan
 from raymerge.statistics.grams import collect_grams
-from raymerge.statistics.moments import data_free_moments, sum_moments
+from raymerge.statistics.moments import sum_moments
 from raymerge.statistics.store import Entry, Store
 from raymerge.tasks.example import Tokens
 from raymerge.two_sided.rounds import Iterate
@@ -32,6 +33,7 @@ class Preparation:
     gram_entries: list[Entry]
     moment_entries: dict[str, Entry]
     anchor_entries: dict[str, Entry]
+    gram_budget_bytes: float
 
     @classmethod
     def of(cls, plan: Plan, store: Store, on_gpu: bool) -> Self:
@@ -62,23 +64,24 @@ class Preparation:
         }
         return cls(
             plan.base, experts, plan.layout, plan.anchors, plan.anchor_checkpoint,
-            grams, moments, anchor_entries,
+            grams, moments, anchor_entries, plan.job.resources.gram_memory_gb * 1e9,
         )  # fmt: skip
 
     def collect_grams(self, expert: int, rows: list[Tokens], device: torch.device) -> None:
-        grams = collect_grams(self.experts[expert], self.layout, rows, device)
-        for layer in self.layout.layers:
-            sources = {matrix.source: grams[matrix.source] for matrix in layer.matrices.values()}
-            self.gram_entries[expert].write(layer.name, sources)
+        entry, budget = self.gram_entries[expert], self.gram_budget_bytes
+        missing = [layer for layer in self.layout.layers if not entry.has(layer.name)]
+        found = collect_grams(self.experts[expert], self.layout, missing, rows, device, budget)
+        for layer, grams in found:
+            entry.write(layer.name, grams)
+            # Or they would stay for the whole of the next pass.
+            grams.clear()
 
     def sum_moments(self, kind: str, layer: Layer, device: torch.device) -> None:
         sums = {}
         for name in layer.solved:
             deltas = self._deltas(layer, name, self.experts, device)
-            if kind == "activations":
-                gram, cross = sum_moments(deltas, self._grams(layer, name, device))
-            else:
-                gram, cross = data_free_moments(deltas)
+            grams = self._grams(layer, name, device) if kind == "activations" else None
+            gram, cross = sum_moments(deltas, grams)
             sums[f"gram/{gram_name(layer, name, kind)}"] = gram.cpu()
             sums[f"cross/{name}"] = cross.cpu()
         self.moment_entries[kind].write(layer.name, sums)
@@ -140,10 +143,10 @@ class Preparation:
 
     def _deltas(
         self, layer: Layer, name: str, checkpoints: list[Checkpoint], device: torch.device
-    ) -> list[torch.Tensor]:
+    ) -> Sequence[torch.Tensor]:
         base = self._read(layer, name, self.base).to(device)
-        return [self._read(layer, name, checkpoint).to(device) - base for checkpoint in checkpoints]
+        return OnDemand(lambda own: self._read(layer, name, own).to(device) - base, checkpoints)
 
-    def _grams(self, layer: Layer, name: str, device: torch.device) -> Iterator[torch.Tensor]:
-        for entry in self.gram_entries:
-            yield entry.read(layer.name, layer.matrices[name].source).to(device)
+    def _grams(self, layer: Layer, name: str, device: torch.device) -> Sequence[torch.Tensor]:
+        source = layer.matrices[name].source
+        return OnDemand(lambda entry: entry.read(layer.name, source).to(device), self.gram_entries)

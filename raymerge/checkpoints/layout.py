@@ -47,6 +47,9 @@ class Layer:
         """The matrices that BMM solves for."""
         return {name: matrix for name, matrix in self.matrices.items() if matrix.role}
 
+    def input_width(self, name: str) -> int:
+        return self.shapes[name][0 if self.matrices[name].transposed else 1]
+
     def orient(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """Turn a matrix from its stored form to (out, in), or back."""
         transposed = name in self.matrices and self.matrices[name].transposed

@@ -11,6 +11,7 @@ from raymerge.assembly.candidate import Candidate
 from raymerge.cluster.pool import ActorPool
 from raymerge.cluster.tasks import prepare_process
 from raymerge.engines.protocol import EngineSettings
+from raymerge.on_demand import OnDemand
 from raymerge.plan import Plan
 from raymerge.scorer import Outcome, Request, Scorer
 from raymerge.sizing import Workers
@@ -27,7 +28,8 @@ class ScorerSetup:
 
     def start(self) -> Scorer:
         prepare_process(self.workers.cpus)
-        return Scorer(self.plan, self.settings, ray.get(self.layers))
+        # An object that a worker holds can't be spilled, so each is held only while it is read.
+        return Scorer(self.plan, self.settings, OnDemand(ray.get, self.layers))
 
 
 class _ScorerActor:

@@ -16,6 +16,7 @@ from raymerge.cluster.pool import ActorPool
 from raymerge.cluster.scorers import ScorerSetup
 from raymerge.cluster.session import cluster_nodes
 from raymerge.cluster.tasks import TaskRunner, prepare_process
+from raymerge.on_demand import OnDemand
 from raymerge.polishing import Polisher
 from raymerge.progress import Progress
 from raymerge.statistics.factor_cache import FactorCache
@@ -25,6 +26,8 @@ from raymerge.teaching.notes import FILE
 from raymerge.two_sided.rounds import Iterate, Round, best_step
 
 _LAYERS_A_WORKER = 8
+# Of moments in the object store at once.
+_MOST_WAVE_BYTES = 2 * 10**9
 
 
 def take_notes(course: Course, writers: ScorerSetup, runner: TaskRunner) -> Counter[str]:
@@ -98,11 +101,12 @@ def _run_round(each: Round, start: Iterate, pool: ActorPool, progress: Progress,
     with progress.stage(f"Round {each.number + 1} of {of}", 3) as advance:
         run(Round.measure, zip(course.share_out(missing, pool.size)))
         advance("Moments measured.")
-        # Each layer's moments are one object in the object store, for as long as its wave lasts.
-        wave = _LAYERS_A_WORKER * pool.size
-        for first in range(0, len(each.layers), wave):
-            layers = each.layers[first : first + wave]
-            run(_solve_layer, [(layer, ray.put(_as_arrays(each, layer))) for layer in layers])
+        if wave := _layers_a_wave(each, pool.size):
+            for first in range(0, len(each.layers), wave):
+                layers = each.layers[first : first + wave]
+                run(_solve_layer, [(layer, ray.put(_as_arrays(each, layer))) for layer in layers])
+        else:
+            run(_solve_layer_from_disk, zip(each.layers))
         advance("Solved.")
         parts = run(Round.divergences, zip(course.share_out(range(len(course.lessons)), pool.size)))
         found = sorted(item for part in parts for item in part.items())
@@ -113,6 +117,12 @@ def _run_round(each: Round, start: Iterate, pool: ActorPool, progress: Progress,
     return step
 
 
+def _layers_a_wave(each: Round, workers: int) -> int:
+    """Each layer's moments are one object while its wave lasts. 0 if they must wait on disk."""
+    largest = max(sum(e.size(layer.name) for e in each.moment_entries) for layer in each.layers)
+    return workers * min(_LAYERS_A_WORKER, _MOST_WAVE_BYTES // (workers * largest))
+
+
 def _as_arrays(each: Round, layer: Layer) -> list[Arrays]:
     return [{key: part.numpy() for key, part in own.items()} for own in each.read_moments(layer)]
 
@@ -121,10 +131,15 @@ def _solve_layer(each: Round, start: Iterate, layer: Layer, views: list[Arrays])
     each.solve(start, layer, [{key: as_tensor(part) for key, part in own.items()} for own in views])
 
 
+def _solve_layer_from_disk(each: Round, start: Iterate, layer: Layer) -> None:
+    each.solve(start, layer, each.read_moments(layer))
+
+
 def _polish(
     polisher: Polisher, cpus: int, layers: list[Any], start: Candidate, folder: Path
 ) -> Iterator[float]:
     prepare_process(cpus)
     course = polisher.course
-    assembler = Assembler(course.layout, ray.get(layers), FactorCache(0), course.settings.device)
+    fetched = OnDemand(ray.get, layers)
+    assembler = Assembler(course.layout, fetched, FactorCache(0), course.settings.device)
     yield from polisher.polish(assembler.weights(start), folder)

@@ -1,6 +1,10 @@
-"""Merge methods: the experts' task vectors for one tensor in, the merged task vector out."""
+"""Merge methods: the experts' task vectors for one tensor in, the merged task vector out.
 
-from collections.abc import Callable
+Each task vector is read from disk when it is asked for. A method that keeps none of them, nor a
+view of one, takes the same memory for any number of experts.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -26,7 +30,7 @@ class MergeMethod:
     merge: Callable[..., torch.Tensor]
     usual_scale: float
     scales: tuple[float, ...]
-    others: Callable[[list[torch.Tensor]], torch.Tensor] = average
+    others: Callable[[Sequence[torch.Tensor]], torch.Tensor] = average
     needs_grams: bool = False
 
 

@@ -1,6 +1,6 @@
 """RegMean: least squares on each expert's layer outputs (Jin et al., arXiv 2212.09849)."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -10,10 +10,11 @@ _JITTER = 1e-10
 
 
 def regmean(
-    deltas: list[torch.Tensor], grams: Iterable[torch.Tensor], alpha: float = 0.95
+    deltas: Sequence[torch.Tensor], grams: Iterable[torch.Tensor], alpha: float = 0.95
 ) -> torch.Tensor:
     # Solving for the step from the mean leaves the mean on inputs that no row excites.
-    mean = average(deltas).double()
+    given = average(deltas)
+    mean = given.double()
     total = mean.new_zeros(mean.shape[1], mean.shape[1])
     residual = torch.zeros_like(mean)
     for delta, gram in zip(deltas, grams, strict=True):
@@ -23,4 +24,4 @@ def regmean(
         residual += (delta - mean) @ shrunk
     total.diagonal().add_(_JITTER * float(total.diagonal().mean()) or _JITTER)
     step: torch.Tensor = torch.linalg.solve(total, residual, left=False)
-    return (mean + step).to(deltas[0].dtype)
+    return (mean + step).to(given.dtype)

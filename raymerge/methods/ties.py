@@ -1,12 +1,17 @@
 """TIES-Merging (Yadav et al., arXiv 2306.01708), trimmed per tensor so that it streams."""
 
+from collections.abc import Sequence
+
 import torch
 
 
-def ties(deltas: list[torch.Tensor], density: float = 0.2) -> torch.Tensor:
-    trimmed = torch.stack([_keep_largest(delta, density) for delta in deltas])
-    agrees = trimmed.sign() == trimmed.sum(dim=0).sign()
-    return (trimmed * agrees).sum(dim=0)
+def ties(deltas: Sequence[torch.Tensor], density: float = 0.2) -> torch.Tensor:
+    rises = falls = torch.zeros(())
+    for delta in deltas:
+        trimmed = _keep_largest(delta, density)
+        rises, falls = rises + trimmed.clamp(min=0), falls + trimmed.clamp(max=0)
+    elected = rises + falls
+    return rises * (elected > 0) + falls * (elected < 0)
 
 
 def _keep_largest(delta: torch.Tensor, density: float) -> torch.Tensor:

@@ -61,6 +61,9 @@ class Entry:
         with replacing(self._path(layer)) as scratch:
             save_file({name: item.cpu().contiguous() for name, item in tensors.items()}, scratch)
 
+    def size(self, layer: str) -> int:
+        return self._path(layer).stat().st_size
+
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
 

@@ -31,6 +31,10 @@ class Moment:
     def parts(self, name: str) -> dict[str, torch.Tensor]:
         return {f"{name}/{part}": held for part, held in vars(self).items() if held is not None}
 
+    def to(self, device: torch.device) -> "Moment":
+        dense, factor = (x if x is None else x.to(device) for x in (self.dense, self.factor))
+        return Moment(self.diagonal.to(device), dense, factor)
+
     def damped(self, share: float) -> "Moment":
         """With `share` of a unit trace spread over all directions, seen or not."""
         return Moment(self.diagonal + share / len(self.diagonal), self.dense, self.factor)

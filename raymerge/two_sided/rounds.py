@@ -13,6 +13,7 @@ import torch
 from raymerge.checkpoints.layout import Layer
 from raymerge.checkpoints.reading import Checkpoint
 from raymerge.job_values import ROLES, Grid, grid_value
+from raymerge.on_demand import OnDemand
 from raymerge.statistics.factor_cache import FactorCache
 from raymerge.statistics.store import Entry, Store
 from raymerge.teaching.course import Course
@@ -94,27 +95,28 @@ class Round:
                     layer.name, {key: part for own in parts for key, part in own.items()}
                 )
 
-    def read_moments(self, layer: Layer) -> list[Tensors]:
-        return [entry.read_all(layer.name) for entry in self.moment_entries]
+    def read_moments(self, layer: Layer) -> Sequence[Tensors]:
+        return OnDemand(lambda entry: entry.read_all(layer.name), self.moment_entries)
 
     def solve(self, start: Iterate, layer: Layer, moments: Sequence[Tensors]) -> None:
         device, written = self.course.settings.device, {}
-        moments = [{key: part.to(device) for key, part in own.items()} for own in moments]
         # Matrices that read one input follow each other, and share its factor.
         factors = FactorCache(2 * 4 * max(map(max, layer.shapes.values())) ** 2)
         for name in layer.matrices:
             present = start.delta(layer, name).to(device)
             solution, responses = present, {}
-            terms, ridge = self._terms(layer, name, moments), self._ridge(layer, name)
-            if terms and math.isfinite(ridge):
-                system = _system(list(terms.values()), ridge, layer, name, factors)
+            lessons = [i for i, own in enumerate(moments) if f"out/{name}/diagonal" in own]
+            if lessons and math.isfinite(ridge := self._ridge(layer, name)):
+                terms = OnDemand(partial(self._term, layer, name, moments), lessons)
+                system = _system(terms, ridge, layer, name, factors)
                 anchor = start.anchor_delta(layer, name).to(device)
                 solution = system.solve(anchor, present, SOLVER_STEPS)
                 if self.with_responses:
-                    responses = {i: system.response(term, solution) for i, term in terms.items()}
+                    pairs = zip(lessons, terms, strict=True)
+                    responses = {i: system.response(term, solution).cpu() for i, term in pairs}
             written[f"start/{name}"] = present.cpu()
             written[f"solution/{name}"] = solution.to("cpu", copy=True)
-            written |= {f"response/{i}/{name}": each.cpu() for i, each in responses.items()}
+            written |= {f"response/{i}/{name}": each for i, each in responses.items()}
         self.path.write(layer.name, written)
 
     @torch.no_grad()
@@ -134,18 +136,19 @@ class Round:
     def reached(self, start: Iterate, step: float) -> Iterate:
         return Iterate(start.anchor, start.anchor_scale, self.path, step)
 
-    def _terms(self, layer: Layer, name: str, moments: Sequence[Tensors]) -> dict[int, Term]:
-        course, terms = self.course, {}
-        base = self._read(layer, name, course.base)
-        for index, (lesson, own) in enumerate(zip(course.lessons, moments, strict=True)):
-            if f"out/{name}/diagonal" in own:
-                terms[index] = Term(
-                    lesson.weight,
-                    Moment.from_parts(own, f"out/{name}").damped(DAMPING),
-                    Moment.from_parts(own, f"in/{layer.matrices[name].source}").damped(DAMPING),
-                    (self._read(layer, name, lesson.teacher) - base).to(course.settings.device),
-                )
-        return terms
+    def _term(self, layer: Layer, name: str, moments: Sequence[Tensors], index: int) -> Term:
+        course, own = self.course, moments[index]
+        lesson, device = course.lessons[index], course.settings.device
+
+        def delta() -> torch.Tensor:
+            base = self._read(layer, name, course.base)
+            return (self._read(layer, name, lesson.teacher) - base).to(device)
+
+        outputs, inputs = (
+            Moment.from_parts(own, key).to(device).damped(DAMPING)
+            for key in (f"out/{name}", f"in/{layer.matrices[name].source}")
+        )
+        return Term(lesson.weight, outputs, inputs, delta)
 
     def _ridge(self, layer: Layer, name: str) -> float:
         """In units of the mean eigenvalue of one `F ⊗ G`. A pooler takes the last matrix's."""
@@ -234,5 +237,6 @@ def _system(
         damping = DAMPING / len(moments[0].diagonal)
         return factors.factor(key, damping, lambda: weighted_mean(moments, weights)).float()
 
-    inputs = factor(f"in/{layer.matrices[name].source}", [term.inputs for term in terms])
-    return System(terms, ridge, factor(f"out/{name}", [term.outputs for term in terms]), inputs)
+    inputs = factor(f"in/{layer.matrices[name].source}", OnDemand(lambda t: t.inputs, terms))
+    outputs = factor(f"out/{name}", OnDemand(lambda t: t.outputs, terms))
+    return System(terms, ridge, outputs, inputs)

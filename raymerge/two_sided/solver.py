@@ -3,7 +3,7 @@
 The likelihood is that of MaTS (Tam et al., arXiv 2312.04339), and the prior is BMM's.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -21,7 +21,8 @@ class Term:
     weight: float
     outputs: Moment
     inputs: Moment
-    delta: torch.Tensor
+    #: Reads the teacher's task vector, which a solve needs only once.
+    delta: Callable[[], torch.Tensor]
 
     def apply(self, matrix: torch.Tensor) -> torch.Tensor:
         return self.outputs.times(self.inputs.after(matrix)).mul_(self.weight)
@@ -53,7 +54,7 @@ class System:
         solution = start.clone()
         residual = self.ridge * (anchor - start)
         for term in self.terms:
-            residual += term.apply(term.delta - start)
+            residual += term.apply(term.delta() - start)
         direction, size, first_size = torch.zeros_like(start), 1.0, None
         for _ in range(steps):
             preconditioned = self.precondition(residual)
@@ -70,7 +71,7 @@ class System:
 
     def response(self, term: Term, solution: torch.Tensor) -> torch.Tensor:
         """How the solution moves if this term's weight is doubled, after one step of descent."""
-        pull = term.apply(term.delta - solution)
+        pull = term.apply(term.delta() - solution)
         direction = self.precondition(pull)
         curvature = _dot(direction, self.apply(direction) + term.apply(direction))
         return direction.mul_(_dot(pull, direction) / curvature if curvature > 0 else 0)

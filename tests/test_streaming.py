@@ -1,0 +1,100 @@
+"""What is held at once doesn't grow with the experts, and a budget changes no result."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import raymerge
+from raymerge.assembly.preparation import Preparation
+from raymerge.checkpoints.layout import find_layout
+from raymerge.checkpoints.reading import Checkpoint
+from raymerge.cluster import teaching
+from raymerge.methods import METHODS
+from raymerge.on_demand import OnDemand
+from raymerge.statistics.grams import plan_passes
+from raymerge.statistics.store import Store
+from tests.local import CPU, grams_of, plan_of
+
+
+class PeakBytes(TorchDispatchMode):
+    """Counts each storage that an operation returns, while anything, even a view, holds it."""
+
+    def __init__(self):
+        super().__init__()
+        self.peak, self._held = 0, {}
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        result = function(*arguments, **(options or {}))
+        for tensor in filter(torch.is_tensor, tree_leaves(result)):
+            storage = tensor.untyped_storage()
+            self._held[StorageWeakRef(storage)] = storage.nbytes()
+        self._held = {ref: size for ref, size in self._held.items() if not ref.expired()}
+        self.peak = max(self.peak, sum(self._held.values()))
+        return result
+
+
+@pytest.mark.parametrize("shape", [(60, 40), (40, 60)])
+@pytest.mark.parametrize("name", sorted(METHODS))
+def test_a_method_holds_no_more_for_twenty_experts_than_for_five(name, shape):
+    method, options = METHODS[name], {"steps": 2} if name == "wudi" else {}
+
+    def peak(count):
+        deltas = OnDemand(lambda _: torch.randn(shape), range(count))
+        grams = [OnDemand(lambda _: torch.eye(shape[1]), range(count))] * method.needs_grams
+        with PeakBytes() as counted:
+            method.merge(deltas, *grams, **options)
+        return counted.peak
+
+    torch.manual_seed(0)
+    assert 2 * 4 * 60 * 40 <= peak(20) <= 1.1 * peak(5)
+
+
+@pytest.mark.parametrize("suite", ["text_job", "generation_job"])
+def test_grams_are_the_same_in_any_number_of_passes(suite, request):
+    plan = plan_of(request.getfixturevalue(suite))
+    expert = plan.experts[0]
+    at_once = grams_of(plan, expert.checkpoint, expert.calibration[:40])
+    for budget in (1, 50_000):
+        assert len(plan_passes(plan.layout.layers, budget)) > 1
+        in_passes = grams_of(plan, expert.checkpoint, expert.calibration[:40], budget)
+        torch.testing.assert_close(in_passes, at_once, atol=0, rtol=0)
+
+
+@given(st.integers(1, 100_000))
+def test_passes_take_each_gram_once_and_keep_to_the_budget(text_job, budget):
+    layers = find_layout(Checkpoint(text_job.parent / "base"), generates=False).layers
+    sizes = {name: 4 * x.input_width(name) ** 2 for x in layers for name in x.matrices}
+    passes = plan_passes(layers, budget)
+    sources = {matrix.source for layer in layers for matrix in layer.matrices.values()}
+    assert sorted(source for readers in passes for source in readers) == sorted(sources)
+    for readers in passes:
+        assert len(readers) == 1 or sum(map(sizes.get, readers.values())) <= budget
+
+
+def test_only_the_missing_layers_of_an_expert_are_collected_again(text_job, tmp_path):
+    plan = plan_of(text_job, {"resources.gram_memory_gb": 1e-5})
+    preparation = Preparation.of(plan, Store(tmp_path), False)
+    preparation.collect_grams(0, plan.experts[0].calibration, CPU)
+    files = sorted(preparation.gram_entries[0].folder.iterdir())
+    before = {file: (file.stat().st_ino, file.read_bytes()) for file in files}
+    files[1].unlink()
+    preparation.collect_grams(0, plan.experts[0].calibration, CPU)
+    assert files[1].read_bytes() == before.pop(files[1])[1]
+    assert before == {file: (file.stat().st_ino, file.read_bytes()) for file in before}
+
+
+def test_moments_that_wait_on_disk_give_the_same_model(cluster, text_job, tmp_path, monkeypatch):
+    def merged(name):
+        keys = {"method": {"rounds": 1}, "polish": False, "store": str(tmp_path / f"{name}-store")}
+        raymerge.merge(text_job, tmp_path / name, overrides=keys | {"resources.workers": 1})
+        model = Checkpoint(tmp_path / name / "model")
+        return {key: model.read(key) for key in model.tensors}
+
+    shared = merged("shared")
+    monkeypatch.setattr(teaching, "_MOST_WAVE_BYTES", 0)
+    monkeypatch.delattr(teaching, "_as_arrays")
+    torch.testing.assert_close(merged("on-disk"), shared, atol=1e-6, rtol=0)
