@@ -193,10 +193,11 @@ def test_a_search_whose_trials_all_fail_stops_with_the_cause(cluster, text_job, 
 
 
 @pytest.mark.gpu
-def test_a_search_runs_on_a_gpu(cluster, text_job, tmp_path):
-    result = raymerge.search(text_job, tmp_path, overrides={"resources.gpus": 1})
+@pytest.mark.parametrize("share", [1, 0.5])
+def test_a_search_runs_on_a_gpu(cluster, text_job, tmp_path, share):
+    result = raymerge.search(text_job, tmp_path, overrides={"resources.gpus": share})
     scores = raymerge.evaluate(text_job, tmp_path / "model", overrides={"resources.gpus": 1})
-    assert result["workers"]["gpus"] == 1
+    assert result["workers"]["gpus"] == share
     assert scores["scores"]["model"] == result["scores"]["merged"]
 
 
