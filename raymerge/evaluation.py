@@ -1,7 +1,6 @@
 """Scoring whole models on the workers, and keeping their replies so that none is paid for twice."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import astuple
 
 import torch
 
@@ -42,11 +41,13 @@ class ReplyCache:
         self._store, self._key_of = store, key_of
         self._tasks = {task.name: task for task in plan.tasks}
         self._engine: tuple[object, ...] = (
-            astuple(settings),
+            (settings.name, settings.precision, settings.on_gpu),
             engine_version(settings.name),
             str(torch.__version__),
             store.fingerprint(plan.base),
         )
+        if settings.shards > 1:
+            self._engine += (settings.shards,)
         if plan.layout.generates and plan.tokenizer and plan.tokenizer != plan.base:
             # It has a say in which tokens end a reply.
             self._engine += (store.fingerprint(plan.tokenizer),)

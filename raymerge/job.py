@@ -167,7 +167,8 @@ class RowLimits(Section):
 class Resources(Section):
     workers: PositiveInt | None = None
     cpus: PositiveInt | None = None
-    gpus: Fraction | None = None
+    gpus: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+    object_store_gb: Annotated[float, Field(ge=0.1, allow_inf_nan=False)] | None = None
     gram_memory_gb: Positive = 8.0
     factor_cache_gb: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 2.0
     gpu_memory_share: Annotated[float, Field(gt=0, lt=1)] = 0.6
@@ -176,7 +177,9 @@ class Resources(Section):
     @classmethod
     def _check_share(cls, share: float | None) -> float | None:
         if share and share < _LEAST_GPU_SHARE:
-            raise ValueError(f"no engine fits in that. Use 0, or {_LEAST_GPU_SHARE} to 1")
+            raise ValueError(f"no engine fits in that. Use 0, or {_LEAST_GPU_SHARE} or more")
+        if share and share > 1 and share % 1:
+            raise ValueError("a worker takes a part of one GPU, or whole ones. Round it")
         return share
 
 

@@ -57,7 +57,7 @@ class Run:
         self.statistics: Counter[str] = Counter(computed=0, reused=0)
         self._preparation = Preparation.of(plan, self.store, self.settings.on_gpu)
         self._course = Course.of(plan, self.store, self.settings)
-        self._runner = TaskRunner(self.workers, progress)
+        self._runner = TaskRunner(self.workers.on_single_gpus(), progress)
         self._stages = Stages(self._preparation, self._runner)
         self._rungs = row_sets(plan, "validation")
         self._cache = ReplyCache(plan, self.settings, self.store, self._key_of)

@@ -56,7 +56,7 @@ class Scorer:
     @cached_property
     def engine(self) -> Engine:
         plan = self._plan
-        share = plan.job.resources.gpu_memory_share * (plan.job.resources.gpus or 1)
+        share = plan.job.resources.gpu_memory_share * min(plan.job.resources.gpus or 1, 1)
         tokenizer = plan.tokenizer or plan.base
         return start_engine(self._settings, plan.base, tokenizer, plan.layout, plan.tasks, share)
 
@@ -160,5 +160,5 @@ class Scorer:
 
     def _clock(self) -> float:
         if self._settings.on_gpu:
-            torch.cuda.synchronize()
+            torch.cuda.current_stream().synchronize()
         return time.perf_counter()

@@ -34,6 +34,12 @@ class Workers:
     #: Below 1, several workers share a GPU.
     gpus: float
 
+    def on_single_gpus(self) -> "Workers":
+        """The same hardware, for the stages that can't split a model over GPUs."""
+        if (spanned := int(self.gpus)) <= 1:
+            return self
+        return Workers(self.count * spanned, max(1, self.cpus // spanned), 1)
+
     def __str__(self) -> str:
         return f"{self.count} × ({self.cpus} CPU{f', {self.gpus:g} GPU' if self.gpus else ''})"
 
@@ -114,13 +120,11 @@ def size_workers(asked: Resources, nodes: Sequence[Node], bytes_each: float) -> 
     gpu_nodes = [node for node in nodes if node.gpus]
     gpus = int(bool(gpu_nodes)) if asked.gpus is None else asked.gpus
     if gpus:
-        # Ray counts in ten-thousandths, rounded down, and a share never spans two GPUs.
-        sharing = 10_000 // max(1, int(gpus * 10_000))
-        room = [
-            min(node.gpus * sharing, max(1, node.cpus // (asked.cpus or 1))) for node in gpu_nodes
-        ]
-        shares = [node.cpus // fit for node, fit in zip(gpu_nodes, room, strict=True)]
-        cpus = asked.cpus or max(1, min(min(shares, default=1), _MOST_CPUS_A_GPU))
+        fitting = [(node, fit) for node in gpu_nodes if (fit := _workers_on(node.gpus, gpus))]
+        room = [min(fit, max(1, node.cpus // (asked.cpus or 1))) for node, fit in fitting]
+        shares = [node.cpus // fit for (node, _), fit in zip(fitting, room, strict=True)]
+        most = _MOST_CPUS_A_GPU * math.ceil(gpus)
+        cpus = asked.cpus or max(1, min(min(shares, default=1), most))
         return Workers(asked.workers or max(1, sum(room)), cpus, gpus)
     nodes = [node for node in nodes if node.cpus] or [Node(1, 0, 0)]
     room = [
@@ -130,3 +134,10 @@ def size_workers(asked: Resources, nodes: Sequence[Node], bytes_each: float) -> 
     count = asked.workers or max(1, sum(min(fit, _MOST_CPU_WORKERS_A_NODE) for fit in room))
     on_each_node = math.ceil(count / len(nodes))
     return Workers(count, asked.cpus or max(1, min(node.cpus for node in nodes) // on_each_node), 0)
+
+
+def _workers_on(gpus: int, each: float) -> int:
+    if each > 1:
+        return gpus // int(each)
+    # Ray counts in ten-thousandths, rounded down, and a share never spans two GPUs.
+    return gpus * (10_000 // max(1, int(each * 10_000)))

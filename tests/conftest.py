@@ -15,8 +15,10 @@ settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
+    if marker := item.get_closest_marker("gpu"):
+        count = marker.kwargs.get("count", 1)
+        if torch.cuda.device_count() < count:
+            pytest.skip(f"needs {count} CUDA device(s)")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -156,9 +156,19 @@ def test_the_factor_cache_keeps_the_most_recently_used(keys, room):
         factor = cache.factor(key, 1.0, lambda key=key: key * torch.eye(3))
         torch.testing.assert_close(factor @ factor.T, (key + 1.0) * torch.eye(3))
         hits += key in recent
-        recent = [key, *(other for other in recent if other != key)][:room]
+        recent = [key, *(other for other in recent if other != key)][: max(room, 1)]
     assert cache.hits == hits
     assert cache.held_bytes <= cache.budget_bytes
+
+
+@given(st.integers(0, 6))
+def test_a_cache_too_small_for_a_sweep_still_serves_as_many_factors_as_it_holds(room):
+    cache = FactorCache(room * 4 * 9)
+    for _ in range(3):
+        cache.begin_sweep()
+        for key in range(6):
+            cache.factor(key, 1.0, lambda: torch.eye(3))
+    assert cache.hits == 2 * room
 
 
 def test_an_ill_conditioned_factor_falls_back_to_float64():

@@ -31,8 +31,8 @@ def probe(*arguments):
     return json.loads(finished.stdout.splitlines()[-1])
 
 
-def assert_swap_equals_fresh_engine(job, exported, device):
-    before, swapped = probe("swap", job, exported, device)
+def assert_swap_equals_fresh_engine(job, exported, device, shards=1):
+    before, swapped = probe("swap", job, exported, device, shards)
     (fresh,) = probe("fresh", job, exported, device)
     assert swapped["texts"] == fresh["texts"]
     assert swapped["logprobs"] == pytest.approx(fresh["logprobs"], abs=1e-3)
@@ -58,6 +58,21 @@ def test_a_swapped_engine_agrees_with_a_fresh_one(tmp_path, device):
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
     expected = likelihood(model, tokenizer, rows[0]["prompt"], SHOWN)
     assert swapped["likelihoods"][0] == pytest.approx(expected, abs=2e-2)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(count=2))])
+def test_an_engine_in_two_shards_takes_a_swap(generation_job, tmp_path, device):
+    assert_swap_equals_fresh_engine(generation_job, tmp_path / "model", device, shards=2)
+
+
+@pytest.mark.gpu(count=2)
+def test_a_search_spans_two_gpus(cluster, generation_job, tmp_path):
+    overrides = {"resources.gpus": 2, "method": "two-sided", "search.trials": 4}
+    result = raymerge.search(generation_job, tmp_path, overrides=overrides)
+    assert result["workers"]["gpus"] == 2
+    rows = read_rows(generation_job.parent / "first" / "test.jsonl")
+    found = result["scores"]["merged"]["test"]["tasks"]["first"]
+    assert greedy_accuracy(tmp_path / "model", rows) == pytest.approx(found, abs=0.05)
 
 
 def likelihood(model, tokenizer, prompt, answer):

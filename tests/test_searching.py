@@ -281,6 +281,8 @@ def test_exact_match_ignores_only_outer_space_and_what_follows_a_stop():
         ({"gpus": 0.5}, [Node(16, 2, 64)], Workers(4, 4, 0.5)),
         ({"gpus": 0.4}, [Node(16, 2, 64)], Workers(4, 4, 0.4)),
         ({"gpus": 0.1}, [Node(4, 1, 64)], Workers(4, 1, 0.1)),
+        ({"gpus": 2}, [Node(64, 5, 64), Node(2, 1, 64)], Workers(2, 16, 2)),
+        ({"gpus": 4}, [Node(8, 2, 64)], Workers(1, 1, 4)),
         ({"gpus": 0}, [Node(2, 1, 16)], Workers(2, 1, 0)),
     ],
 )

@@ -1,4 +1,6 @@
-"""Prints what one vLLM engine generates: python -m tests.vllm_probe swap|fresh JOB MODEL DEVICE
+"""Prints what one vLLM engine generates.
+
+python -m tests.vllm_probe swap|fresh JOB MODEL DEVICE [SHARDS]
 
 `swap` loads two candidates in turn and exports the second. `fresh` starts from that export.
 """
@@ -34,9 +36,9 @@ def observe(engine, task):
     }
 
 
-def main(mode, job, model, device):
+def main(mode, job, model, device, shards="1"):
     plan = plan_of(job)
-    settings = EngineSettings("vllm", "float32", on_gpu=device == "cuda")
+    settings = EngineSettings("vllm", "float32", device == "cuda", int(shards))
     if mode == "fresh":
         exported = Checkpoint(Path(model))
         engine = start_engine(settings, exported, exported, plan.layout, plan.tasks, 0.3)

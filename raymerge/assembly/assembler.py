@@ -4,14 +4,14 @@ That is `W = W0 + s·(U_a + R (G + λI)⁻¹)` (Li et al., arXiv 2605.12843).
 """
 
 import math
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 
 from raymerge.assembly.candidate import Blend, Candidate
+from raymerge.assembly.transfer import Uploader, as_tensor, one_ahead
 from raymerge.checkpoints.layout import Layer, Layout
 from raymerge.job_values import grid_value
 from raymerge.statistics.factor_cache import FactorCache
@@ -23,8 +23,9 @@ Arrays = dict[str, np.ndarray]
 class LayerArrays:
     """What assembly needs of one layer. NumPy, so that Ray can share it without a copy.
 
-    `anchors` are task vectors before their scale. The fields after them hold for one anchor at
-    `anchor_scale` alone. `grams` and `residuals` are by kind of statistics, then by name.
+    `base` has its stored type, and the rest are float32. `anchors` are task vectors before their
+    scale. The fields after them hold for one anchor at `anchor_scale` alone. `grams` and
+    `residuals` are by kind of statistics, then by name.
     """
 
     base: Arrays
@@ -50,11 +51,21 @@ class _Setting:
     emphasis: tuple[float, ...] = ()
 
 
-def as_tensor(array: np.ndarray) -> torch.Tensor:
-    with warnings.catch_warnings():
-        # The object store's views are read-only, and nothing writes to them.
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        return torch.from_numpy(array)
+@dataclass(frozen=True)
+class _Ingredients:
+    """What one tensor is made of, on the device."""
+
+    layer: Layer
+    name: str
+    setting: _Setting
+    base: torch.Tensor
+    anchor: torch.Tensor
+    solution: torch.Tensor | None
+    responses: list[tuple[float, torch.Tensor]]
+    #: By kind of statistics. Empty if nothing is solved.
+    residuals: dict[str, torch.Tensor]
+    gram_key: Hashable
+    grams: Callable[[], dict[str, torch.Tensor]]
 
 
 def gram_name(layer: Layer, name: str, kind: str) -> str:
@@ -71,32 +82,81 @@ class Assembler:
         device: torch.device,
     ) -> None:
         self._layout, self._layers, self._cache, self._device = layout, layers, cache, device
+        self._upload = Uploader(device)
 
     def weights(
         self, candidate: Candidate, previous: Candidate | None = None
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """The candidate's tensors, less those that `previous` has too."""
-        for position in range(len(self._layers)):
-            yield from self.layer_weights(position, candidate, previous)
+        self._cache.begin_sweep()
+        return self._assemble(range(len(self._layers)), candidate, previous)
 
     def layer_weights(
-        self, position: int, candidate: Candidate, previous: Candidate | None = None
+        self, position: int, candidate: Candidate
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        layer, arrays = self._layout.layers[position], self._layers[position]
-        for name in layer.shapes:
-            setting = self._setting(layer, name, candidate)
-            if previous and setting == self._setting(layer, name, previous):
-                continue
-            delta = setting.anchor_scale * self._tensor(arrays.anchors[setting.anchor][name])
-            if math.isfinite(setting.ridge):
-                delta += self._correction(layer, arrays, name, setting)
-            if setting.reach:
-                delta.lerp_(self._tensor(arrays.solution[name]), setting.reach)
-            for emphasis, responses in zip(setting.emphasis, arrays.responses, strict=False):
-                if emphasis and name in responses:
-                    delta.add_(self._tensor(responses[name]), alpha=emphasis)
-            weight = delta.mul_(setting.scale).add_(self._tensor(arrays.base[name]))
-            yield name, layer.orient(name, weight).to(self._layout.dtype)
+        return self._assemble([position], candidate, None)
+
+    def _assemble(
+        self, positions: Iterable[int], candidate: Candidate, previous: Candidate | None
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        return map(self._weight, one_ahead(self._fetch(positions, candidate, previous)))
+
+    def _fetch(
+        self, positions: Iterable[int], candidate: Candidate, previous: Candidate | None
+    ) -> Iterator[_Ingredients]:
+        coming: set[Hashable] = set()
+        for position in positions:
+            layer = self._layout.layers[position]
+            changed = [
+                (name, setting)
+                for name in layer.shapes
+                for setting in [self._setting(layer, name, candidate)]
+                if not previous or setting != self._setting(layer, name, previous)
+            ]
+            if changed:
+                arrays = self._layers[position]
+                yield from (self._ingredients(layer, arrays, *own, coming) for own in changed)
+
+    def _ingredients(
+        self, layer: Layer, arrays: LayerArrays, name: str, setting: _Setting, coming: set[Hashable]
+    ) -> _Ingredients:
+        """`coming` has the keys of the Grams that were fetched for the tensors before this one."""
+        upload, solves = self._upload, math.isfinite(setting.ridge)
+        if solves and arrays.anchor_scale != setting.anchor_scale:
+            raise ValueError(f"The residuals weren't formed for scale {setting.anchor_scale}.")
+        names = {kind: gram_name(layer, name, kind) for kind in arrays.grams if solves}
+        grams = {kind: arrays.grams[kind][own] for kind, own in names.items()}
+        key, uploaded = (*names.values(), setting.mix), {}
+        if key not in coming and not self._cache.holds(key, setting.ridge):
+            uploaded = {kind: upload(gram) for kind, gram in grams.items()}
+            coming.add(key)
+        return _Ingredients(
+            layer, name, setting, upload(arrays.base[name]),
+            upload(arrays.anchors[setting.anchor][name]),
+            upload(arrays.solution[name]) if setting.reach else None,
+            [
+                (emphasis, upload(responses[name]))
+                for emphasis, responses in zip(setting.emphasis, arrays.responses, strict=False)
+                if emphasis and name in responses
+            ],
+            {kind: upload(arrays.residuals[kind][name]) for kind in names},
+            key,
+            # The factor may leave the cache between now and its turn.
+            lambda: uploaded or {kind: as_tensor(g).to(self._device) for kind, g in grams.items()},
+        )  # fmt: skip
+
+    def _weight(self, given: _Ingredients) -> tuple[str, torch.Tensor]:
+        setting = given.setting
+        correction = self._correction(given) if given.residuals else None
+        delta = setting.anchor_scale * given.anchor
+        if correction is not None:
+            delta += correction
+        if given.solution is not None:
+            delta.lerp_(given.solution, setting.reach)
+        for emphasis, response in given.responses:
+            delta.add_(response, alpha=emphasis)
+        weight = delta.mul_(setting.scale).add_(given.base)
+        return given.name, given.layer.orient(given.name, weight).to(self._layout.dtype)
 
     def _setting(self, layer: Layer, name: str, candidate: Candidate) -> _Setting:
         anchor, change = _Setting(candidate.anchor, candidate.anchor_scale), candidate.change
@@ -114,25 +174,17 @@ class Assembler:
             return replace(scaled, reach=grid_value(change.reach, *where), emphasis=change.emphasis)
         return replace(scaled, ridge=grid_value(change.ridge, *where), mix=change.mix)
 
-    def _correction(
-        self, layer: Layer, arrays: LayerArrays, name: str, setting: _Setting
-    ) -> torch.Tensor:
-        if arrays.anchor_scale != setting.anchor_scale:
-            raise ValueError(f"The residuals weren't formed for scale {setting.anchor_scale}.")
-        grams = {kind: held[gram_name(layer, name, kind)] for kind, held in arrays.grams.items()}
-        key = (*(gram_name(layer, name, kind) for kind in grams), setting.mix)
-        factor = self._cache.factor(key, setting.ridge, lambda: self._blend(grams, setting.mix))
-        residuals = {kind: held[name] for kind, held in arrays.residuals.items()}
-        residual = self._blend(residuals, setting.mix).to(factor.dtype)
+    def _correction(self, given: _Ingredients) -> torch.Tensor:
+        ridge, mix = given.setting.ridge, given.setting.mix
+        factor = self._cache.factor(given.gram_key, ridge, lambda: _blend(given.grams(), mix))
+        solved = _blend(given.residuals, mix).to(factor.dtype, copy=True)
         # Not cholesky_solve, which copies the factor on every call.
-        half = torch.linalg.solve_triangular(factor.T, residual, upper=True, left=False)
-        solved: torch.Tensor = torch.linalg.solve_triangular(factor, half, upper=False, left=False)
+        torch.linalg.solve_triangular(factor.T, solved, upper=True, left=False, out=solved)
+        torch.linalg.solve_triangular(factor, solved, upper=False, left=False, out=solved)
         return solved.float()
 
-    def _blend(self, by_kind: Arrays, mix: float) -> torch.Tensor:
-        if len(by_kind) == 1:
-            return self._tensor(*by_kind.values())
-        return self._tensor(by_kind["data-free"]).lerp(self._tensor(by_kind["activations"]), mix)
 
-    def _tensor(self, array: np.ndarray) -> torch.Tensor:
-        return as_tensor(array).to(self._device)
+def _blend(by_kind: dict[str, torch.Tensor], mix: float) -> torch.Tensor:
+    if len(by_kind) == 1:
+        return next(iter(by_kind.values()))
+    return by_kind["data-free"].lerp(by_kind["activations"], mix)

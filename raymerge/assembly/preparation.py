@@ -8,6 +8,7 @@ import torch
 
 from raymerge.assembly.assembler import LayerArrays, gram_name
 from raymerge.assembly.candidate import Candidate
+from raymerge.assembly.transfer import as_array
 from raymerge.checkpoints.layout import Layer, Layout
 from raymerge.checkpoints.reading import Checkpoint
 from raymerge.job import Anchor
@@ -105,7 +106,10 @@ class Preparation:
             for key, entry in self.anchor_entries.items()
             if chosen is None or key == chosen.anchor
         }
-        base = {name: self._read(layer, name, self.base).numpy() for name in layer.shapes}
+        base = {
+            name: as_array(layer.orient(name, self.layout.read(self.base, name, self.base)))
+            for name in layer.shapes
+        }
         if chosen is None:
             return LayerArrays(base, anchors)
         arrays = LayerArrays(base, anchors, chosen.anchor_scale)

@@ -77,6 +77,8 @@ def _write_weights(folder: Path, weights: Weights) -> None:
         save_file(shard, folder / str(number), {"format": "pt"})
         contents.append(list(shard))
         total_size += sum(tensor.nbytes for tensor in shard.values())
+        # Or it would stay while the next one fills.
+        shard.clear()
     if len(contents) == 1:
         (folder / "0").rename(folder / "model.safetensors")
         return

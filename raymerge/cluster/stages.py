@@ -60,12 +60,14 @@ class Stages:
 
     def place_layers(self, chosen: Candidate | None, solved: Iterate | None) -> list[Any]:
         """A reference to each layer's arrays. Ray can remake a lost one by its task."""
-        cpus = self._runner.workers.cpus
-        task: Any = ray.remote(num_cpus=cpus)(_load_layer)
-        layers = [
-            task.remote(self._shared, cpus, layer, chosen, solved)
-            for layer in self._preparation.layout.layers
-        ]
+        workers = self._runner.workers
+        task: Any = ray.remote(num_cpus=workers.cpus)(_load_layer)
+        layers: list[Any] = []
+        for layer in self._preparation.layout.layers:
+            # No more at once than there are workers, whose number was fitted to memory.
+            if (finished := len(layers) + 1 - workers.count) > 0:
+                ray.wait(layers, num_returns=finished, fetch_local=False)
+            layers.append(task.remote(self._shared, workers.cpus, layer, chosen, solved))
         # Actors that started first could take every CPU from the tasks that they wait for.
         ray.wait(layers, num_returns=len(layers), fetch_local=False)
         return layers

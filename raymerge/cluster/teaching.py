@@ -8,8 +8,9 @@ from typing import Any
 
 import ray
 
-from raymerge.assembly.assembler import Arrays, Assembler, as_tensor
+from raymerge.assembly.assembler import Arrays, Assembler
 from raymerge.assembly.candidate import Candidate
+from raymerge.assembly.transfer import as_tensor
 from raymerge.checkpoints.layout import Layer
 from raymerge.cluster.answering import complete_answers
 from raymerge.cluster.pool import ActorPool
@@ -140,6 +141,6 @@ def _polish(
 ) -> Iterator[float]:
     prepare_process(cpus)
     course = polisher.course
-    fetched = OnDemand(ray.get, layers)
+    fetched: OnDemand[Any] = OnDemand(ray.get, layers)
     assembler = Assembler(course.layout, fetched, FactorCache(0), course.settings.device)
     yield from polisher.polish(assembler.weights(start), folder)

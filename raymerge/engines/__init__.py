@@ -36,7 +36,12 @@ def choose_engine(job: Job, layout: Layout, on_gpu: bool) -> tuple[EngineSetting
         precision = str(layout.dtype).removeprefix("torch.")
     elif precision == "auto":
         precision = "bfloat16" if cpu_has_bfloat16() else "float32"
-    return EngineSettings(name, precision, on_gpu), notice
+    shards = max(1, int(job.resources.gpus or 1))
+    if shards > 1 and name != "vllm":
+        raise RaymergeError(
+            "Only generation tasks on vLLM can span GPUs. Lower `resources.gpus` to 1."
+        )
+    return EngineSettings(name, precision, on_gpu, shards), notice
 
 
 def start_engine(

@@ -17,6 +17,8 @@ class EngineSettings:
     name: str
     precision: str
     on_gpu: bool
+    #: The devices that one engine's weights are split over.
+    shards: int = 1
 
     @property
     def dtype(self) -> torch.dtype:

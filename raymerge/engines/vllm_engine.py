@@ -8,6 +8,7 @@ import torch
 
 from raymerge.checkpoints.end_tokens import end_tokens
 from raymerge.checkpoints.reading import Checkpoint
+from raymerge.engines.handover import hand_over, received
 from raymerge.engines.protocol import Answers, EngineSettings, Likelihood, Questions, decode
 from raymerge.tasks.example import Reading, Reply
 from raymerge.tasks.task import Task
@@ -65,17 +66,24 @@ class VllmEngine:
             max_model_len=longest,
             # The checkpoint's own sampling settings must not reach a score.
             generation_config="vllm",
-            distributed_executor_backend="uni",
+            tensor_parallel_size=settings.shards,
+            distributed_executor_backend="mp" if settings.shards > 1 else "uni",
+            worker_extension_cls=f"{__name__}.{WorkerExtension.__name__}",
             **hardware,
         )
+        self._shards = settings.shards
         self._packs_tied_head = not settings.on_gpu and base.config.tie_word_embeddings
         self._tokenizer = self._llm.get_tokenizer()
         self._ends = end_tokens(base, tokenizer, self._tokenizer)
 
     def load(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
-        self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        call = self._llm.collective_rpc
+        if self._shards > 1:
+            hand_over(weights, self._shards, lambda folder: call("take_weights", args=(folder,)))
+        else:
+            call("reload_weights", kwargs={"weights_iterator": weights})
         if self._packs_tied_head:
-            self._llm.apply_model(_repack_head)
+            call("repack_tied_head")
         # Cached keys and values came from the old weights.
         if not self._llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept its prefix cache after a swap of weights.")
@@ -114,13 +122,19 @@ def _likelihood(reading: Reading, result: Any) -> Likelihood:
     return Likelihood([each.logprob for each in found], all(each.rank == 1 for each in found))
 
 
-def _repack_head(model: Any) -> None:
-    """On a CPU, a tied head keeps a packed copy of the embeddings, which a reload leaves stale."""
-    from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+class WorkerExtension:
+    """vLLM adds these methods to each of its workers."""
 
-    for module in model.modules():
-        if isinstance(module, ParallelLMHead):
-            module.quant_method.process_weights_after_loading(module)
+    def take_weights(self: Any, folder: str) -> None:
+        self.reload_weights(weights_iterator=received(folder, self.rank))
+
+    def repack_tied_head(self: Any) -> None:
+        """On a CPU it keeps a packed copy of the embeddings, which a reload leaves stale."""
+        from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+        for module in self.get_model().modules():
+            if isinstance(module, ParallelLMHead):
+                module.quant_method.process_weights_after_loading(module)
 
 
 def _cpu_options(config: Any, dtype: torch.dtype, longest: int) -> dict[str, Any]:

@@ -12,36 +12,60 @@ _FLOAT32_CONDITION = 1e6
 
 
 class FactorCache:
-    """Least recently used, first out."""
+    """Least recently used, first out. The latest factor is always held, even over the budget."""
 
     def __init__(self, budget_bytes: int) -> None:
         self.budget_bytes = budget_bytes
         self.held_bytes = self.hits = self.misses = 0
         self._factors: OrderedDict[Hashable, torch.Tensor] = OrderedDict()
+        self._latest: dict[Hashable, torch.Tensor] = {}
+        self._swept: set[Hashable] | None = None
+
+    def begin_sweep(self) -> None:
+        """Until the next sweep, no factor that this one has used makes way for another.
+
+        Candidates go through the layers in one order. With room for only some of their factors,
+        each would otherwise be dropped just before its next use.
+        """
+        self._swept = set()
+
+    def holds(self, key: Hashable, ridge: float) -> bool:
+        return (key, ridge) in self._factors
 
     def factor(self, key: Hashable, ridge: float, gram: Callable[[], torch.Tensor]) -> torch.Tensor:
         """`key` names the Gram, which is fetched only if its factor isn't held."""
-        if (held := self._factors.get((key, ridge))) is not None:
+        name = key, ridge
+        if (factor := self._factors.get(name, self._latest.get(name))) is not None:
             self.hits += 1
-            self._factors.move_to_end((key, ridge))
-            return held
-        self.misses += 1
-        factor = _cholesky(gram(), ridge)
-        if factor.nbytes <= self.budget_bytes:
-            self._factors[key, ridge] = factor
+        else:
+            self.misses += 1
+            self._latest = {}
+            factor = _cholesky(gram(), ridge)
+            self._admit(name, factor)
+        self._latest = {name: factor}
+        if name in self._factors:
+            self._factors.move_to_end(name)
+            if self._swept is not None:
+                self._swept.add(name)
+        return factor
+
+    def _admit(self, name: Hashable, factor: torch.Tensor) -> None:
+        kept = sum(self._factors[own].nbytes for own in self._swept or ())
+        if kept + factor.nbytes <= self.budget_bytes:
+            self._factors[name] = factor
             self.held_bytes += factor.nbytes
             while self.held_bytes > self.budget_bytes:
                 self.held_bytes -= self._factors.popitem(last=False)[1].nbytes
-        return factor
 
 
 def _cholesky(gram: torch.Tensor, ridge: float) -> torch.Tensor:
     float32_will_do = float(gram.trace()) < ridge * _FLOAT32_CONDITION
     for dtype in (torch.float32, torch.float64) if float32_will_do else (torch.float64,):
-        damped = gram.to(dtype, copy=True)
-        damped.diagonal().add_(ridge)
-        factor: torch.Tensor
-        factor, failed_at = torch.linalg.cholesky_ex(damped)
+        # Column-major, which LAPACK factors in place. A Gram is its own transpose.
+        factor = gram.to(dtype, copy=True, memory_format=torch.contiguous_format).T
+        factor.diagonal().add_(ridge)
+        failed_at = torch.zeros((), dtype=torch.int32, device=gram.device)
+        torch.linalg.cholesky_ex(factor, out=(factor, failed_at))
         if not failed_at:
             return factor
     raise RaymergeError(
