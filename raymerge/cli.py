@@ -61,16 +61,24 @@ def evaluate(
 
 
 @app.command()
-def check(job: JobPath, overrides: Overrides = None) -> None:
-    """Validate a job, and estimate its memory, disk and time."""
+def check(
+    job: JobPath,
+    overrides: Overrides = None,
+    configs_only: Annotated[
+        bool, typer.Option("--configs-only", help="Stop after the plan: fetch no weights.")
+    ] = False,
+    gpus: Annotated[int | None, typer.Option(min=0, help="Plan for this many GPUs.")] = None,
+    gpu_gb: Annotated[float | None, typer.Option(min=1, help="Of this size each.")] = None,
+    memory_gb: Annotated[float | None, typer.Option(min=1, help="Plan for this memory.")] = None,
+    disk_gb: Annotated[float | None, typer.Option(min=1, help="Plan for this free disk.")] = None,
+) -> None:
+    """Plan a job's memory and disk, refuse it if it can't fit, and validate it."""
     file = load_job(job, parse_overrides(overrides or []))
-    from raymerge import pipeline
-    from raymerge.estimate import describe
-    from raymerge.progress import Progress
+    from raymerge.checking import check_job
 
-    can_search = any(task.has_rows("validation") for task in file.job.tasks)
-    plan = pipeline.check(file, "search" if can_search else "merge", Progress())
-    print(f"{job} is ready to {'search' if can_search else 'merge'}.", *describe(plan), sep="\n")
+    given = {"gpus": gpus, "gpu_gb": gpu_gb, "memory_gb": memory_gb, "disk_gb": disk_gb}
+    for line in check_job(file, str(job), configs_only, given):
+        print(line, flush=True)
 
 
 @app.command()

@@ -1,10 +1,13 @@
 """The commands, each as its steps in order."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+from raymerge.capacity.machine import Machine
+from raymerge.capacity.memory_plan import MemoryPlan, gb
 from raymerge.checkpoints.compatibility import require_same_structure
 from raymerge.checkpoints.heads import head_for_scoring
 from raymerge.checkpoints.reading import find_checkpoint
@@ -17,12 +20,13 @@ from raymerge.grading import Grader
 from raymerge.job_file import JobFile
 from raymerge.job_tasks import SPLITS
 from raymerge.plan import Plan
-from raymerge.planner import Purpose, make_plan
+from raymerge.planner import Begun, Purpose, make_plan
 from raymerge.progress import Progress, silence_libraries
 from raymerge.report.result import RESULT_FORMAT, Result, search_summary, write_result
 from raymerge.run import Run
-from raymerge.run_folder import as_begun, begin, claim_folder, inspect_folder
+from raymerge.run_folder import as_begun, begin, claim_folder, inspect_folder, settled_in
 from raymerge.searching.selection import Choice
+from raymerge.statistics.store import Store
 from raymerge.tasks.metrics import Grades
 from raymerge.tasks.objective import Objective
 
@@ -95,12 +99,10 @@ def evaluate(file: JobFile, model: str, address: str | None) -> Result:
     return {"format": RESULT_FORMAT, **engine, "scores": {"model": scores}}
 
 
-def check(
-    file: JobFile, purpose: Purpose, progress: Progress, revisions: Mapping[str, str] | None = None
-) -> Plan:
+def check(file: JobFile, purpose: Purpose, progress: Progress, begun: Begun | None = None) -> Plan:
     silence_libraries()
     with progress.stage("Check"):
-        plan = make_plan(file, purpose, revisions)
+        plan = make_plan(file, purpose, begun)
     for notice in plan.notices:
         progress.say(notice)
     return plan
@@ -110,8 +112,22 @@ def check(
 def _checked_run(file: JobFile, command: Purpose, out: Path, address: str | None) -> Iterator[Run]:
     progress = Progress()
     header = inspect_folder(out, command)
-    plan = check(as_begun(file, header), command, progress, header and header["revisions"])
-    with claim_folder(out, plan) as journal, ray_session(address) as embedded:
+    plan = check(as_begun(file, header), command, progress, settled_in(header))
+    fit_here = partial(_fit_here, plan, progress)
+    with claim_folder(out, plan) as journal, ray_session(address, fit_here) as embedded:
         run = Run(plan, out, journal, progress, embedded)
         begin(journal, command, plan, run.settings.name, run.store)
         yield run
+
+
+def _fit_here(plan: Plan, progress: Progress) -> int | None:
+    """Gives the object store's size. A shortage is only a warning here, since it is an estimate."""
+    memory = MemoryPlan.of(plan, Machine.here(Store(plan.job.store).folder))
+    for shortage in memory.shortages():
+        progress.say(f"This job may not fit. {shortage}")
+    if memory.spilled:
+        progress.say(
+            f"The layers take {gb(memory.spilled)} and the object store holds "
+            f"{gb(memory.object_store)}, so each trial reads them from disk."
+        )
+    return memory.object_store_for_ray

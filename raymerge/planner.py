@@ -1,7 +1,8 @@
 """The check: a job becomes a plan only if its checkpoints and data are fit for the work."""
 
 from collections.abc import Mapping
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from raymerge.checkpoints.compatibility import require_descendant, require_same_vocabulary
 from raymerge.checkpoints.heads import head_tensors, is_classifier
@@ -24,16 +25,26 @@ Purpose = Literal["search", "merge", "eval"]
 
 _LESSON_ROWS = 1024
 _RIVAL_ANCHORS: tuple[AnchorName, ...] = ("tsv", "iso-c", "task-arithmetic")
+# Each rival is a float32 copy of the model, on disk and in the object store.
+_MOST_WEIGHTS_FOR_RIVALS = 1e9
 
 
-def make_plan(file: JobFile, purpose: Purpose, revisions: Mapping[str, str] | None = None) -> Plan:
-    """`revisions` holds hub names to the commits that an earlier start of the run used."""
-    return _Planner(file, purpose, revisions or {}).plan()
+@dataclass(frozen=True)
+class Begun:
+    """What an earlier start of a run settled, and a later one keeps."""
+
+    #: The commit of each hub name.
+    revisions: Mapping[str, str] = field(default_factory=dict)
+    chooses_anchor: bool = False
 
 
-class _Planner:
-    def __init__(self, file: JobFile, purpose: Purpose, revisions: Mapping[str, str]) -> None:
-        self.file, self.job, self.purpose, self.revisions = file, file.job, purpose, revisions
+def make_plan(file: JobFile, purpose: Purpose, begun: Begun | None = None) -> Plan:
+    return Planner(file, purpose, begun or Begun()).plan()
+
+
+class Planner:
+    def __init__(self, file: JobFile, purpose: Purpose, begun: Begun) -> None:
+        self.file, self.job, self.purpose, self.begun = file, file.job, purpose, begun
         self.experts: dict[Checkpoint, Expert] = {}
         self.places: dict[Checkpoint, Place] = {}
         self.by_name: dict[str, Checkpoint] = {}
@@ -47,7 +58,7 @@ class _Planner:
         base = self._find(job.base.checkpoint, job.base.revision, "base")
         self._find_experts()
         with self.file.blaming("base"):
-            layout = find_layout(base, self._generates())
+            layout = self._layout(base)
         job = self.job = job.model_copy(update={"method": self._settle_method(base, layout)})
         polish = self._settle_polish()
         anchor = None
@@ -55,18 +66,7 @@ class _Planner:
             source = job.method.anchor
             anchor = self._find(source.checkpoint or "", source.revision, "method", "anchor")
         self._require_blocks_fit(layout.depth)
-        named = None
-        if job.tokenizer:
-            name, revision = job.tokenizer.checkpoint, job.tokenizer.revision
-            named = self.by_name.get(name) or self._find(name, revision, "tokenizer")
-        tokenizer_source = choose_tokenizer(self.file, named, base, self.by_name, self.notices)
-        tokenizer = load_tokenizer(tokenizer_source) if tokenizer_source else None
-        for checkpoint in filter(None, (*self.experts, anchor)):
-            with self.file.blaming(*self.places[checkpoint]):
-                require_descendant(checkpoint, base, layout)
-                if tokenizer and checkpoint.has_tokenizer():
-                    theirs = load_tokenizer(checkpoint).get_vocab()
-                    require_same_vocabulary(checkpoint, theirs, tokenizer.get_vocab())
+        tokenizer_source, tokenizer = self._check_checkpoints(base, layout, anchor)
         gram_kinds = self._choose_gram_kinds()
         anchor_method = METHODS.get(job.method.anchor.name or "")
         calibrates = self.purpose != "eval" and (
@@ -79,9 +79,7 @@ class _Planner:
         limit = job.rows.calibration or usual_rows
         tasks, lessons = [], []
         if job.tasks or calibrates or teaches:
-            if tokenizer is None:
-                raise self.file.error(("base",), f"{base} has no tokenizer. Save one beside it.")
-            reader = TaskPlanner(self.file, base, layout, tokenizer, self._find, self.notices)
+            reader = self._reader(base, layout, tokenizer)
             experts = [self.by_name.get(task.expert or "") for task in job.tasks]
             tasks = [reader.task(index, expert) for index, expert in enumerate(experts)]
             if calibrates:
@@ -90,9 +88,45 @@ class _Planner:
                 lessons = self._read_lessons(base, layout, tasks, reader, limit)
         return Plan(
             job, base, layout, list(self.experts.values()), tasks, tokenizer_source,
-            self._choose_anchors(), anchor, gram_kinds, lessons, limit, polish,
+            self._choose_anchors(layout), anchor, gram_kinds, lessons, limit, polish,
             list(dict.fromkeys(self.notices)),
         )  # fmt: skip
+
+    def _open(self, name: str, revision: str | None) -> Checkpoint:
+        checkpoint = find_checkpoint(name, revision, self.file.folder)
+        _ = checkpoint.config, checkpoint.tensors
+        return checkpoint
+
+    def _layout(self, base: Checkpoint) -> Layout:
+        return find_layout(base, self._generates())
+
+    def _check_checkpoints(
+        self, base: Checkpoint, layout: Layout, anchor: Checkpoint | None
+    ) -> tuple[Checkpoint | None, Any]:
+        """Gives the checkpoint whose tokenizer the job uses, and that tokenizer."""
+        named = None
+        if self.job.tokenizer:
+            name, revision = self.job.tokenizer.checkpoint, self.job.tokenizer.revision
+            named = self.by_name.get(name) or self._find(name, revision, "tokenizer")
+        source = choose_tokenizer(self.file, named, base, self.by_name, self.notices)
+        tokenizer = load_tokenizer(source) if source else None
+        for checkpoint in filter(None, (*self.experts, anchor)):
+            with self.file.blaming(*self.places[checkpoint]):
+                require_descendant(checkpoint, base, layout)
+                if tokenizer and checkpoint.has_tokenizer():
+                    theirs = load_tokenizer(checkpoint).get_vocab()
+                    require_same_vocabulary(checkpoint, theirs, tokenizer.get_vocab())
+        return source, tokenizer
+
+    def _check_heads(self, layout: Layout) -> None:
+        for checkpoint in self.experts:
+            with self.file.blaming(*self.places[checkpoint]):
+                head_tensors(checkpoint, layout)
+
+    def _reader(self, base: Checkpoint, layout: Layout, tokenizer: Any) -> TaskPlanner:
+        if tokenizer is None:
+            raise self.file.error(("base",), f"{base} has no tokenizer. Save one beside it.")
+        return TaskPlanner(self.file, base, layout, tokenizer, self._find, self.notices)
 
     def _require_data_for_purpose(self) -> None:
         tasks = self.job.tasks
@@ -117,9 +151,7 @@ class _Planner:
 
     def _find(self, name: str, revision: str | None, *place: str | int) -> Checkpoint:
         with self.file.blaming(*place):
-            revision = revision or self.revisions.get(name)
-            checkpoint = find_checkpoint(name, revision, self.file.folder)
-            _ = checkpoint.config, checkpoint.tensors
+            checkpoint = self._open(name, revision or self.begun.revisions.get(name))
         self.places.setdefault(checkpoint, place)
         return checkpoint
 
@@ -191,11 +223,16 @@ class _Planner:
             )
         return polish
 
-    def _choose_anchors(self) -> dict[str, Anchor]:
+    def _choose_anchors(self, layout: Layout) -> dict[str, Anchor]:
         method = self.job.method
         is_open = method.is_two_sided and "anchor" not in method.model_fields_set
         if is_open and self.purpose == "search":
-            return {name: Anchor(name=name) for name in _RIVAL_ANCHORS}
+            if layout.solved_count <= _MOST_WEIGHTS_FOR_RIVALS or self.begun.chooses_anchor:
+                return {name: Anchor(name=name) for name in _RIVAL_ANCHORS}
+            self.notices.append(
+                f"At this size only one anchor is built, {method.anchor.name}. "
+                "Set `method.anchor` for another."
+            )
         return {method.anchor.name or "checkpoint": method.anchor}
 
     def _choose_gram_kinds(self) -> tuple[str, ...]:
@@ -252,9 +289,7 @@ class _Planner:
         self._require_calibration(files, "`method: {name: bmm, statistics: data-free}`, unpolished")
         teachers = {checkpoint: expert.name for checkpoint, expert in self.experts.items()}
         if not layout.generates:
-            for checkpoint in teachers:
-                with self.file.blaming(*self.places[checkpoint]):
-                    head_tensors(checkpoint, layout)
+            self._check_heads(layout)
         name = "base"
         while name in teachers.values():
             name += "_"

@@ -13,6 +13,7 @@ from raymerge.job import Method
 from raymerge.job_file import JobFile
 from raymerge.job_tasks import SPLITS
 from raymerge.plan import Plan
+from raymerge.planner import Begun
 from raymerge.searching.journal import JOURNAL_FORMAT, Journal, Record
 from raymerge.statistics.store import Store, digest
 from raymerge.tasks.metrics import CLOSENESS_VERSION
@@ -42,6 +43,12 @@ def as_begun(file: JobFile, header: Record | None) -> JobFile:
     if header is None or "objective" in header["identity"] or "method" in file.job.model_fields_set:
         return file
     return replace(file, job=file.job.model_copy(update={"method": Method(name="bmm")}))
+
+
+def settled_in(header: Record | None) -> Begun:
+    if header is None:
+        return Begun()
+    return Begun(header["revisions"], header["identity"].get("choice of anchor") == digest(True))
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""How much memory a plan takes, and how many workers the hardware has room for."""
+"""The forms that a plan takes at its size, and how many workers the hardware has room for."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,6 @@ from raymerge.checkpoints.layout import Layout
 from raymerge.job import Resources
 from raymerge.plan import Plan
 
-_PROCESS_BYTES = 1e9
 # A CPU search gains more from threads than from further trials that can't learn from each other.
 _MOST_CPU_WORKERS_A_NODE = 4
 _MOST_CPUS_A_GPU = 8
@@ -42,14 +41,6 @@ class Workers:
 
     def __str__(self) -> str:
         return f"{self.count} × ({self.cpus} CPU{f', {self.gpus:g} GPU' if self.gpus else ''})"
-
-
-def parameter_count(layout: Layout) -> int:
-    return sum(map(math.prod, layout.shapes.values()))
-
-
-def solved_count(layout: Layout) -> int:
-    return sum(math.prod(layer.shapes[name]) for layer in layout.layers for name in layer.solved)
 
 
 def gram_widths(layout: Layout, kind: str) -> list[int]:
@@ -93,7 +84,7 @@ def moment_bytes(plan: Plan) -> int:
 
 def has_responses(plan: Plan) -> bool:
     """Whether emphasis can be searched, which takes a copy of the solved weights a lesson."""
-    fits = 4 * len(plan.lessons) * solved_count(plan.layout) <= _MOST_RESPONSE_BYTES
+    fits = 4 * len(plan.lessons) * plan.layout.solved_count <= _MOST_RESPONSE_BYTES
     return (fits and len(plan.lessons) > 1) or bool(plan.job.method.emphasis)
 
 
@@ -101,19 +92,7 @@ def polish_rank(plan: Plan) -> int:
     """0 for whole weights, which with gradients and optimiser state take 16 bytes each."""
     if plan.polish and plan.polish.rank is not None:
         return plan.polish.rank
-    return 0 if solved_count(plan.layout) <= _MOST_TRAINED_WEIGHTS else _POLISH_RANK
-
-
-def worker_bytes(plan: Plan) -> float:
-    """A CPU worker's model with room for its work, and its factor cache."""
-    cache = plan.job.resources.factor_cache_gb * 1e9 if plan.gram_kinds else 0
-    if any(expert.calibration for expert in plan.experts):
-        a_pass = plan.job.resources.gram_memory_gb * 1e9
-        cache = max(cache, min(a_pass, gram_bytes(plan.layout, "activations")))
-    if plan.job.method.is_two_sided and plan.lessons:
-        # One lesson's sums, and the activations of a backward pass.
-        cache = 2 * moment_bytes(plan) / len(plan.lessons) + 2 * 4 * solved_count(plan.layout)
-    return _PROCESS_BYTES + 3 * 4 * parameter_count(plan.layout) + cache
+    return 0 if plan.layout.solved_count <= _MOST_TRAINED_WEIGHTS else _POLISH_RANK
 
 
 def size_workers(asked: Resources, nodes: Sequence[Node], bytes_each: float) -> Workers:

@@ -28,7 +28,7 @@ def probe(*arguments):
     command = [sys.executable, "-m", "tests.vllm_probe", *map(str, arguments)]
     finished = subprocess.run(command, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr[-3000:]
-    return json.loads(finished.stdout.splitlines()[-1])
+    return json.loads(next(line for line in finished.stdout.splitlines() if line.startswith("[{")))
 
 
 def assert_swap_equals_fresh_engine(job, exported, device, shards=1):

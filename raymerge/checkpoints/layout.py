@@ -1,7 +1,9 @@
 """Which tensors a model has, the layer of each, and the role of each linear weight."""
 
+import math
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -75,6 +77,14 @@ class Layout:
         return {name: shape for layer in self.layers for name, shape in layer.shapes.items()}
 
     @property
+    def parameter_count(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    @property
+    def solved_count(self) -> int:
+        return sum(math.prod(layer.shapes[name]) for layer in self.layers for name in layer.solved)
+
+    @property
     def model_class(self) -> Any:
         return AutoModelForCausalLM if self.generates else AutoModel
 
@@ -93,18 +103,32 @@ def is_pooler(name: str) -> bool:
 
 
 def find_layout(base: Checkpoint, generates: bool) -> Layout:
-    model = _skeleton(base, generates)
-    prefix = f"{model.base_model_prefix}."
-    stack, depth = _find_layer_stack(model, base)
-    layers = [Layer(index, {}, {}) for index in (*range(depth), None)]
-    for name, parameter in model.named_parameters():
-        if _find_key(base, name, prefix) is None:
-            if is_pooler(name):
-                continue
+    def is_stored(name: str, model: Any) -> bool:
+        found = _find_key(base, name, f"{model.base_model_prefix}.")
+        if found is None and not is_pooler(name):
             raise RaymergeError(
                 f"{base} has no tensor {name}, which a {type(model).__name__} needs. "
                 "Name the experts' base model, and check the tasks' `kind`."
             )
+        return found is not None
+
+    layout = _walk(base, generates, is_stored)
+    first_matrix = layout.key_in(base, next(iter(layout.layers[0].matrices))) or ""
+    return replace(layout, dtype=base.read(first_matrix).dtype)
+
+
+def layout_from_config(base: Checkpoint, generates: bool) -> Layout:
+    """Takes the config's word for the tensors and their type."""
+    return _walk(base, generates, lambda *_: True)
+
+
+def _walk(base: Checkpoint, generates: bool, is_stored: Callable[[str, Any], bool]) -> Layout:
+    model = _skeleton(base, generates)
+    stack, depth = _find_layer_stack(model, base)
+    layers = [Layer(index, {}, {}) for index in (*range(depth), None)]
+    for name, parameter in model.named_parameters():
+        if not is_stored(name, model):
+            continue
         in_stack = name.startswith(stack)
         layer = layers[int(name.removeprefix(stack).partition(".")[0]) if in_stack else -1]
         layer.shapes[name] = tuple(parameter.shape)
@@ -117,9 +141,13 @@ def find_layout(base: Checkpoint, generates: bool) -> Layout:
             if role in ("attention_in", "mlp_in"):
                 source = f"{owner.rpartition('.')[0]}:{role}"
             layer.matrices[name] = Matrix(source, role, isinstance(module, Conv1D))
-    first_matrix = _find_key(base, next(iter(layers[0].matrices)), prefix) or ""
-    dtype = base.read(first_matrix).dtype
-    return Layout(generates, type(model).__name__, prefix, dtype, tuple(layers))
+    prefix = f"{model.base_model_prefix}."
+    return Layout(generates, type(model).__name__, prefix, model.dtype, tuple(layers))
+
+
+def parameters_of(generator: Checkpoint) -> int:
+    """From its config, whatever its architecture."""
+    return int(_skeleton(generator, generates=True).num_parameters())
 
 
 def _skeleton(base: Checkpoint, generates: bool) -> Any:

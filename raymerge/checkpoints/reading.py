@@ -16,6 +16,7 @@ from raymerge.errors import RaymergeError
 from raymerge.job_values import beside_job
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_HUB_WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -114,7 +115,9 @@ class Checkpoint:
         return any((self.folder / name).is_file() for name in names)
 
 
-def find_checkpoint(name: str, revision: str | None, job_folder: Path) -> Checkpoint:
+def find_checkpoint(
+    name: str, revision: str | None, job_folder: Path, with_weights: bool = True
+) -> Checkpoint:
     """The folder of that name beside the job, or else the model of that name on the hub."""
     folder = beside_job(name, job_folder)
     if folder.is_dir():
@@ -129,11 +132,10 @@ def find_checkpoint(name: str, revision: str | None, job_folder: Path) -> Checkp
             "for a hub model of this name, give a `revision`."
         )
     try:
-        for weights in ("model*.safetensors", "pytorch_model*.bin"):
-            snapshot = Path(
-                snapshot_download(name, revision=revision, allow_patterns=[*_SMALL_FILES, weights])
-            )
-            if any(snapshot.glob(weights)):
+        for wanted in _HUB_WEIGHTS if with_weights else ["config.json"]:
+            files = [*_SMALL_FILES, wanted] if with_weights else [wanted, "adapter_config.json"]
+            snapshot = Path(snapshot_download(name, revision=revision, allow_patterns=files))
+            if any(snapshot.glob(wanted)):
                 break
     except Exception as error:  # The hub client's errors share no base class with its HTTP layer's.
         raise RaymergeError(

@@ -3,7 +3,7 @@
 import logging
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -53,10 +53,13 @@ def loopback_settings() -> Iterator[dict[str, str]]:
 
 
 @contextmanager
-def ray_session(address: str | None = None) -> Iterator[bool]:
+def ray_session(
+    address: str | None = None, object_store_bytes: Callable[[], int | None] = lambda: None
+) -> Iterator[bool]:
     """Use the caller's Ray if it is running, else the cluster that is named, else our own.
 
-    Yields whether it is our own, which no node will ever join.
+    Yields whether it is our own, which no node will ever join. Only for our own is the object
+    store's size asked for.
     """
     embedded = False
     with ExitStack() as stack:
@@ -66,7 +69,7 @@ def ray_session(address: str | None = None) -> Iterator[bool]:
             if address and address != "local":
                 _join(address)
             else:
-                _start(stack.enter_context(loopback_settings()))
+                _start(stack.enter_context(loopback_settings()), object_store_bytes())
                 embedded = True
             stack.callback(ray.shutdown)
         try:
@@ -98,7 +101,7 @@ def _token_location() -> dict[str, str]:
     return {"RAY_AUTH_TOKEN_PATH": str(token)} if is_used else {}
 
 
-def _start(settings: dict[str, str]) -> None:
+def _start(settings: dict[str, str], object_store_bytes: int | None) -> None:
     # The model cache and the user's logins are in the real home.
     worker_environment = {"env_vars": {"HOME": str(Path.home())}}
     with environment(settings):
@@ -107,6 +110,7 @@ def _start(settings: dict[str, str]) -> None:
             _node_ip_address=LOOPBACK,
             dashboard_host=LOOPBACK,
             include_dashboard=False,
+            object_store_memory=object_store_bytes,
             runtime_env=worker_environment,
             log_to_driver=False,
             logging_level=logging.ERROR,

@@ -59,5 +59,4 @@ def _job() -> dict[str, object]:
         }
         for task in TASKS
     ]
-    method = {"name": "bmm", "anchor": "tsv", "statistics": "activations"}
-    return {"base": BASE, "tasks": tasks, "method": method, "search": {"trials": 24}}
+    return {"base": BASE, "tasks": tasks}

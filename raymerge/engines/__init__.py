@@ -38,8 +38,9 @@ def choose_engine(job: Job, layout: Layout, on_gpu: bool) -> tuple[EngineSetting
         precision = "bfloat16" if cpu_has_bfloat16() else "float32"
     shards = max(1, int(job.resources.gpus or 1))
     if shards > 1 and name != "vllm":
+        remedy = "Install vLLM, or lower" if notice else "Lower"
         raise RaymergeError(
-            "Only generation tasks on vLLM can span GPUs. Lower `resources.gpus` to 1."
+            f"Only generation tasks on vLLM can span GPUs. {remedy} `resources.gpus` to 1."
         )
     return EngineSettings(name, precision, on_gpu, shards), notice
 

@@ -38,6 +38,11 @@ class EngineSettings:
         """Tokens in a batch. On a CPU, padding and cache misses outweigh a larger one's gain."""
         return 16384 if self.on_gpu else 512
 
+    @property
+    def training_tokens(self) -> int:
+        """Less than scoring takes on a GPU, since a backward pass keeps every activation."""
+        return 2048 if self.on_gpu else 768
+
 
 class Likelihood(NamedTuple):
     #: The log-probability of each of a reading's scored tokens.

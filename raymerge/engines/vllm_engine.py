@@ -46,16 +46,7 @@ class VllmEngine:
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
         from vllm import LLM
 
-        wanted = max(
-            max(len(reading.ids) + 1 for reading in example.readings)
-            if example.readings
-            else len(example.tokens["input_ids"]) + task.spec.max_new_tokens
-            for task in tasks
-            for examples in task.examples.values()
-            for example in examples
-        )
-        # A calibration prompt need not leave room for the longest answer.
-        longest = min(wanted, base.positions)
+        longest = longest_sequence(base, tasks)
         hardware: dict[str, Any] = {"gpu_memory_utilization": gpu_memory_share}
         if not settings.on_gpu:
             hardware = _cpu_options(base.config, settings.dtype, longest)
@@ -137,18 +128,40 @@ class WorkerExtension:
                 module.quant_method.process_weights_after_loading(module)
 
 
-def _cpu_options(config: Any, dtype: torch.dtype, longest: int) -> dict[str, Any]:
-    """vLLM would claim most of the host's memory, and compile for longer than a rung takes."""
+def longest_sequence(base: Checkpoint, tasks: Sequence[Task]) -> int:
+    wanted = max(
+        (
+            max(len(reading.ids) + 1 for reading in example.readings)
+            if example.readings
+            else len(example.tokens["input_ids"]) + task.spec.max_new_tokens
+            for task in tasks
+            for examples in task.examples.values()
+            for example in examples
+        ),
+        default=1,
+    )
+    # A calibration prompt need not leave room for the longest answer.
+    return min(wanted, base.positions)
+
+
+def token_bytes(config: Any, dtype: torch.dtype) -> int:
+    """Of one token's keys and values."""
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    token_bytes = 2 * config.num_hidden_layers * heads * width * dtype.itemsize
-    sequence_bytes = token_bytes * (longest + 2 * _CPU_BLOCK_TOKENS)
+    return int(2 * config.num_hidden_layers * heads * width * dtype.itemsize)
+
+
+def cpu_cache_bytes(config: Any, dtype: torch.dtype, longest: int) -> int:
+    sequence_bytes = token_bytes(config, dtype) * (longest + 2 * _CPU_BLOCK_TOKENS)
+    return max(sequence_bytes, min(sequence_bytes * _CPU_SEQUENCES, _CPU_CACHE_BYTES))
+
+
+def _cpu_options(config: Any, dtype: torch.dtype, longest: int) -> dict[str, Any]:
+    """vLLM would claim most of the host's memory, and compile for longer than a rung takes."""
     return {
         "enforce_eager": True,
         "block_size": _CPU_BLOCK_TOKENS,
         "max_num_seqs": _CPU_SEQUENCES,
         "max_num_batched_tokens": 1024,
-        "kv_cache_memory_bytes": max(
-            sequence_bytes, min(sequence_bytes * _CPU_SEQUENCES, _CPU_CACHE_BYTES)
-        ),
+        "kv_cache_memory_bytes": cpu_cache_bytes(config, dtype, longest),
     }

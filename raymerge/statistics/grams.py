@@ -15,6 +15,8 @@ from raymerge.tasks.task import length_batches, pad
 
 Grams = dict[str, torch.Tensor]
 
+GRAM_TOKENS = 1024
+
 
 class _AllSeenError(Exception):
     """Ends a forward pass whose later layers nothing reads."""
@@ -42,7 +44,7 @@ def collect_grams(
     rows: Sequence[Tokens],
     device: torch.device,
     budget_bytes: float,
-    token_budget: int = 1024,
+    token_budget: int = GRAM_TOKENS,
 ) -> Iterator[tuple[Layer, Grams]]:
     """Run `expert` on `rows`. Each layer comes, with float32 Grams, as soon as it has them all."""
     # Stored statistics mustn't depend on whether this CPU happens to have bfloat16.

@@ -31,8 +31,7 @@ class Student:
     ) -> None:
         self._layout, self._settings = layout, settings
         self.device = settings.device
-        # Less than scoring takes on a GPU, since a backward pass keeps every activation.
-        self.token_budget = 2048 if settings.on_gpu else 768
+        self.token_budget = settings.training_tokens
         # float16 would flush small gradients to zero, and bfloat16 would lose small updates.
         is_half = settings.on_gpu and layout.dtype == torch.bfloat16 and not trains
         dtype = torch.bfloat16 if is_half and settings.is_reduced else torch.float32

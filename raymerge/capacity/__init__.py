@@ -1,0 +1,1 @@
+"""The memory plan: what each stage takes, and whether a machine has it."""

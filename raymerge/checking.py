@@ -1,0 +1,96 @@
+"""What `raymerge check` says: first from the configs alone, and then from the whole job."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from raymerge import pipeline, sizing
+from raymerge.capacity.machine import Machine
+from raymerge.capacity.memory_plan import MemoryPlan, gb
+from raymerge.errors import RaymergeError
+from raymerge.estimate import estimate_seconds, measure_product_rate
+from raymerge.job_file import JobFile
+from raymerge.job_tasks import SPLITS
+from raymerge.plan import Plan
+from raymerge.planner import Purpose
+from raymerge.polishing import usual_steps
+from raymerge.progress import Progress, silence_libraries
+from raymerge.sketch import sketch_plan
+from raymerge.statistics.store import Store
+
+
+def check_job(
+    file: JobFile, name: str, configs_only: bool, other_machine: Mapping[str, Any]
+) -> Iterator[str]:
+    """`other_machine` has the arguments of `Machine.but_with`."""
+    silence_libraries()
+    can_search = any(task.has_rows("validation") for task in file.job.tasks)
+    purpose: Purpose = "search" if can_search else "merge"
+    here = Machine.here(Store(file.job.store).folder)
+    machine = here.but_with(**other_machine)
+    memory = MemoryPlan.of(sketch_plan(file, purpose), machine)
+    if not configs_only and not memory.shortages():
+        # Rows of their real lengths take the place of the usual ones.
+        memory = MemoryPlan.of(pipeline.check(file, purpose, Progress()), machine)
+    else:
+        yield from memory.plan.notices
+    yield from describe(memory)
+    if shortages := memory.shortages():
+        raise RaymergeError("\n".join([f"{name} doesn't fit.", *shortages]))
+    if configs_only:
+        yield f"{name} fits. Its weights and rows were not read."
+        return
+    for task in memory.plan.tasks:
+        counts = [f"{len(task.examples.get(split, []))} {split}" for split in SPLITS]
+        yield f"Task {task.name}: {' and '.join(counts)} rows"
+    if here.gpus or not memory.workers.gpus:
+        seconds = estimate_seconds(memory, measure_product_rate(memory.workers))
+        yield f"Time: roughly {max(1, round(seconds / 60))} min, if nothing is stored yet"
+    yield f"{name} is ready to {purpose}."
+
+
+def describe(memory: MemoryPlan) -> Iterator[str]:
+    plan, machine, settings, needs = memory.plan, memory.machine, memory.settings, memory.needs
+    layout = plan.layout
+    millions = layout.parameter_count / 1e6
+    yield f"Model: {layout.architecture}, {layout.depth} layers, {millions:.1f}M parameters"
+    yield f"Experts: {', '.join(expert.name for expert in plan.experts)}"
+    yield f"Method: {plan.job.method.name}. Statistics: {_describe_statistics(plan)}"
+    yield f"Polish: {_describe_polish(plan)}"
+    yield f"Workers: {memory.workers}. Engine: {settings.name}, {settings.precision}"
+    if memory.notice:
+        yield memory.notice
+    rows = [["Stage", "Workers", "Each GPU", "Processes", "Object store"]]
+    for stage in memory.stages:
+        sizes = (
+            gb(size) if size else "-" for size in (stage.gpu, stage.host, memory.shared(stage))
+        )
+        rows.append([stage.need.stage, str(stage.workers.count), *sizes])
+    for first, *others in rows:
+        yield f"  {first:<16}" + "".join(f"{cell:>14}" for cell in others)
+    if memory.workers.gpus:
+        yield f"GPU: {gb(max(stage.gpu for stage in memory.stages))} of {gb(machine.gpu_memory)}"
+    yield (
+        f"Memory: {gb(memory.peak_memory)} of {gb(machine.memory)}. The object store has "
+        f"{gb(memory.object_store)} of the {gb(machine.shared_memory)} in /dev/shm"
+    )
+    yield (
+        f"Disk: {gb(memory.disk)} of {gb(machine.disk)}: {gb(needs.store_bytes())} in "
+        f"{Store(plan.job.store).folder}, {gb(memory.spilled)} spilled by Ray, and "
+        f"{gb(needs.model_bytes())} for model/"
+    )
+
+
+def _describe_statistics(plan: Plan) -> str:
+    if not plan.job.method.is_two_sided:
+        return plan.statistics or "none"
+    rank = sizing.moment_rank(plan)
+    form = f"compact moments of rank {rank}" if rank else "dense moments"
+    return form if sizing.has_responses(plan) else f"{form}, and no search of emphasis"
+
+
+def _describe_polish(plan: Plan) -> str:
+    if plan.polish is None:
+        return "none"
+    rank = sizing.polish_rank(plan)
+    steps = plan.polish.steps or usual_steps(plan.lessons)
+    return f"{steps} steps, on {f'changes of rank {rank}' if rank else 'whole weights'}"

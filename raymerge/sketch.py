@@ -1,0 +1,67 @@
+"""A plan from the job and its checkpoints' configs alone, for counting memory. It can't be run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from raymerge.checkpoints.layout import Layout, layout_from_config
+from raymerge.checkpoints.reading import Checkpoint, find_checkpoint
+from raymerge.job_file import JobFile
+from raymerge.job_tasks import SPLITS, TaskSpec
+from raymerge.marking.refusal import Refusal
+from raymerge.plan import Plan
+from raymerge.planner import Begun, Planner, Purpose
+from raymerge.task_planning import TaskPlanner
+from raymerge.tasks.example import Example, Tokens
+from raymerge.tasks.marker import Marker
+from raymerge.tasks.task import Task
+
+#: What is taken for granted of rows that aren't read.
+PROMPT_TOKENS, ANSWER_TOKENS, TEXT_TOKENS, ROWS = 512, 128, 64, 1000
+
+
+def sketch_plan(file: JobFile, purpose: Purpose) -> Plan:
+    return _Sketcher(file, purpose, Begun()).plan()
+
+
+class _Sketcher(Planner):
+    def _open(self, name: str, revision: str | None) -> Checkpoint:
+        checkpoint = find_checkpoint(name, revision, self.file.folder, with_weights=False)
+        _ = checkpoint.config
+        return checkpoint
+
+    def _layout(self, base: Checkpoint) -> Layout:
+        return layout_from_config(base, self._generates())
+
+    def _check_checkpoints(self, *_: Any) -> tuple[None, None]:
+        return None, None
+
+    def _check_heads(self, *_: Any) -> None:
+        """They are among the weights."""
+
+    def _reader(self, base: Checkpoint, layout: Layout, tokenizer: Any) -> TaskPlanner:
+        return _UsualRows(self.file, base, layout, tokenizer, self._find, self.notices)
+
+
+@dataclass
+class _UsualRows(TaskPlanner):
+    def task(self, index: int, expert: Checkpoint | None) -> Task:
+        job, spec, marker = self.file.job, self.file.job.tasks[index], Marker()
+        if judge := spec.scorer.judge:
+            model = self.find(judge.checkpoint, judge.revision, "tasks", index, "scorer", "judge")
+            marker = Refusal(model, judge, spec.scorer.name == "refusal")
+        examples = {
+            split: self.lesson_rows(None, spec, getattr(job.rows, split) or ROWS)
+            for split in SPLITS
+            if spec.has_rows(split)
+        }
+        return Task(spec, expert, None, examples, (), marker)
+
+    def calibration(self, path: Path | None, spec: TaskSpec | None, limit: int) -> list[Tokens]:
+        return [row.tokens for row in self.lesson_rows(path, spec, limit)]
+
+    def lesson_rows(self, path: Path | None, spec: TaskSpec | None, limit: int) -> list[Example]:
+        generates = self.layout.generates
+        length = min(PROMPT_TOKENS if generates else TEXT_TOKENS, self.base.positions)
+        answer = "four" * ANSWER_TOKENS if generates else 0
+        return [Example({"input_ids": [0] * length}, answer)] * limit
