@@ -4,10 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from raymerge.checkpoints.compatibility import require_descendant, require_same_vocabulary
+from raymerge.checkpoints.compatibility import (
+    extra_token_rows,
+    require_descendant,
+    require_same_vocabulary,
+)
 from raymerge.checkpoints.heads import head_tensors, is_classifier
 from raymerge.checkpoints.layout import Layout, find_layout
-from raymerge.checkpoints.reading import Checkpoint, find_checkpoint
+from raymerge.checkpoints.reading import Checkpoint, find_checkpoint, load_tokenizer
 from raymerge.engines import require_engine
 from raymerge.errors import choices_hint
 from raymerge.job import Anchor, AnchorName, Method, Polish
@@ -19,7 +23,7 @@ from raymerge.plan import Expert, Lesson, Plan
 from raymerge.protocol import paper_protocol
 from raymerge.task_planning import TaskPlanner
 from raymerge.tasks.task import Task
-from raymerge.tokenizer_choice import choose_tokenizer, load_tokenizer
+from raymerge.tokenizer_choice import choose_tokenizer
 
 Purpose = Literal["search", "merge", "eval"]
 
@@ -113,9 +117,21 @@ class Planner:
         for checkpoint in filter(None, (*self.experts, anchor)):
             with self.file.blaming(*self.places[checkpoint]):
                 require_descendant(checkpoint, base, layout)
+                if rows := extra_token_rows(checkpoint, layout):
+                    self.notices.append(f"{checkpoint} has {rows} rows of padding, left out.")
                 if tokenizer and checkpoint.has_tokenizer():
                     theirs = load_tokenizer(checkpoint).get_vocab()
                     require_same_vocabulary(checkpoint, theirs, tokenizer.get_vocab())
+        if (
+            source
+            and extra_token_rows(source, layout)
+            and len(load_tokenizer(source)) > base.config.vocab_size
+        ):
+            raise self.file.error(
+                ("tokenizer",),
+                f"the tokenizer of {source} has a token that the base has no row for. "
+                "Name another checkpoint as `tokenizer`.",
+            )
         return source, tokenizer
 
     def _check_heads(self, layout: Layout) -> None:

@@ -1,23 +1,10 @@
 """Whose tokenizer, and so whose chat template, a job scores with and its model is given."""
 
 from collections.abc import Mapping
-from typing import Any
-
-from transformers import AutoTokenizer
 
 from raymerge.checkpoints.compatibility import require_same_vocabulary
-from raymerge.checkpoints.reading import Checkpoint
-from raymerge.errors import RaymergeError
+from raymerge.checkpoints.reading import Checkpoint, load_tokenizer
 from raymerge.job_file import JobFile
-
-
-def load_tokenizer(checkpoint: Checkpoint) -> Any:
-    try:
-        return AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    except Exception as error:  # The tokenizers library raises plain Exception.
-        raise RaymergeError(
-            f"the tokenizer in {checkpoint} can't be read ({error!s:.200}). Save it again."
-        ) from None
 
 
 def choose_tokenizer(

@@ -2,12 +2,18 @@
 
 import json
 import re
+import shutil
 
 import pytest
 import torch
 import yaml
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+)
 
 from raymerge.assembly.candidate import Candidate
 from raymerge.checkpoints import export
@@ -65,6 +71,34 @@ def test_mismatched_settings_are_refused(own_job, file, change, message):
     edit_json(own_job.parent / "experts/third" / file, change)
     with pytest.raises(RaymergeError, match=message):
         plan_of(own_job)
+
+
+def extend_vocabulary(generation_job, tmp_path, **special):
+    """One expert gets 8 more rows, and the first of them stands for a token."""
+    job = shutil.copytree(generation_job.parent, tmp_path / "suite") / "job.yaml"
+    folder = job.parent / "experts/last"
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), make_tokenizer(encoder=False)
+    tokenizer.add_tokens([f"unused{n}" for n in range(len(tokenizer), model.config.vocab_size)])
+    tokenizer.add_special_tokens(special)
+    model.resize_token_embeddings(72, mean_resizing=False)
+    save(tmp_path / "padded", model, tokenizer)
+    shutil.rmtree(folder)
+    shutil.move(tmp_path / "padded", folder)
+    return job
+
+
+def test_rows_of_padding_change_nothing(generation_job, tmp_path):
+    job = extend_vocabulary(generation_job, tmp_path, pad_token="<pad>")
+    assert any("8 rows of padding" in notice for notice in plan_of(job).notices)
+    torch.testing.assert_close(merged_weights(job), merged_weights(generation_job))
+    with pytest.raises(RaymergeError, match="a token that the base has no row for"):
+        plan_of(job, {"tokenizer": "experts/last"})
+
+
+def test_an_added_token_that_text_uses_is_refused(generation_job, tmp_path):
+    job = extend_vocabulary(generation_job, tmp_path, eos_token="<end>", pad_token="<end>")
+    with pytest.raises(RaymergeError, match=r"tasks.1.expert: .*last adds the token '<end>'"):
+        plan_of(job)
 
 
 def test_a_cut_short_file_is_refused(own_job):

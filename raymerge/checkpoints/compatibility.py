@@ -3,7 +3,7 @@
 import torch
 
 from raymerge.checkpoints.layout import Layout, is_pooler
-from raymerge.checkpoints.reading import Checkpoint
+from raymerge.checkpoints.reading import Checkpoint, load_tokenizer
 from raymerge.errors import RaymergeError
 
 # Settings that change what the same weights compute.
@@ -32,11 +32,36 @@ def require_same_structure(other: Checkpoint, base: Checkpoint, layout: Layout) 
         key = layout.key_in(other, name)
         if key is None and not is_pooler(name):
             raise RaymergeError(f"{other} lacks the base's tensor {name}. {_FIX}")
-        if key is not None and other.tensors[key].shape != shape:
+        found = other.tensors[key].shape if key else shape
+        is_padded = name in layout.token_tables and found[0] > shape[0] and found[1:] == shape[1:]
+        if is_padded:
+            _require_only_padding(other, shape[0])
+        elif found != shape:
             raise RaymergeError(
-                f"{other}: {key} has shape {list(other.tensors[key].shape)}, "
-                f"but the base's has {list(shape)}. {_FIX}"
+                f"{other}: {key} has shape {list(found)}, but the base's has {list(shape)}. {_FIX}"
             )
+
+
+def extra_token_rows(other: Checkpoint, layout: Layout) -> int:
+    keys = ((layout.key_in(other, name), rows) for name, rows in layout.token_tables.items())
+    return max((other.tensors[key].shape[0] - rows for key, rows in keys if key), default=0)
+
+
+def _require_only_padding(other: Checkpoint, rows: int) -> None:
+    """Rows past the base's are left out of a merge, which is sound only if no text uses them."""
+    if not other.has_tokenizer():
+        raise RaymergeError(
+            f"{other} has more rows of embeddings than the base's {rows}. Save its tokenizer "
+            "beside it, to show that they are padding."
+        )
+    tokenizer = load_tokenizer(other)
+    padding = {tokenizer.pad_token} - {tokenizer.eos_token, tokenizer.bos_token}
+    added = {token for token, index in tokenizer.get_vocab().items() if index >= rows}
+    if used := sorted(added - padding):
+        raise RaymergeError(
+            f"{other} adds the token {used[0]!r}, which the base has no row for. "
+            "Leave this expert out, or use a base with its vocabulary."
+        )
 
 
 def require_descendant(other: Checkpoint, base: Checkpoint, layout: Layout) -> None:

@@ -67,6 +67,8 @@ class Layout:
     prefix: str
     dtype: torch.dtype
     layers: tuple[Layer, ...]
+    #: A generator's tensors with a row for each token, and the base's number of rows.
+    token_tables: dict[str, int]
 
     @property
     def depth(self) -> int:
@@ -92,9 +94,10 @@ class Layout:
         return _find_key(checkpoint, name, self.prefix)
 
     def read(self, checkpoint: Checkpoint, name: str, base: Checkpoint) -> torch.Tensor:
-        """A tensor as stored. One that the checkpoint never had (a pooler) is the base's."""
+        """As stored, less rows of padding. A tensor that it never had (a pooler) is the base's."""
         if key := self.key_in(checkpoint, name):
-            return checkpoint.read(key)
+            tensor = checkpoint.read(key)
+            return tensor[: self.token_tables[name]] if name in self.token_tables else tensor
         return base.read(self.key_in(base, name) or name)
 
 
@@ -142,7 +145,13 @@ def _walk(base: Checkpoint, generates: bool, is_stored: Callable[[str, Any], boo
                 source = f"{owner.rpartition('.')[0]}:{role}"
             layer.matrices[name] = Matrix(source, role, isinstance(module, Conv1D))
     prefix = f"{model.base_model_prefix}."
-    return Layout(generates, type(model).__name__, prefix, model.dtype, tuple(layers))
+    ends = (model.get_input_embeddings(), model.get_output_embeddings()) if generates else ()
+    tables = {
+        name: len(parameter)
+        for name, parameter in model.named_parameters()
+        if any(parameter is own for end in ends for own in end.parameters())
+    }
+    return Layout(generates, type(model).__name__, prefix, model.dtype, tuple(layers), tables)
 
 
 def parameters_of(generator: Checkpoint) -> int:

@@ -6,11 +6,12 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
-from transformers import AutoConfig, PretrainedConfig
+from transformers import AutoConfig, AutoTokenizer, PretrainedConfig
 
 from raymerge.errors import RaymergeError
 from raymerge.job_values import beside_job
@@ -113,6 +114,15 @@ class Checkpoint:
     def has_tokenizer(self) -> bool:
         names = ("tokenizer.json", "tokenizer.model", "vocab.txt", "vocab.json")
         return any((self.folder / name).is_file() for name in names)
+
+
+def load_tokenizer(checkpoint: Checkpoint) -> Any:
+    try:
+        return AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    except Exception as error:  # The tokenizers library raises plain Exception.
+        raise RaymergeError(
+            f"the tokenizer in {checkpoint} can't be read ({error!s:.200}). Save it again."
+        ) from None
 
 
 def find_checkpoint(

@@ -13,7 +13,7 @@ from raymerge.engines.protocol import Answers, EngineSettings, Likelihood, Quest
 from raymerge.tasks.example import Reading, Reply
 from raymerge.tasks.task import Task
 
-_ENVIRONMENT = {
+ENVIRONMENT = {
     # Left alone, vLLM finds its address through a public DNS server and reports its usage.
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
@@ -42,7 +42,7 @@ class VllmEngine:
         tasks: Sequence[Task],
         gpu_memory_share: float,
     ) -> None:
-        os.environ.update(_ENVIRONMENT)
+        os.environ.update(ENVIRONMENT)
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
         from vllm import LLM
 

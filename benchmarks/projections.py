@@ -1,0 +1,83 @@
+"""Projected memory and time of the searches in jobs/ on 80 GB GPUs. Nothing is run or fetched.
+
+python -m benchmarks.projections
+"""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from transformers import LlamaConfig, Qwen2Config
+
+from raymerge.capacity.machine import Machine
+from raymerge.capacity.memory_plan import MemoryPlan
+from raymerge.checking import describe
+from raymerge.estimate import estimate_seconds
+from raymerge.job_file import load_job
+from raymerge.progress import silence_libraries
+from raymerge.sketch import sketch_plan
+
+JOBS = Path(__file__).parent.parent / "jobs"
+_LLAMA: dict[str, Any] = {
+    "vocab_size": 128256,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "architectures": ["LlamaForCausalLM"],
+    "dtype": "bfloat16",
+}
+#: The published shapes.
+MODELS: dict[str, dict[str, Any]] = {
+    "mergebench-3b": _LLAMA | {
+        "hidden_size": 3072, "intermediate_size": 8192, "num_hidden_layers": 28,
+        "num_attention_heads": 24, "tie_word_embeddings": True,
+    },
+    "mergebench-8b": _LLAMA | {
+        "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+    },
+}  # fmt: skip
+_JUDGE: dict[str, Any] = {
+    "vocab_size": 152064, "hidden_size": 3584, "intermediate_size": 18944,
+    "num_hidden_layers": 28, "num_attention_heads": 28, "num_key_value_heads": 4,
+}  # fmt: skip
+# An H100's published rate in float32, which the solves use. Passes in bfloat16 are faster.
+_PRODUCT_RATE = 60e12
+
+
+def stand_in(name: str, folder: Path) -> Path:
+    """The job of that name, with a config in place of each hub model, and empty data files."""
+    job = Path(shutil.copy(JOBS / f"{name}.yaml", folder))
+    for word in job.read_text(encoding="utf-8").replace("}", " ").split():
+        if word.startswith("data/"):
+            (folder / word).parent.mkdir(parents=True, exist_ok=True)
+            (folder / word).touch()
+    spec = load_job(job).job
+    for source in (spec.base, *spec.experts.values()):
+        LlamaConfig(**MODELS[name]).save_pretrained(folder / source.checkpoint)
+    for judge in filter(None, (task.scorer.judge for task in spec.tasks)):
+        Qwen2Config(**_JUDGE).save_pretrained(folder / judge.checkpoint)
+    return job
+
+
+def node(gpus: int) -> Machine:
+    memory = 128e9 * max(gpus, 2)
+    return Machine(16 * gpus, gpus, 80e9, memory, shared_memory=memory / 2, disk=2e12)
+
+
+def main() -> None:
+    silence_libraries()
+    for name in MODELS:
+        for method in ("two-sided", "bmm"):
+            with tempfile.TemporaryDirectory() as folder:
+                file = load_job(stand_in(name, Path(folder)), {"method": method})
+                plan = sketch_plan(file, "search")
+                for gpus in (1, 8):
+                    memory = MemoryPlan.of(plan, node(gpus))
+                    hours = estimate_seconds(memory, gpus * _PRODUCT_RATE) / 3600
+                    print(f"\n{name}, {method}, {gpus} GPU: a projected {hours:.1f} hours")
+                    print(*describe(memory), *memory.shortages(), sep="\n")
+
+
+if __name__ == "__main__":
+    main()
