@@ -13,7 +13,7 @@ from transformers import LlamaConfig, Qwen2Config
 from raymerge.capacity.machine import Machine
 from raymerge.capacity.memory_plan import MemoryPlan
 from raymerge.checking import describe
-from raymerge.estimate import estimate_seconds
+from raymerge.estimate import Rates, estimate_seconds
 from raymerge.job_file import load_job
 from raymerge.progress import silence_libraries
 from raymerge.sketch import sketch_plan
@@ -41,8 +41,8 @@ _JUDGE: dict[str, Any] = {
     "vocab_size": 152064, "hidden_size": 3584, "intermediate_size": 18944,
     "num_hidden_layers": 28, "num_attention_heads": 28, "num_key_value_heads": 4,
 }  # fmt: skip
-# An H100's published rate in float32, which the solves use. Passes in bfloat16 are faster.
-_PRODUCT_RATE = 60e12
+# An H100's published rates, rounded down.
+_FLOAT32_RATE, _BFLOAT16_RATE = 60e12, 900e12
 
 
 def stand_in(name: str, folder: Path) -> Path:
@@ -74,7 +74,8 @@ def main() -> None:
                 plan = sketch_plan(file, "search")
                 for gpus in (1, 8):
                     memory = MemoryPlan.of(plan, node(gpus))
-                    hours = estimate_seconds(memory, gpus * _PRODUCT_RATE) / 3600
+                    rates = Rates(gpus * _FLOAT32_RATE, gpus * _BFLOAT16_RATE)
+                    hours = estimate_seconds(memory, rates) / 3600
                     print(f"\n{name}, {method}, {gpus} GPU: a projected {hours:.1f} hours")
                     print(*describe(memory), *memory.shortages(), sep="\n")
 

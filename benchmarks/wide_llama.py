@@ -48,7 +48,7 @@ def _save_model(folder: Path, name: str, narrower: int) -> None:
     else:
         model = AutoModelForCausalLM.from_pretrained(folder / "base")
         for weight in model.parameters():
-            weight += torch.empty(weight.shape).uniform_(-0.003, 0.003)
+            weight.add_(torch.empty(weight.shape).uniform_(-0.003, 0.003))
     model.save_pretrained(folder / name)
     backend = Tokenizer(models.WordLevel({w: i for i, w in enumerate(_WORDS)}, unk_token="w0"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()

@@ -7,7 +7,7 @@ from raymerge import pipeline, sizing
 from raymerge.capacity.machine import Machine
 from raymerge.capacity.memory_plan import MemoryPlan, gb
 from raymerge.errors import RaymergeError
-from raymerge.estimate import estimate_seconds, measure_product_rate
+from raymerge.estimate import Rates, estimate_seconds
 from raymerge.job_file import JobFile
 from raymerge.job_tasks import SPLITS
 from raymerge.plan import Plan
@@ -43,7 +43,7 @@ def check_job(
         counts = [f"{len(task.examples.get(split, []))} {split}" for split in SPLITS]
         yield f"Task {task.name}: {' and '.join(counts)} rows"
     if here.gpus or not memory.workers.gpus:
-        seconds = estimate_seconds(memory, measure_product_rate(memory.workers))
+        seconds = estimate_seconds(memory, Rates.measure(memory))
         yield f"Time: roughly {max(1, round(seconds / 60))} min, if nothing is stored yet"
     yield f"{name} is ready to {purpose}."
 

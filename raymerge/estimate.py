@@ -1,7 +1,9 @@
 """How long a plan will take, by counting its operations."""
 
 import time
+from dataclasses import dataclass
 from statistics import fmean
+from typing import Self
 
 import torch
 
@@ -21,17 +23,30 @@ _ANCHOR_SCALES = 8
 _TRAFFIC_RATE = 2e9
 
 
-def estimate_seconds(memory: MemoryPlan, product_rate: float) -> float:
-    """`product_rate` is in operations a second, of all workers together."""
+@dataclass(frozen=True)
+class Rates:
+    """Of matrix products, in operations a second, for all workers together."""
+
+    float32: float
+    #: In the precision that the model runs in.
+    model: float
+
+    @classmethod
+    def measure(cls, memory: MemoryPlan) -> Self:
+        return cls(*(_rate(memory.workers, own) for own in (torch.float32, memory.settings.dtype)))
+
+
+def estimate_seconds(memory: MemoryPlan, rates: Rates) -> float:
     plan, search = memory.plan, memory.plan.job.search
-    seconds = _START_SECONDS + _operations(plan) / (_EFFICIENCY * product_rate)
+    a_token = 2 * plan.layout.solved_count * rates.float32 / rates.model
+    seconds = _START_SECONDS + _operations(plan, a_token) / (_EFFICIENCY * rates.float32)
     seconds += _traffic(memory) / (_TRAFFIC_RATE * memory.workers.count)
     return seconds + (search.time if search.time and not search.trials else 0)
 
 
-def measure_product_rate(workers: sizing.Workers) -> float:
+def _rate(workers: sizing.Workers, dtype: torch.dtype) -> float:
     size = 4096 if workers.gpus else 768
-    matrix = torch.randn(size, size, device="cuda" if workers.gpus else "cpu")
+    matrix = torch.randn(size, size, dtype=dtype, device="cuda" if workers.gpus else "cpu")
     times = []
     for _ in range(6):
         started = time.perf_counter()
@@ -50,7 +65,8 @@ def _traffic(memory: MemoryPlan) -> float:
     return total
 
 
-def _operations(plan: Plan) -> float:
+def _operations(plan: Plan, a_token: float) -> float:
+    """`a_token` is the cost of one token's forward pass, in operations of float32."""
     layout, search = plan.layout, plan.job.search
     solved = layout.solved_count
     products = sum(
@@ -65,12 +81,12 @@ def _operations(plan: Plan) -> float:
         tokens += sum(len(reading.ids) for row in rows for reading in row.readings)
         # An answer's tokens, at about four characters each, cost three times a prompt's.
         generated = sum(len(str(row.answer)) / 4 + 1 for row in rows) if layout.generates else 0
-        return 2 * solved * (tokens + 3 * generated)
+        return a_token * (tokens + 3 * generated)
 
     calibration = sum(len(row["input_ids"]) for e in plan.experts for row in e.calibration)
     statistics = calibration * (2 * solved + sizing.gram_bytes(layout, "activations") / 2)
     statistics += (len(plan.gram_kinds) + 2) * len(plan.experts) * products
-    statistics += _teaching_operations(plan, products)
+    statistics += _teaching_operations(plan, a_token, products)
     final = 3 * forward("test") + forward("validation")
     if plan.polish:
         final += forward("test") + forward("validation")
@@ -87,9 +103,9 @@ def _operations(plan: Plan) -> float:
     return statistics + _ANCHOR_SCALES * halving(0.5) + (plan.trials or 0) * trial + final
 
 
-def _teaching_operations(plan: Plan, products: float) -> float:
+def _teaching_operations(plan: Plan, forward: float, products: float) -> float:
     """`products` is the cost of multiplying each solved matrix by a dense moment."""
-    forward, method, lessons = 2 * plan.layout.solved_count, plan.job.method, plan.lessons
+    method, lessons = plan.job.method, plan.lessons
     lengths = [
         fmean(len(row.tokens["input_ids"]) + len(str(row.answer or "")) / 4 for row in lesson.rows)
         for lesson in lessons

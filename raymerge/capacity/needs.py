@@ -204,7 +204,8 @@ class Needs:
             every = sum(sizing.gram_bytes(self._layout, kind) for kind in plan.gram_kinds)
             # A search comes back to several ridges for each Gram.
             cache = min(self._asked.factor_cache_gb * 1e9, (plan.trials or math.inf) * every)
-            work = max(work, self._matrix * (2 + stored)) + cache + self._gram
+            # The latest factor, and the matrix that it solves, are in float64 if the ridge is low.
+            work = max(work, 3 * self._matrix) + cache + 2 * self._gram
             fetched += self._gram * len(plan.gram_kinds)
         return work + 2 * fetched * self._settings.on_gpu
 
