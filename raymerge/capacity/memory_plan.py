@@ -12,7 +12,7 @@ from raymerge.plan import Plan
 from raymerge.sizing import Node, Workers, size_workers
 
 # The driver with Tune and BoTorch, Ray's own processes, and a worker that waits for a task.
-_BACKGROUND_BYTES = 1.5e9
+_BACKGROUND_BYTES = 1.1e9
 # What Ray gives its object store when it isn't told, and the most of /dev/shm that it takes.
 _RAY_SHARE, _SHM_SHARE = 0.3, 0.95
 # Room for what Ray's allocator wastes, and for the page cache.
