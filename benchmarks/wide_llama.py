@@ -26,7 +26,8 @@ def build(folder: Path, experts: int, narrower: int = 1) -> Path:
     job = {
         "base": "base",
         "tasks": [_task(folder, name) for name in names],
-        "method": {"name": "bmm", "anchor": {"name": "average", "scale": 1}},
+        # The first trial is at the search's lowest ridge, whose float64 factors take most memory.
+        "method": {"name": "bmm", "ridge": 1e-3, "anchor": {"name": "average", "scale": 1}},
         "search": {"trials": 3, "finalists": 1},
         "resources": {"workers": 1, **_BUDGETS},
         "store": "store",
