@@ -18,6 +18,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from statistics import median
 
 import torch
 
@@ -121,8 +122,10 @@ def compare_swaps(plan: Plan) -> None:
     layers = [random_layer(plan, layer) for layer in plan.layout.layers]
     scorer = Scorer(plan, choose_engine(plan.job, plan.layout, ON_GPU)[0], layers)
     scorer.load(blended(1.0))
-    for scale in (1.01, 1.02, 1.03):
-        print("Two-sided:", scorer.load(blended(scale)), flush=True)
+    swaps = [scorer.load(blended(1 + number / 100)) for number in range(1, 10)]
+    for part in swaps[0]:
+        spent = [swap[part] for swap in swaps]
+        print(f"{part}: median {median(spent):.2f}, from {min(spent):.2f} to {max(spent):.2f}")
     assembler = Assembler(plan.layout, layers, FactorCache(0), DEVICE)
     weights = [(name, tensor.cpu()) for name, tensor in assembler.weights(blended(1.0))]
     with (

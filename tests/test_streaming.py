@@ -1,5 +1,7 @@
 """What is held at once doesn't grow with the experts, and a budget changes no result."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
@@ -9,15 +11,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import raymerge
+from raymerge.assembly import assembler
+from raymerge.assembly.candidate import Blend
 from raymerge.assembly.preparation import Preparation
 from raymerge.checkpoints.layout import find_layout
 from raymerge.checkpoints.reading import Checkpoint
 from raymerge.cluster import teaching
+from raymerge.job_values import ROLES
 from raymerge.methods import METHODS
 from raymerge.on_demand import OnDemand
+from raymerge.statistics.factor_cache import FactorCache
 from raymerge.statistics.grams import plan_passes
 from raymerge.statistics.store import Store
-from tests.local import CPU, grams_of, plan_of
+from tests.local import CPU, candidate_of, grams_of, plan_of, prepare_layers
 
 
 class PeakBytes(TorchDispatchMode):
@@ -98,3 +104,22 @@ def test_moments_that_wait_on_disk_give_the_same_model(cluster, text_job, tmp_pa
     monkeypatch.setattr(teaching, "_MOST_WAVE_BYTES", 0)
     monkeypatch.delattr(teaching, "_as_arrays")
     torch.testing.assert_close(merged("on-disk"), shared, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("entries", [1, 150])
+def test_weights_made_in_slabs_are_those_made_whole(text_job, entries, monkeypatch):
+    def changes(layer):
+        return {name: torch.randn(layer.base[name].shape).numpy() for name in layer.base}
+
+    def assembled():
+        made = assembler.Assembler(plan.layout, layers, FactorCache(10**8), CPU)
+        return [dict(made.weights(candidate)) for candidate in (solved, blended)]
+
+    torch.manual_seed(0)
+    plan = plan_of(text_job)
+    layers = [replace(x, solution=changes(x), responses=[changes(x)]) for x in prepare_layers(plan)]
+    solved, grid = candidate_of(plan), ((0.7,) * len(ROLES),)
+    blended = replace(solved, change=Blend(grid, grid, (0.3,)))
+    whole = assembled()
+    monkeypatch.setattr(assembler, "_SLAB_ENTRIES", entries)
+    torch.testing.assert_close(assembled(), whole, atol=1e-6, rtol=0)

@@ -6,6 +6,7 @@ That is `W = W0 + s·(U_a + R (G + λI)⁻¹)` (Li et al., arXiv 2605.12843).
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from types import EllipsisType
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from raymerge.job_values import grid_value
 from raymerge.statistics.factor_cache import FactorCache
 
 Arrays = dict[str, np.ndarray]
+_SLAB_ENTRIES = 2**18
 
 
 @dataclass(frozen=True)
@@ -148,15 +150,17 @@ class Assembler:
     def _weight(self, given: _Ingredients) -> tuple[str, torch.Tensor]:
         setting = given.setting
         correction = self._correction(given) if given.residuals else None
-        delta = setting.anchor_scale * given.anchor
-        if correction is not None:
-            delta += correction
-        if given.solution is not None:
-            delta.lerp_(given.solution, setting.reach)
-        for emphasis, response in given.responses:
-            delta.add_(response, alpha=emphasis)
-        weight = delta.mul_(setting.scale).add_(given.base)
-        return given.name, given.layer.orient(given.name, weight).to(self._layout.dtype)
+        weight = torch.empty_like(given.base, dtype=self._layout.dtype)
+        for rows in _slabs(weight):
+            delta = setting.anchor_scale * given.anchor[rows]
+            if correction is not None:
+                delta += correction[rows]
+            if given.solution is not None:
+                delta.lerp_(given.solution[rows], setting.reach)
+            for emphasis, response in given.responses:
+                delta.add_(response[rows], alpha=emphasis)
+            weight[rows] = delta.mul_(setting.scale).add_(given.base[rows])
+        return given.name, given.layer.orient(given.name, weight)
 
     def _setting(self, layer: Layer, name: str, candidate: Candidate) -> _Setting:
         anchor, change = _Setting(candidate.anchor, candidate.anchor_scale), candidate.change
@@ -182,6 +186,14 @@ class Assembler:
         torch.linalg.solve_triangular(factor.T, solved, upper=True, left=False, out=solved)
         torch.linalg.solve_triangular(factor, solved, upper=False, left=False, out=solved)
         return solved.float()
+
+
+def _slabs(tensor: torch.Tensor) -> list[slice | EllipsisType]:
+    """Runs of rows that stay in a CPU's cache through all the steps that make them."""
+    if tensor.is_cuda or tensor.numel() <= _SLAB_ENTRIES:
+        return [...]
+    step = max(1, _SLAB_ENTRIES // tensor[0].numel())
+    return [slice(first, first + step) for first in range(0, len(tensor), step)]
 
 
 def _blend(by_kind: dict[str, torch.Tensor], mix: float) -> torch.Tensor:
