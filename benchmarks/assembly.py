@@ -89,7 +89,6 @@ def compare_solves(plan: Plan) -> None:
     arrays = random_layer(plan, layer)
     assembler = Assembler(plan.layout, [arrays], FactorCache(_ROOM_GB * 10**9), DEVICE)
     square = torch.randn(4096, 4096, device=DEVICE)
-    rate = 2 * len(square) ** 3 / min(seconds(lambda: square @ square) for _ in range(4))
     operations = sum(2 * math.prod(layer.shapes[n]) * layer.input_width(n) for n in layer.solved)
 
     def plainly() -> None:
@@ -101,11 +100,17 @@ def compare_solves(plan: Plan) -> None:
             change += as_tensor(arrays.anchors["random"][name]).to(DEVICE)
             change.add_(as_tensor(arrays.base[name]).to(DEVICE)).to(plan.layout.dtype)
 
-    times = {
-        "Cold": seconds(lambda: deque(assembler.weights(solved(1.0)), 0)),
-        "Cached factors": seconds(lambda: deque(assembler.weights(solved(1.1)), 0)),
-        "torch.linalg.solve": seconds(plainly),
+    ways: dict[str, Callable[[], object]] = {
+        "Cold": lambda: deque(assembler.weights(solved(1.0)), 0),
+        "Cached factors": lambda: deque(assembler.weights(solved(1.1)), 0),
+        "torch.linalg.solve": plainly,
     }
+    times, rate = {}, 0.0
+    for name, work in ways.items():
+        times[name] = seconds(work)
+        # The best of tries spread over the run, so that a slow moment can't flatter the shares.
+        fastest = min(seconds(lambda: square @ square) for _ in range(4))
+        rate = max(rate, 2 * len(square) ** 3 / fastest)
     print(f"Matrix products: {rate / 1e9:.0f} GFLOP/s. A layer: {operations / 1e12:.2f} TFLOP.")
     for name, spent in times.items():
         print(f"{name}: {spent:.1f} s, {operations / spent / rate:.0%} of that rate")

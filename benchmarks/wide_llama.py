@@ -26,7 +26,7 @@ def build(folder: Path, experts: int, narrower: int = 1) -> Path:
     job = {
         "base": "base",
         "tasks": [_task(folder, name) for name in names],
-        # The first trial is at the search's lowest ridge, whose float64 factors take most memory.
+        # The first trial is at the foot of the search's range, where a factor might need float64.
         "method": {"name": "bmm", "ridge": 1e-3, "anchor": {"name": "average", "scale": 1}},
         "search": {"trials": 3, "finalists": 1},
         "resources": {"workers": 1, **_BUDGETS},

@@ -109,6 +109,17 @@ def test_a_larger_budget_never_plans_less(job_8b, one, other):
     assert all(less[stage] <= more[stage] for stage in less)
 
 
+def test_float64_factors_are_planned_only_for_ridges_that_need_them(job_8b):
+    def scoring_bytes(keys):
+        plan = sketch_plan(load_job(job_8b, {"method.name": "bmm", **keys}), "search")
+        return next(each.gpu for each in MemoryPlan.of(plan, node(1)).stages if each.need.scores)
+
+    usual = scoring_bytes({})
+    assert scoring_bytes({"method.ridge": 1e-4}) == usual
+    for keys in ({"method.ridge": 1e-6}, {"search.ridge": [1e-6, 1]}):
+        assert scoring_bytes(keys) >= usual + 4 * 14336**2
+
+
 def test_the_configs_give_the_layout_that_the_weights_do(text_job, generation_job):
     for job in (text_job, generation_job):
         assert sketch_plan(load_job(job), "search").layout == plan_of(job).layout

@@ -12,6 +12,8 @@ from raymerge.engines.handover import WAITING_TENSORS
 from raymerge.engines.protocol import EngineSettings
 from raymerge.engines.vllm_engine import cpu_cache_bytes, longest_sequence, token_bytes
 from raymerge.plan import Plan
+from raymerge.protocol import paper_protocol
+from raymerge.statistics.factor_cache import needs_float64
 from raymerge.statistics.grams import GRAM_TOKENS, plan_passes
 
 # Python with torch and transformers, before any tensor, and what vLLM adds to that.
@@ -204,10 +206,16 @@ class Needs:
             every = sum(sizing.gram_bytes(self._layout, kind) for kind in plan.gram_kinds)
             # A search comes back to several ridges for each Gram.
             cache = min(self._asked.factor_cache_gb * 1e9, (plan.trials or math.inf) * every)
-            # The latest factor, and the matrix that it solves, are in float64 if the ridge is low.
-            work = max(work, 3 * self._matrix) + cache + 2 * self._gram
+            # The latest factor, and the matrix that it solves. Each expert's Gram has unit trace.
+            wider = 1 + needs_float64(len(plan.experts), self._lowest_ridge())
+            work = max(work, (1 + wider) * self._matrix) + cache + wider * self._gram
             fetched += self._gram * len(plan.gram_kinds)
         return work + 2 * fetched * self._settings.on_gpu
+
+    def _lowest_ridge(self) -> float:
+        job = self._plan.job
+        searched = job.search.ridge or paper_protocol(self._layout.generates).ridge_range
+        return min(*searched, *map(min, job.method.ridge))
 
     def _student(self, trains: bool) -> float:
         is_half = self._settings.on_gpu and self._settings.is_reduced and self._stored == 2

@@ -58,9 +58,13 @@ class FactorCache:
                 self.held_bytes -= self._factors.popitem(last=False)[1].nbytes
 
 
+def needs_float64(trace: float, ridge: float) -> bool:
+    return not trace < ridge * _FLOAT32_CONDITION
+
+
 def _cholesky(gram: torch.Tensor, ridge: float) -> torch.Tensor:
-    float32_will_do = float(gram.trace()) < ridge * _FLOAT32_CONDITION
-    for dtype in (torch.float32, torch.float64) if float32_will_do else (torch.float64,):
+    is_delicate = needs_float64(float(gram.trace()), ridge)
+    for dtype in (torch.float64,) if is_delicate else (torch.float32, torch.float64):
         # Column-major, which LAPACK factors in place. A Gram is its own transpose.
         factor = gram.to(dtype, copy=True, memory_format=torch.contiguous_format).T
         factor.diagonal().add_(ridge)
