@@ -4,14 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import ray
 import torch
 
 from raymerge.assembly.candidate import Candidate
 from raymerge.cluster.pool import ActorPool
+from raymerge.cluster.shared_layers import read_on_demand
 from raymerge.cluster.tasks import prepare_process
 from raymerge.engines.protocol import EngineSettings
-from raymerge.on_demand import OnDemand
 from raymerge.plan import Plan
 from raymerge.scorer import Outcome, Request, Scorer
 from raymerge.sizing import Workers
@@ -28,8 +27,7 @@ class ScorerSetup:
 
     def start(self) -> Scorer:
         prepare_process(self.workers.cpus)
-        # An object that a worker holds can't be spilled, so each is held only while it is read.
-        return Scorer(self.plan, self.settings, OnDemand(ray.get, self.layers))
+        return Scorer(self.plan, self.settings, read_on_demand(self.layers))
 
 
 class _ScorerActor:

@@ -16,6 +16,7 @@ from raymerge.errors import RaymergeError
 from raymerge.sizing import Node
 
 LOOPBACK = "127.0.0.1"
+_DISK_LIMIT = "RAY_local_fs_capacity_threshold"
 
 
 @contextmanager
@@ -104,7 +105,8 @@ def _token_location() -> dict[str, str]:
 def _start(settings: dict[str, str], object_store_bytes: int | None) -> None:
     # The model cache and the user's logins are in the real home.
     worker_environment = {"env_vars": {"HOME": str(Path.home())}}
-    with environment(settings):
+    # By default Ray neither spills nor restores on a disk that is 95% full, however much is left.
+    with environment({**settings, _DISK_LIMIT: os.environ.get(_DISK_LIMIT, "1")}):
         ray.init(
             address="local",
             _node_ip_address=LOOPBACK,

@@ -16,8 +16,8 @@ from raymerge.cluster.answering import complete_answers
 from raymerge.cluster.pool import ActorPool
 from raymerge.cluster.scorers import ScorerSetup
 from raymerge.cluster.session import cluster_nodes
+from raymerge.cluster.shared_layers import read_on_demand
 from raymerge.cluster.tasks import TaskRunner, prepare_process
-from raymerge.on_demand import OnDemand
 from raymerge.polishing import Polisher
 from raymerge.progress import Progress
 from raymerge.statistics.factor_cache import FactorCache
@@ -141,6 +141,6 @@ def _polish(
 ) -> Iterator[float]:
     prepare_process(cpus)
     course = polisher.course
-    fetched: OnDemand[Any] = OnDemand(ray.get, layers)
+    fetched = read_on_demand(layers)
     assembler = Assembler(course.layout, fetched, FactorCache(0), course.settings.device)
     yield from polisher.polish(assembler.weights(start), folder)
