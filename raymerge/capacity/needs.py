@@ -12,7 +12,7 @@ from raymerge.engines.handover import WAITING_TENSORS
 from raymerge.engines.protocol import EngineSettings
 from raymerge.engines.vllm_engine import cpu_cache_bytes, longest_sequence, token_bytes
 from raymerge.plan import Plan
-from raymerge.protocol import paper_protocol
+from raymerge.searching.space import searched_ridges
 from raymerge.statistics.factor_cache import needs_float64
 from raymerge.statistics.grams import GRAM_TOKENS, plan_passes
 
@@ -214,8 +214,7 @@ class Needs:
 
     def _lowest_ridge(self) -> float:
         job = self._plan.job
-        searched = job.search.ridge or paper_protocol(self._layout.generates).ridge_range
-        return min(*searched, *map(min, job.method.ridge))
+        return min(*searched_ridges(job, self._layout.generates), *map(min, job.method.ridge))
 
     def _student(self, trains: bool) -> float:
         is_half = self._settings.on_gpu and self._settings.is_reduced and self._stored == 2

@@ -19,6 +19,10 @@ _REACH = Dimension(0.7, 1.3, 30, adjustable=False)
 _EMPHASIS = Dimension(-1.0, 1.0, 20, adjustable=False)
 
 
+def searched_ridges(job: Job, generates: bool) -> tuple[float, float]:
+    return job.search.ridge or paper_protocol(generates).ridge_range
+
+
 class Space(Lattice, ABC):
     def __init__(self, job: Job, generates: bool, depth: int) -> None:
         super().__init__({})
@@ -48,7 +52,7 @@ class BmmSpace(Space):
 
     def __init__(self, job: Job, generates: bool, depth: int) -> None:
         super().__init__(job, generates, depth)
-        low, high = job.search.ridge or paper_protocol(generates).ridge_range
+        low, high = searched_ridges(job, generates)
         ridge_steps = max(1, round(_RIDGES_PER_DECADE * math.log10(high / low)))
         for block in range(self._blocks):
             for role in ROLES:
