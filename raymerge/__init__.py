@@ -51,11 +51,11 @@ def evaluate(
     return pipeline.evaluate(file, os.fspath(model), address)
 
 
-def load_classifier(model: _Path, task: str) -> Any:
+def load_classifier(model: _Path, task: str, *, trust_remote_code: bool = False) -> Any:
     """A run's `model/` folder with one task's head, as a transformers classifier."""
     from raymerge.checkpoints import heads
 
-    return heads.load_classifier(Path(model), task)
+    return heads.load_classifier(Path(model), task, trust_remote_code)
 
 
 def _load(job: _Path | _Keys, overrides: _Keys | None) -> Any:

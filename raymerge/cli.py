@@ -43,6 +43,31 @@ def merge(job: JobPath, out: Out, overrides: Overrides = None, address: Address 
     _show(raymerge.merge(job, out, overrides=keys, address=address), out)
 
 
+@app.command()
+def compare(
+    job: JobPath,
+    out: Out = Path("raymerge-compare"),
+    methods: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--method", metavar="METHOD", help="Only these: ties, or '{name: wudi, steps: 100}'."
+        ),
+    ] = None,
+    overrides: Overrides = None,
+    address: Address = None,
+) -> None:
+    """Tune each method on validation rows, and show them in one table with their times."""
+    keys = parse_overrides(overrides or [])
+    load_job(job, keys)
+    from rich.console import Console
+
+    from raymerge.comparing import compare_methods, comparison_table
+
+    compared = compare_methods(job, keys, methods, out.expanduser(), address)
+    console = Console(markup=False, highlight=False, emoji=False, width=120)
+    console.print(comparison_table(compared), f"\nEach method's model and recipe: {out}")
+
+
 @app.command("eval")
 def evaluate(
     job: JobPath,
@@ -114,6 +139,13 @@ def _show(result: dict[str, Any], out: Path | None = None) -> None:
     if polish := result.get("polish"):
         verdict = "kept" if polish["kept"] else "dropped: it didn't help on validation rows"
         console.print(f"The polish, {polish['steps']} steps of training, was {verdict}.")
+    if posterior := result.get("posterior"):
+        for split in filter(posterior.get, SPLITS):
+            single, drawn = posterior[split]["merged"], posterior[split]["draws"]
+            console.print(
+                f"Calibration error on {split} rows: {single['calibration_error']:.4f}, and "
+                f"{drawn['calibration_error']:.4f} over {posterior['samples']} posterior draws."
+            )
     if objective := result.get("objective"):
         if not objective["labels"]:
             console.print("Validation scores are agreement with the experts, not accuracy.")

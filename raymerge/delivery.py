@@ -8,7 +8,9 @@ from raymerge.checkpoints.export import export_model
 from raymerge.checkpoints.heads import is_classifier
 from raymerge.evaluation import Evaluation
 from raymerge.job_tasks import SPLITS
-from raymerge.report.recipe import write_recipe
+from raymerge.posterior import DRAWS_FILE, sample_posterior
+from raymerge.report.model_card import model_card
+from raymerge.report.recipe import recipe_of, write_recipe
 from raymerge.report.result import RESULT_FORMAT, Result
 from raymerge.run import Polished, Run
 from raymerge.scorer import Model
@@ -24,7 +26,8 @@ def deliver(
         "merged": (winner.candidate, winner.marks),
         "anchor": (anchor.candidate, anchor.marks),
     }
-    kept, details = None, {}
+    details: Result = {}
+    kept = None
     if polished and run.plan.polish:
         marks = evaluation.whole("Polished on validation rows", polished.model, "validation")
         models |= {"unpolished": models["merged"], "polished": (polished.model, marks)}
@@ -35,6 +38,8 @@ def deliver(
         polisher = polished.polisher
         details["polish"] = {"kept": bool(kept), "steps": polisher.steps, "rank": polisher.rank}
     _export(run, evaluation, winner.candidate, kept)
+    if run.plan.job.posterior:
+        details["posterior"] = sample_posterior(run, evaluation, winner.candidate)
     return _report(run, evaluation, models, anchor.candidate) | details
 
 
@@ -59,16 +64,19 @@ def _export(run: Run, evaluation: Evaluation, candidate: Candidate, kept: Polish
         # An expert with no task keeps its head too, under its own name.
         if expert.checkpoint not in used and is_classifier(expert.checkpoint):
             heads.setdefault(expert.name, expert.checkpoint)
+    polisher = kept.polisher if kept else None
+    card = model_card(plan, recipe_of(plan, candidate, polisher), list(heads))
     with run.progress.stage("Export"):
         # The last result describes the last model, so it mustn't outlive it.
         (run.out / "result.json").unlink(missing_ok=True)
+        (run.out / DRAWS_FILE).unlink(missing_ok=True)
         weights = (
-            ((name, kept.model.read(name)) for name in layout.shapes)
+            ((name, layout.read(kept.model, name, plan.base)) for name in layout.shapes)
             if kept
             else evaluation.pool.weights(candidate)
         )
-        export_model(run.out / "model", weights, plan.base, layout, plan.tokenizer, heads)
-        write_recipe(run.out / "recipe.yaml", plan, candidate, kept.polisher if kept else None)
+        export_model(run.out / "model", weights, plan.base, layout, plan.tokenizer, heads, card)
+        write_recipe(run.out / "recipe.yaml", plan, candidate, polisher)
 
 
 def _report(
@@ -80,6 +88,9 @@ def _report(
         run.journal.append("tested")
     marks: dict[str, dict[str, Marks]] = {}
     for name, (model, validation) in models.items():
+        if any(task.spec.kind == "text-regression" for task in plan.tasks):
+            # The search had a correlation for each rung, and their mean isn't that of all rows.
+            validation = evaluation.whole(f"{name.title()} on validation rows", model, "validation")
         test = evaluation.whole(f"{name.title()} on test rows", model, "test")
         marks[name] = {"validation": validation, "test": test}
     marks["experts"] = {split: evaluation.experts(split) for split in SPLITS}
@@ -100,7 +111,8 @@ def _report(
             "broken_floors": objective.broken_floors(chosen),
         },
         "test_scorings": run.journal.test_scorings,
-        "anchor": anchor.anchor,
+        "anchor": plan.anchors[anchor.anchor].name or "checkpoint",
+        "anchor_options": plan.anchors[anchor.anchor].options,
         "anchor_scale": anchor.anchor_scale,
         "experts_merged": [expert.name for expert in plan.experts],
         "statistics": dict(run.statistics),

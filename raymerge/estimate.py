@@ -13,6 +13,7 @@ from raymerge.evaluation import row_sets
 from raymerge.job_tasks import Split
 from raymerge.plan import Plan
 from raymerge.polishing import STEP_ROWS, usual_steps
+from raymerge.tasks.batches import token_count
 from raymerge.two_sided.rounds import HELD_OUT_ROWS, PROBED_STEPS, ROUND_ROWS, SOLVER_STEPS
 
 # Roughly the share of the matrix-product rate that whole stages reach on a CPU.
@@ -77,13 +78,13 @@ def _operations(plan: Plan, a_token: float) -> float:
 
     def forward(split: Split) -> float:
         rows = [row for task in plan.tasks_with(split) for row in task.examples[split]]
-        tokens = sum(len(row.tokens["input_ids"]) for row in rows if not row.readings)
+        tokens = sum(token_count(row.tokens) for row in rows if not row.readings)
         tokens += sum(len(reading.ids) for row in rows for reading in row.readings)
         # An answer's tokens, at about four characters each, cost three times a prompt's.
         generated = sum(len(str(row.answer)) / 4 + 1 for row in rows) if layout.generates else 0
         return a_token * (tokens + 3 * generated)
 
-    calibration = sum(len(row["input_ids"]) for e in plan.experts for row in e.calibration)
+    calibration = sum(token_count(row) for e in plan.experts for row in e.calibration)
     statistics = calibration * (2 * solved + sizing.gram_bytes(layout, "activations") / 2)
     statistics += (len(plan.gram_kinds) + 2) * len(plan.experts) * products
     statistics += _teaching_operations(plan, a_token, products)
@@ -107,7 +108,7 @@ def _teaching_operations(plan: Plan, forward: float, products: float) -> float:
     """`products` is the cost of multiplying each solved matrix by a dense moment."""
     method, lessons = plan.job.method, plan.lessons
     lengths = [
-        fmean(len(row.tokens["input_ids"]) + len(str(row.answer or "")) / 4 for row in lesson.rows)
+        fmean(token_count(row.tokens) + len(str(row.answer or "")) / 4 for row in lesson.rows)
         for lesson in lessons
     ]
     total = forward * sum(n * len(lesson.rows) for n, lesson in zip(lengths, lessons, strict=True))

@@ -1,5 +1,6 @@
 """Scoring whole models on the workers, and keeping their replies so that none is paid for twice."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -9,6 +10,7 @@ from raymerge.checkpoints.reading import Checkpoint
 from raymerge.cluster.scorers import ScorerPool
 from raymerge.engines import engine_version
 from raymerge.engines.protocol import EngineSettings
+from raymerge.errors import RaymergeError
 from raymerge.grading import Grader, Questionnaire, Replies, RowSet
 from raymerge.job_tasks import Split
 from raymerge.plan import Plan
@@ -17,7 +19,7 @@ from raymerge.scorer import Model, Request
 from raymerge.searching.rungs import rung_rows
 from raymerge.statistics.store import Store, digest
 from raymerge.tasks.example import Reply
-from raymerge.tasks.metrics import Grades, Marks, join_grades
+from raymerge.tasks.metrics import Grades, Marks
 
 
 def row_sets(plan: Plan, split: Split) -> Sequence[RowSet]:
@@ -63,9 +65,8 @@ class ReplyCache:
             if judging := task.marker.judging:
                 question += [self._store.fingerprint(judging.model), judging.settings]
             questions.append(question)
-        return digest(
-            self._engine, self._key_of(request.model), asked.split, questions, asked.shown
-        )
+        split = (asked.split, "probabilities") if asked.with_probabilities else asked.split
+        return digest(self._engine, self._key_of(request.model), split, questions, asked.shown)
 
     def get(self, key: str) -> Replies:
         held = self._store.recall("replies", key) or {}
@@ -99,13 +100,19 @@ class Evaluation:
         requests = self._own_tasks(
             "validation", {t.name: t.expert or plan.base for t in plan.tasks}
         )
-        replies = self._replies("Experts on validation rows", requests)
-        references: dict[str, dict[int, Reply]] = {}
-        for request, given in zip(requests, replies, strict=True):
-            for name, rows in request.asked.rows.items():
-                references.setdefault(name, {}).update(zip(rows, given[name], strict=True))
+        asked, replies = self._joined("Experts on validation rows", requests, "validation")
+        references = {
+            name: dict(zip(own, replies[name], strict=True)) for name, own in asked.rows.items()
+        }
+        for name, own in replies.items():
+            if any(math.isnan(x) for reply in own for x in reply.log_probabilities):
+                task = self.grader.tasks[name]
+                raise RaymergeError(
+                    f"{task.expert or plan.base}: its outputs on {name} are NaN, as when "
+                    "activations overflow float16. Set `precision: float32`."
+                )
         self.grader = Grader(self.grader.tasks, with_closeness, references)
-        return join_grades(self._grade(requests, replies)).marks
+        return self.grader.grade(asked, replies).marks
 
     def rungs(self, stage: str, asked: Sequence[tuple[Candidate, int]]) -> list[Grades]:
         rungs = row_sets(self._plan, "validation")
@@ -114,13 +121,20 @@ class Evaluation:
         return self._score(stage, [Request(m, self.grader.ask_rung(rungs, i)) for m, i in asked])
 
     def whole(self, stage: str, model: Model, split: Split) -> Marks:
-        requests = [Request(model, Questionnaire(split, r)) for r in row_sets(self._plan, split)]
-        return join_grades(self._score(stage, requests)).marks
+        return self.grader.grade(*self.replies(stage, model, split)).marks
+
+    def replies(
+        self, stage: str, model: Model, split: Split, with_probabilities: bool = False
+    ) -> tuple[Questionnaire, Replies]:
+        pieces = (
+            Questionnaire(split, r, {}, with_probabilities) for r in row_sets(self._plan, split)
+        )
+        return self._joined(stage, [Request(model, piece) for piece in pieces], split)
 
     def experts(self, split: Split) -> Marks:
         """Each task that has an expert, as that expert scores it."""
         requests = self._own_tasks(split, {t.name: t.expert for t in self._plan.tasks if t.expert})
-        return join_grades(self._score(f"Experts on {split} rows", requests)).marks
+        return self.grader.grade(*self._joined(f"Experts on {split} rows", requests, split)).marks
 
     def _own_tasks(self, split: Split, owners: dict[str, Checkpoint]) -> list[Request]:
         return [
@@ -131,10 +145,20 @@ class Evaluation:
         ]
 
     def _score(self, stage: str, requests: Sequence[Request]) -> list[Grades]:
-        return self._grade(requests, self._replies(stage, requests))
+        pairs = zip(requests, self._replies(stage, requests), strict=True)
+        return [self.grader.grade(request.asked, own) for request, own in pairs]
 
-    def _grade(self, requests: Sequence[Request], replies: Sequence[Replies]) -> list[Grades]:
-        return [self.grader.grade(r.asked, own) for r, own in zip(requests, replies, strict=True)]
+    def _joined(
+        self, stage: str, requests: Sequence[Request], split: Split
+    ) -> tuple[Questionnaire, Replies]:
+        """As one piece, since a correlation isn't the mean of its pieces'."""
+        rows: dict[str, list[int]] = {}
+        replies: Replies = {}
+        for request, given in zip(requests, self._replies(stage, requests), strict=True):
+            for name, own in request.asked.rows.items():
+                rows.setdefault(name, []).extend(own)
+                replies.setdefault(name, []).extend(given[name])
+        return Questionnaire(split, rows), replies
 
     def _replies(self, stage: str, requests: Sequence[Request]) -> list[Replies]:
         cache = self._cache

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from raymerge.checkpoints.reading import Checkpoint
 from raymerge.errors import RaymergeError
 from raymerge.job_tasks import SPLITS, Split, TaskSpec
+from raymerge.job_values import DataSource
 from raymerge.marking import make_marker
 from raymerge.marking.lm_eval_marks import LmEvalMarker
 from raymerge.marking.lm_eval_rows import LmEvalRows
+from raymerge.tasks.batches import parted, token_count
 from raymerge.tasks.data_files import Row, read_rows
 from raymerge.tasks.encoding import sample
 from raymerge.tasks.example import Example, Reply, Tokens
@@ -30,6 +31,8 @@ class GenerationRows:
     context: int
     notices: list[str]
     judge: Checkpoint | None = None
+    #: The model's config, if it is a sequence-to-sequence one.
+    seq2seq: Any = None
     marker: Marker = field(init=False)
 
     def __post_init__(self) -> None:
@@ -37,8 +40,10 @@ class GenerationRows:
         self.marker = (
             LmEvalMarker(spec.lm_eval) if spec.lm_eval else make_marker(spec.scorer, self.judge)
         )
+        if self.seq2seq and spec.lm_eval:
+            raise RaymergeError("`lm_eval` tasks need a decoder-only model. Give this one files.")
         self._prompter = Prompter(
-            self.tokenizer, spec.chat, spec.system, spec.template, self._shots()
+            self.tokenizer, spec.chat, spec.system, spec.template, self._shots(), bool(self.seq2seq)
         )
         if spec.lm_eval:
             self._lm_eval = LmEvalRows(
@@ -84,14 +89,14 @@ class GenerationRows:
         rows = next((examples[split] for split in SPLITS if split in examples), [])
         return tuple(self.marker.usual_stop(rows, self._prompter))
 
-    def lesson_rows(self, path: Path | None, limit: int) -> list[Example]:
+    def lesson_rows(self, path: DataSource | None, limit: int) -> list[Example]:
         """Calibration rows, with the responses apart from the prompts."""
         return [Example(self._prompter.tokens(r.text), r.response) for r in self._fit(path, limit)]
 
-    def calibration(self, path: Path | None, limit: int) -> list[Tokens]:
+    def calibration(self, path: DataSource | None, limit: int) -> list[Tokens]:
         return [row.whole for row in self._fit(path, limit)]
 
-    def _fit(self, path: Path | None, limit: int) -> list["_Exchange"]:
+    def _fit(self, path: DataSource | None, limit: int) -> list["_Exchange"]:
         if path:
             rows = sample(self._read(path), limit)
             pairs = [(row.place, *self.marker.exchange(row, self.spec.columns)) for row in rows]
@@ -99,10 +104,15 @@ class GenerationRows:
         else:
             exchanges = self._lm_eval.exchanges(limit) if self._lm_eval else []
         placed = [
-            (place, _Exchange(text, response, self._prompter.tokens(joined(text, response))))
+            (place, _Exchange(text, response, self._whole(text, response)))
             for place, text, response in exchanges
         ]
-        return self._fitting(placed, "calibration", lambda row: (len(row.whole["input_ids"]), 0))
+        return self._fitting(placed, "calibration", lambda row: (token_count(row.whole), 0))
+
+    def _whole(self, text: str, response: str | None) -> Tokens:
+        if not self.seq2seq:
+            return self._prompter.tokens(joined(text, response))
+        return parted(*self._prompter.reading(text, response or ""), self.seq2seq)
 
     def _fitting(
         self, placed: Sequence[tuple[str, Any]], use: str, length: Callable[[Any], tuple[int, int]]
@@ -139,10 +149,10 @@ class GenerationRows:
             shots.append((prompt, response or row.require(spec.columns.answer).strip()))
         return shots
 
-    def _read(self, path: Path) -> list[Row]:
+    def _read(self, path: DataSource) -> list[Row]:
         return read_rows(path, self.spec.columns.prompt)
 
-    def _notice_long_answers(self, path: Path, examples: Sequence[Example]) -> None:
+    def _notice_long_answers(self, path: DataSource, examples: Sequence[Example]) -> None:
         limit, ids = self.spec.max_new_tokens, self._prompter.bare_ids
         if count := sum(len(ids(str(row.answer))) > limit for row in examples):
             self.notices.append(

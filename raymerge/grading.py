@@ -2,6 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
 
 from raymerge.job_tasks import Split
 from raymerge.tasks.example import Example, Reply
@@ -11,6 +14,7 @@ from raymerge.tasks.metrics import (
     before_stop,
     class_closeness,
     reading_closeness,
+    value_closeness,
 )
 from raymerge.tasks.task import Task
 
@@ -26,6 +30,8 @@ class Questionnaire:
     rows: RowSet
     #: By task, an answer for each row, whose likelihood a generator gives beside its own answer.
     shown: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    #: Nothing is chosen on test rows, so their class probabilities are kept only if asked for.
+    with_probabilities: bool = False
 
 
 @dataclass(frozen=True)
@@ -70,10 +76,22 @@ class Grader:
             return str(self._example(task, "validation", row).answer)
         return str(_cut(self.references[name][row], task).answer).rstrip()
 
+    @cached_property
+    def _spreads(self) -> dict[str, float]:
+        return {
+            name: float(np.std([float(reply.answer) for reply in replies.values()]))
+            for name, replies in self.references.items()
+            if self.tasks[name].spec.kind == "text-regression"
+        }
+
     def _closeness(self, task: Task, row: int, reply: Reply) -> float:
         if not task.head and not reply.readings:
             return answer_closeness(reply.log_probabilities)
         expert = self.references[task.name][row]
+        if task.name in self._spreads:
+            return value_closeness(
+                float(reply.answer), float(expert.answer), self._spreads[task.name]
+            )
         if task.head:
             return class_closeness(reply.log_probabilities, expert.log_probabilities)
         return reading_closeness(task.examples["validation"][row], reply, expert)

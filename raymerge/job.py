@@ -1,10 +1,11 @@
 """The typed job. docs/job.md describes every key."""
 
 import math
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
+from raymerge.job_anchor import Anchor, Only, Setting, is_plain_method, require_method
 from raymerge.job_tasks import TaskSpec
 from raymerge.job_values import (
     DataFile,
@@ -27,9 +28,7 @@ from raymerge.job_values import (
 JOB_FORMAT = 1
 
 Precision = Literal["auto", "float32", "bfloat16"]
-AnchorName = Literal["average", "task-arithmetic", "ties", "tsv", "wudi", "iso-c", "regmean"]
 
-_OPTION_OWNERS = {"density": "ties", "alpha": "regmean", "steps": "wudi", "learning_rate": "wudi"}
 _LEAST_GPU_SHARE = 0.01
 BMM_KEYS = frozenset({"statistics", "mix"})
 TWO_SIDED_KEYS = frozenset({"rounds", "moments", "rank", "reach", "emphasis"})
@@ -39,38 +38,8 @@ class ExpertSource(Source):
     calibration: DataFile | None = None
 
 
-class Anchor(Section):
-    name: AnchorName | None = None
-    checkpoint: Text | None = None
-    revision: Text | None = None
-    scale: Finite | None = None
-    density: Annotated[float, Field(gt=0, le=1)] | None = None
-    alpha: Fraction | None = None
-    steps: NonNegativeInt | None = None
-    learning_rate: Positive | None = None
-
-    @classmethod
-    def expand_shorthand(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str) else value
-
-    @model_validator(mode="after")
-    def _check_keys(self) -> Self:
-        if (self.name is None) == (self.checkpoint is None):
-            raise ValueError("give either a method's `name` or a `checkpoint`")
-        if self.revision and not self.checkpoint:
-            raise ValueError("`revision` belongs to a checkpoint. Remove it")
-        for option in self.options:
-            if _OPTION_OWNERS[option] != self.name:
-                raise ValueError(f"`{option}` belongs to {_OPTION_OWNERS[option]}. Remove it")
-        return self
-
-    @property
-    def options(self) -> dict[str, float]:
-        return self.model_dump(include=set(_OPTION_OWNERS), exclude_none=True)
-
-
 class Method(Section):
-    name: Literal["two-sided", "bmm", AnchorName] = "two-sided"
+    name: str = "two-sided"
     anchor: Anchor = Anchor(name="tsv")
     ridge: RidgeGrid = as_grid(0.01)
     scale: FiniteGrid = as_grid(1.0)
@@ -90,13 +59,18 @@ class Method(Section):
             value = {"name": value}
         if not isinstance(value, dict):
             return value
-        if value.get("name") in get_args(AnchorName):
+        if is_plain_method(value.get("name")):
             # A plain merge is BMM's anchor, left as it is.
             return {"name": value["name"], "anchor": value, "ridge": math.inf}
         if value and "name" not in value and not TWO_SIDED_KEYS & value.keys():
             # Job format 1 promises that these keys, with no name, describe BMM.
             return {"name": "bmm", **value}
         return value
+
+    @field_validator("name")
+    @classmethod
+    def _check_name(cls, name: str) -> str:
+        return require_method(name, "two-sided", "bmm")
 
     @model_validator(mode="after")
     def _check_keys(self) -> Self:
@@ -129,6 +103,8 @@ class Search(Section):
     first_rung: PositiveInt = 32
     reduction: Annotated[int, Field(ge=2)] = 4
     finalists: PositiveInt = 3
+    #: Values to try for the anchor's options.
+    options: dict[Text, Annotated[list[Setting], Field(min_length=1)]] | None = None
 
 
 class ObjectiveSpec(Section):
@@ -156,6 +132,16 @@ class Polish(Section):
     @classmethod
     def expand_shorthand(cls, value: Any) -> Any:
         return ({} if value else {"steps": 0}) if isinstance(value, bool) else value
+
+
+class Posterior(Section):
+    samples: PositiveInt = 10
+    #: None chooses it on validation rows.
+    beta: Positive | None = None
+
+    @classmethod
+    def expand_shorthand(cls, value: Any) -> Any:
+        return {"samples": value} if isinstance(value, int) else value
 
 
 class RowLimits(Section):
@@ -194,15 +180,20 @@ class Job(Section):
     rows: RowLimits = RowLimits()
     preset: Literal["paper"] | None = None
     method: Method = Method()
+    only: Only | None = None
     objective: ObjectiveSpec = ObjectiveSpec()
     search: Search = Search()
     polish: Polish | None = None
+    posterior: Posterior | None = None
     resources: Resources = Resources()
     store: Location | None = None
     run_code: bool = False
+    trust_remote_code: bool = False
 
     @classmethod
     def expand_shorthand(cls, value: Any) -> Any:
+        if isinstance(value, dict) and isinstance(value.get("posterior"), bool):
+            value = value | {"posterior": {} if value["posterior"] else None}
         if isinstance(value, dict) and value.get("preset") == "paper":
             return {"method": "bmm", **value}
         return value
@@ -224,7 +215,7 @@ class Job(Section):
         for task in tasks:
             if names.count(task.name.casefold()) > 1:
                 raise ValueError(f"two tasks are named '{task.name}'. Rename one")
-            if task.kind != tasks[0].kind:
+            if task.model_kind != tasks[0].model_kind:
                 raise ValueError(
                     f"'{task.name}' is {task.kind} but '{tasks[0].name}' is {tasks[0].kind}. "
                     "Give each kind a job of its own"

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from raymerge.errors import RaymergeError, choices_hint
 from raymerge.files import read_text
 from raymerge.job import Job, Method
-from raymerge.job_values import Section
+from raymerge.job_values import HubData, Section
 
 JobSource = str | os.PathLike[str] | Mapping[str, Any]
 Place = tuple[str | int, ...]
@@ -147,7 +147,7 @@ def _override(content: dict[str, Any], key: str, value: Any) -> str:
         child = holder[step] if isinstance(holder, list) else holder.get(step)
         if isinstance(child, str):
             child = {_SHORTHAND_KEYS.get(part, "checkpoint"): child}
-        elif child is None or (part == "polish" and isinstance(child, bool)):
+        elif child is None or (part in ("polish", "posterior") and isinstance(child, bool)):
             keeps_default_anchor = part == "anchor" and parts[-1] != "checkpoint"
             child = {"name": Method().anchor.name} if keeps_default_anchor else {}
         elif not isinstance(child, dict | list):
@@ -180,6 +180,8 @@ def _explain(problem: Mapping[str, Any], origin: _Origin) -> str:
 
 
 def _keys_at(place: Place) -> list[str]:
+    if place and place[-1] in ("calibration", "validation", "test", "file"):
+        return list(HubData.model_fields)
     section: type[Section] = Job
     for part in place:
         if field := section.model_fields.get(str(part)):

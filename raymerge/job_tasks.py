@@ -12,6 +12,7 @@ from pydantic import (
     model_validator,
 )
 
+from raymerge.files import read_text
 from raymerge.job_values import (
     DataFile,
     Floor,
@@ -24,7 +25,7 @@ from raymerge.job_values import (
     existing_file,
 )
 
-Kind = Literal["text-classification", "generation"]
+Kind = Literal["text-classification", "text-regression", "image-classification", "generation"]
 Split = Literal["validation", "test"]
 SPLITS: tuple[Split, ...] = get_args(Split)
 ScorerName = Literal[
@@ -41,12 +42,18 @@ _SCORER_KEY_OWNERS = {
 }
 _WRITE_AT_LENGTH = ("final-number", "math", "code", "instructions")
 _LONG_ANSWER_TOKENS = 512
-_GENERATION_KEYS = ("scorer", "chat", "system", "template", "shots", "lm_eval", "overlong")
+_KIND_KEYS = {
+    "generation": ("scorer", "chat", "system", "template", "shots", "lm_eval", "overlong"),
+    "text-regression": ("correlation",),
+    "image-classification": ("templates",),
+    "classification": ("classes",),
+}
 
 
 class Columns(Section):
     text: Text = "text"
     text_pair: Text = "text_pair"
+    image: Text = "image"
     label: Text = "label"
     prompt: Text = "prompt"
     answer: Text = "answer"
@@ -143,6 +150,9 @@ class TaskSpec(Section):
     weight: Positive = 1.0
     floor: Floor | None = None
     max_length: Annotated[int, Field(ge=4)] | None = None
+    classes: Annotated[list[Text], Field(min_length=2)] | None = None
+    templates: list[Text] = Field(default=["a photo of a {}."], min_length=1)
+    correlation: Literal["pearson", "spearman"] = "pearson"
 
     max_new_tokens: PositiveInt = 64
     stop: list[Text] | None = None
@@ -168,6 +178,26 @@ class TaskSpec(Section):
     def _path_as_text(cls, value: Any) -> Any:
         return str(value) if isinstance(value, Path) else value
 
+    @field_validator("classes", "templates", mode="before")
+    @classmethod
+    def _read_lines(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, list) and any(isinstance(item, bool) for item in value):
+            raise ValueError("YAML reads a bare yes or no as true or false. Put it in quotes")
+        if isinstance(value, str) and "{}" in value:
+            return [value]
+        if isinstance(value, str | Path):
+            lines = read_text(existing_file(Path(value), info)).split("\n")
+            return [line.strip() for line in lines if line.strip()]
+        return value
+
+    @field_validator("templates")
+    @classmethod
+    def _require_class(cls, templates: list[str]) -> list[str]:
+        for template in templates:
+            if "{}" not in template:
+                raise ValueError(f"add {{}} to '{template:.60}' where the class's name is to go")
+        return templates
+
     @field_validator("template")
     @classmethod
     def _require_prompt(cls, template: str) -> str:
@@ -178,9 +208,10 @@ class TaskSpec(Section):
     @model_validator(mode="after")
     def _check_keys(self) -> Self:
         given = self.model_fields_set
-        for key in _GENERATION_KEYS:
-            if key in given and self.kind != "generation":
-                raise ValueError(f"`{key}` belongs to generation tasks. Remove it")
+        for kind, keys in _KIND_KEYS.items():
+            for key in keys:
+                if key in given and not self.kind.endswith(kind):
+                    raise ValueError(f"`{key}` belongs to {kind} tasks. Remove it")
         for key in ("scorer", "template", "validation", "test"):
             if key in given and self.lm_eval:
                 raise ValueError(f"an `lm_eval` task has a `{key}` of its own. Remove this one")
@@ -192,6 +223,11 @@ class TaskSpec(Section):
             if file in (self.validation, self.test):
                 raise ValueError("these shots would give away answers. Take them from another file")
         return self
+
+    @property
+    def model_kind(self) -> str:
+        """Tasks that share it can share a job."""
+        return "text-classification" if self.kind == "text-regression" else self.kind
 
     def has_rows(self, use: Split | Literal["calibration"]) -> bool:
         return bool(self.lm_eval or getattr(self, use))

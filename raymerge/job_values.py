@@ -11,6 +11,8 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainSerializer,
+    PlainValidator,
     ValidationInfo,
     model_validator,
 )
@@ -115,7 +117,6 @@ Range = Annotated[tuple[Positive, Positive], AfterValidator(_require_order)]
 Text = Annotated[str, Field(min_length=1)]
 PlainName = Annotated[str, AfterValidator(_require_plain_name)]
 Location = Annotated[Path, AfterValidator(_locate)]
-DataFile = Annotated[Location, AfterValidator(_require_file)]
 
 
 class Section(BaseModel):
@@ -141,3 +142,34 @@ class Source(Section):
     @classmethod
     def expand_shorthand(cls, value: Any) -> Any:
         return {"checkpoint": str(value)} if isinstance(value, str | Path) else value
+
+
+class HubData(Section):
+    dataset: Text
+    config: Text | None = None
+    split: Text
+    revision: Text | None = None
+
+    def __str__(self) -> str:
+        return f"{' '.join(filter(None, [self.dataset, self.config]))} ({self.split})"
+
+
+DataSource = Path | HubData
+
+
+def _as_data_source(value: Any, info: ValidationInfo) -> DataSource:
+    if isinstance(value, str | Path):
+        path = _locate(Path(value), info)
+        return path if path.is_dir() else _require_file(path)
+    if not isinstance(value, dict | HubData):
+        raise ValueError("give a path, or a hub data set as {dataset: NAME, split: SPLIT}")
+    source = HubData.model_validate(value)
+    folder = _locate(Path(source.dataset), info)
+    return source.model_copy(update={"dataset": str(folder)}) if folder.is_dir() else source
+
+
+def _as_plain(source: DataSource) -> Any:
+    return str(source) if isinstance(source, Path) else source.model_dump(exclude_none=True)
+
+
+DataFile = Annotated[DataSource, PlainValidator(_as_data_source), PlainSerializer(_as_plain)]

@@ -3,12 +3,12 @@
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import fmean
 
 from raymerge.checkpoints.reading import Checkpoint
 from raymerge.job_file import JobFile, Place
 from raymerge.job_tasks import TaskSpec
+from raymerge.job_values import DataSource
 from raymerge.plan import Lesson
 from raymerge.task_planning import TaskPlanner
 from raymerge.tasks.example import Example
@@ -19,7 +19,7 @@ from raymerge.tasks.task import Task
 @dataclass(frozen=True)
 class CalibrationFile:
     #: None for an lm-eval task's own rows.
-    path: Path | None
+    path: DataSource | None
     place: Place
     teacher: Checkpoint
     #: None if the file is an expert's own.
@@ -57,6 +57,8 @@ def read_lessons(
             round((weights[teacher] or usual) / usual, 9),
             max((task.spec.max_new_tokens for task in own), default=plain.max_new_tokens),
             own[0].stop if len({task.stop for task in own}) == 1 else (),
+            # CLIP's heads belong to tasks, and any of an expert's shows what it has learnt.
+            next((task.head for task in own if task.head), teacher),
         )
         for teacher, own in taught.items()
     ]

@@ -9,8 +9,9 @@ from pathlib import Path
 from raymerge.capacity.machine import Machine
 from raymerge.capacity.memory_plan import MemoryPlan, gb
 from raymerge.checkpoints.compatibility import require_same_structure
+from raymerge.checkpoints.finding import Finder
 from raymerge.checkpoints.heads import head_for_scoring
-from raymerge.checkpoints.reading import find_checkpoint
+from raymerge.checkpoints.walking import find_layout
 from raymerge.cluster.hardware import choose_hardware
 from raymerge.cluster.scorers import ScorerPool, ScorerSetup
 from raymerge.cluster.session import ray_session
@@ -71,8 +72,10 @@ def merge(file: JobFile, out: Path, address: str | None) -> Result:
 def evaluate(file: JobFile, model: str, address: str | None) -> Result:
     """Always scores afresh, so that it can check a reported score."""
     progress = Progress()
-    checkpoint = find_checkpoint(model, None, Path.cwd())
     plan = check(file, "eval", progress)
+    checkpoint = Finder(Path.cwd(), file.job.trust_remote_code).find(model, None, plan.base)
+    if not plan.layout.unties:
+        plan = replace(plan, layout=find_layout(plan.base, plan.layout.generates, [checkpoint]))
     require_same_structure(checkpoint, plan.base, plan.layout)
     experts = [expert.checkpoint for expert in plan.experts]
     tasks = [

@@ -4,8 +4,10 @@ from dataclasses import dataclass, field
 
 from raymerge.checkpoints.layout import Layout
 from raymerge.checkpoints.reading import Checkpoint
-from raymerge.job import Anchor, Job, Polish
+from raymerge.job import Job, Polish
+from raymerge.job_anchor import Anchor
 from raymerge.job_tasks import Split
+from raymerge.methods import method_of
 from raymerge.protocol import paper_protocol
 from raymerge.tasks.example import Example, Tokens
 from raymerge.tasks.task import Task
@@ -37,6 +39,8 @@ class Lesson:
     #: How a generator's answer ends, where the teacher has to write one.
     max_new_tokens: int
     stop: tuple[str, ...]
+    #: A classifier's. It is the teacher itself, unless it is one of CLIP's.
+    head: Checkpoint
 
 
 @dataclass(frozen=True)
@@ -47,13 +51,14 @@ class Plan:
     layout: Layout
     experts: list[Expert]
     tasks: list[Task]
+    #: The source of the tokenizer, or of the image processor.
     tokenizer: Checkpoint | None
     #: Those that the run chooses among, by name.
     anchors: dict[str, Anchor]
     anchor_checkpoint: Checkpoint | None
     #: The kinds of Gram that BMM will solve with: none, one, or two when they are mixed.
     gram_kinds: tuple[str, ...]
-    #: Empty unless the two-sided solve or the polish needs them.
+    #: Empty unless the two-sided solve, the polish or the anchor needs them.
     lessons: list[Lesson]
     calibration_rows: int
     polish: Polish | None
@@ -61,6 +66,12 @@ class Plan:
 
     def tasks_with(self, split: Split) -> list[Task]:
         return [task for task in self.tasks if split in task.examples]
+
+    @property
+    def collects_grams(self) -> bool:
+        """RegMean++ has calibration rows too, but makes Grams of its own."""
+        anchors = [own for own in self.anchors.values() if not own.is_built_whole]
+        return "activations" in self.gram_kinds or any(method_of(a).needs_grams for a in anchors)
 
     @property
     def statistics(self) -> str | None:

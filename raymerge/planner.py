@@ -2,35 +2,33 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
-from raymerge.checkpoints.compatibility import (
-    extra_token_rows,
-    require_descendant,
-    require_same_vocabulary,
-)
+from raymerge.anchor_choice import rival_anchors, settle_anchor
+from raymerge.checkpoint_check import check_checkpoints
+from raymerge.checkpoints.finding import Finder
 from raymerge.checkpoints.heads import head_tensors, is_classifier
-from raymerge.checkpoints.layout import Layout, find_layout
-from raymerge.checkpoints.reading import Checkpoint, find_checkpoint, load_tokenizer
+from raymerge.checkpoints.layout import Layout
+from raymerge.checkpoints.parts import restricted
+from raymerge.checkpoints.reading import Checkpoint
+from raymerge.checkpoints.walking import find_layout
 from raymerge.engines import require_engine
 from raymerge.errors import choices_hint
-from raymerge.job import Anchor, AnchorName, Method, Polish
+from raymerge.job import Method, Polish
 from raymerge.job_file import JobFile, Place
 from raymerge.job_values import beside_job
 from raymerge.lessons import CalibrationFile, read_lessons
-from raymerge.methods import METHODS
+from raymerge.methods import method_of
 from raymerge.plan import Expert, Lesson, Plan
 from raymerge.protocol import paper_protocol
 from raymerge.task_planning import TaskPlanner
 from raymerge.tasks.task import Task
-from raymerge.tokenizer_choice import choose_tokenizer
+from raymerge.tokenizer_choice import choose_image_processor, choose_tokenizer
 
 Purpose = Literal["search", "merge", "eval"]
 
 _LESSON_ROWS = 1024
-_RIVAL_ANCHORS: tuple[AnchorName, ...] = ("tsv", "iso-c", "task-arithmetic")
-# Each rival is a float32 copy of the model, on disk and in the object store.
-_MOST_WEIGHTS_FOR_RIVALS = 1e9
+_USUAL_ROWS = {"regmean++": 256, "fisher": 256, "adamerging": _LESSON_ROWS}
 
 
 @dataclass(frozen=True)
@@ -53,34 +51,38 @@ class Planner:
         self.places: dict[Checkpoint, Place] = {}
         self.by_name: dict[str, Checkpoint] = {}
         self.notices: list[str] = []
+        self._base: Checkpoint | None = None
 
     def plan(self) -> Plan:
         job = self.job
         self._require_data_for_purpose()
         with self.file.blaming("engine"):
             require_engine(job.engine, job.tasks[0].kind if job.tasks else None)
-        base = self._find(job.base.checkpoint, job.base.revision, "base")
+        base = self._base = self._find(job.base.checkpoint, job.base.revision, "base")
         self._find_experts()
+        anchor = None
+        if (source := job.method.anchor).checkpoint and self.purpose != "eval":
+            anchor = self._find(source.checkpoint, source.revision, "method", "anchor")
+        others = [*self.experts, *filter(None, [anchor])]
         with self.file.blaming("base"):
-            layout = self._layout(base)
+            layout = self._layout(base, others)
+        with self.file.blaming("only", "layers"):
+            layout = restricted(layout, job.only) if job.only else layout
         job = self.job = job.model_copy(update={"method": self._settle_method(base, layout)})
         polish = self._settle_polish()
-        anchor = None
-        if job.method.anchor.checkpoint and self.purpose != "eval":
-            source = job.method.anchor
-            anchor = self._find(source.checkpoint or "", source.revision, "method", "anchor")
         self._require_blocks_fit(layout.depth)
-        tokenizer_source, tokenizer = self._check_checkpoints(base, layout, anchor)
-        gram_kinds = self._choose_gram_kinds()
-        anchor_method = METHODS.get(job.method.anchor.name or "")
-        calibrates = self.purpose != "eval" and (
-            "activations" in gram_kinds or bool(anchor_method and anchor_method.needs_grams)
-        )
-        teaches = self.purpose != "eval" and (job.method.is_two_sided or polish is not None)
-        usual_rows = paper_protocol(layout.generates).calibration_rows
-        if teaches and job.method.name != "bmm":
-            usual_rows = _LESSON_ROWS
-        limit = job.rows.calibration or usual_rows
+        self._require_posterior_fits(layout, polish)
+        usual = settle_anchor(self.file, job.method.anchor, base.config.model_type)
+        anchors = {usual.name or "checkpoint": usual}
+        if self.purpose == "search":
+            has_several = self.begun.chooses_anchor
+            anchors = rival_anchors(self.file, job, usual, layout, has_several, self.notices)
+        tokenizer = self._check_checkpoints(base, layout, others)
+        gram_kinds, merges = self._choose_gram_kinds(), self.purpose != "eval"
+        calibrates = merges and ("activations" in gram_kinds or method_of(usual).needs_grams)
+        distils = merges and (job.method.is_two_sided or polish is not None)
+        teaches = distils or (merges and usual.learns)
+        limit = job.rows.calibration or self._usual_rows(layout, distils)
         tasks, lessons = [], []
         if job.tasks or calibrates or teaches:
             reader = self._reader(base, layout, tokenizer)
@@ -91,58 +93,64 @@ class Planner:
             if teaches:
                 lessons = self._read_lessons(base, layout, tasks, reader, limit)
         return Plan(
-            job, base, layout, list(self.experts.values()), tasks, tokenizer_source,
-            self._choose_anchors(layout), anchor, gram_kinds, lessons, limit, polish,
-            list(dict.fromkeys(self.notices)),
+            job, base, layout, list(self.experts.values()), tasks, tokenizer, anchors, anchor,
+            gram_kinds, lessons, limit, polish, list(dict.fromkeys(self.notices)),
         )  # fmt: skip
 
     def _open(self, name: str, revision: str | None) -> Checkpoint:
-        checkpoint = find_checkpoint(name, revision, self.file.folder)
+        finder = Finder(self.file.folder, self.job.trust_remote_code)
+        checkpoint = finder.find(name, revision, self._base)
         _ = checkpoint.config, checkpoint.tensors
         return checkpoint
 
-    def _layout(self, base: Checkpoint) -> Layout:
-        return find_layout(base, self._generates())
+    def _layout(self, base: Checkpoint, others: list[Checkpoint]) -> Layout:
+        return find_layout(base, self._generates(), others)
 
     def _check_checkpoints(
-        self, base: Checkpoint, layout: Layout, anchor: Checkpoint | None
-    ) -> tuple[Checkpoint | None, Any]:
-        """Gives the checkpoint whose tokenizer the job uses, and that tokenizer."""
+        self, base: Checkpoint, layout: Layout, others: list[Checkpoint]
+    ) -> Checkpoint | None:
+        """Gives the checkpoint whose tokenizer or image processor the job uses."""
         named = None
         if self.job.tokenizer:
             name, revision = self.job.tokenizer.checkpoint, self.job.tokenizer.revision
             named = self.by_name.get(name) or self._find(name, revision, "tokenizer")
-        source = choose_tokenizer(self.file, named, base, self.by_name, self.notices)
-        tokenizer = load_tokenizer(source) if source else None
-        for checkpoint in filter(None, (*self.experts, anchor)):
-            with self.file.blaming(*self.places[checkpoint]):
-                require_descendant(checkpoint, base, layout)
-                if rows := extra_token_rows(checkpoint, layout):
-                    self.notices.append(f"{checkpoint} has {rows} rows of padding, left out.")
-                if tokenizer and checkpoint.has_tokenizer():
-                    theirs = load_tokenizer(checkpoint).get_vocab()
-                    require_same_vocabulary(checkpoint, theirs, tokenizer.get_vocab())
-        if (
-            source
-            and extra_token_rows(source, layout)
-            and len(load_tokenizer(source)) > base.config.vocab_size
-        ):
-            raise self.file.error(
-                ("tokenizer",),
-                f"the tokenizer of {source} has a token that the base has no row for. "
-                "Name another checkpoint as `tokenizer`.",
+        choose = choose_image_processor if layout.sees_images else choose_tokenizer
+        source = choose(self.file, named, base, self.by_name, self.notices)
+        places = {checkpoint: self.places[checkpoint] for checkpoint in others}
+        self.notices += check_checkpoints(self.file, base, layout, places, source)
+        return source
+
+    def _check_heads(self, layout: Layout, lessons: list[Lesson]) -> None:
+        for lesson in lessons:
+            with self.file.blaming(*self.places[lesson.teacher]):
+                head_tensors(lesson.head, layout)
+
+    def _reader(self, base: Checkpoint, layout: Layout, source: Checkpoint | None) -> TaskPlanner:
+        if source is None:
+            lacking = "image processor" if layout.sees_images else "tokenizer"
+            raise self.file.error(("base",), f"{base} has no {lacking}. Save one beside it.")
+        return TaskPlanner(self.file, base, layout, source, self._find, self.notices)
+
+    def _usual_rows(self, layout: Layout, distils: bool) -> int:
+        name = self.job.method.name
+        if distils and name != "bmm":
+            return _LESSON_ROWS
+        return _USUAL_ROWS.get(name) or paper_protocol(layout.generates).calibration_rows
+
+    def _require_posterior_fits(self, layout: Layout, polish: Polish | None) -> None:
+        job = self.job
+        if not job.posterior or self.purpose == "eval":
+            return
+        is_drawn = layout.last_matrix not in layout.layers[-2].left_out
+        if job.method.name != "bmm" or polish or not is_drawn:
+            message = (
+                "it is that of `method: bmm`, unpolished, in the last MLP. Set that, or remove it."
             )
-        return source, tokenizer
-
-    def _check_heads(self, layout: Layout) -> None:
-        for checkpoint in self.experts:
-            with self.file.blaming(*self.places[checkpoint]):
-                head_tensors(checkpoint, layout)
-
-    def _reader(self, base: Checkpoint, layout: Layout, tokenizer: Any) -> TaskPlanner:
-        if tokenizer is None:
-            raise self.file.error(("base",), f"{base} has no tokenizer. Save one beside it.")
-        return TaskPlanner(self.file, base, layout, tokenizer, self._find, self.notices)
+            raise self.file.error(("posterior",), message)
+        tasks = [task for task in job.tasks if task.kind.endswith("classification")]
+        if not job.objective.labels or not any(task.validation for task in tasks):
+            message = "it needs labelled `validation` rows of a classification task. Add some."
+            raise self.file.error(("posterior",), message)
 
     def _require_data_for_purpose(self) -> None:
         tasks = self.job.tasks
@@ -220,7 +228,11 @@ class Planner:
             if not self._calibration_files(base):
                 return Method(name="bmm")
             for expert in self.experts.values():
-                if not layout.generates and not is_classifier(expert.checkpoint):
+                has_task = any(
+                    self.by_name.get(t.expert or "") == expert.checkpoint for t in job.tasks
+                )
+                has_head = has_task if layout.family == "clip" else is_classifier(expert.checkpoint)
+                if not layout.generates and not has_head:
                     self.notices.append(f"'{expert.name}' has no head, so the method is bmm.")
                     return Method(name="bmm")
         if job.search.ridge:
@@ -238,18 +250,6 @@ class Planner:
                 ("polish",), "nothing can judge it. Add a `validation` file, or `keep: always`."
             )
         return polish
-
-    def _choose_anchors(self, layout: Layout) -> dict[str, Anchor]:
-        method = self.job.method
-        is_open = method.is_two_sided and "anchor" not in method.model_fields_set
-        if is_open and self.purpose == "search":
-            if layout.solved_count <= _MOST_WEIGHTS_FOR_RIVALS or self.begun.chooses_anchor:
-                return {name: Anchor(name=name) for name in _RIVAL_ANCHORS}
-            self.notices.append(
-                f"At this size only one anchor is built, {method.anchor.name}. "
-                "Set `method.anchor` for another."
-            )
-        return {method.anchor.name or "checkpoint": method.anchor}
 
     def _choose_gram_kinds(self) -> tuple[str, ...]:
         method = self.job.method
@@ -290,9 +290,7 @@ class Planner:
 
     def _read_calibration(self, base: Checkpoint, reader: TaskPlanner, limit: int) -> None:
         files = [f for f in self._calibration_files(base) if f.spec is None or f.spec.expert]
-        self._require_calibration(
-            files, "`statistics: data-free` with an anchor other than regmean"
-        )
+        self._require_calibration(files, "`statistics: data-free` with an anchor that needs none")
         for file in files:
             with self.file.blaming(*file.place):
                 rows = reader.calibration(file.path, file.spec, limit)
@@ -304,13 +302,12 @@ class Planner:
         files = self._calibration_files(base)
         self._require_calibration(files, "`method: {name: bmm, statistics: data-free}`, unpolished")
         teachers = {checkpoint: expert.name for checkpoint, expert in self.experts.items()}
-        if not layout.generates:
-            self._check_heads(layout)
         name = "base"
         while name in teachers.values():
             name += "_"
         teachers.setdefault(base, name)
         lessons = read_lessons(self.file, files, teachers, tasks, base, reader, limit)
+        self._check_heads(layout, lessons)
         names = [lesson.name for lesson in lessons]
         for unknown in self.job.method.emphasis.keys() - names:
             message = f"no expert is named '{unknown}'. {choices_hint(unknown, names)}"

@@ -11,6 +11,7 @@ import torch
 from raymerge.checkpoints.export import export_model
 from raymerge.errors import RaymergeError
 from raymerge.plan import Lesson
+from raymerge.tasks.batches import token_count
 from raymerge.teaching.course import Course
 from raymerge.teaching.low_rank import LowRankChange
 from raymerge.teaching.notes import Notes
@@ -44,12 +45,11 @@ class Polisher:
         course, layout = self.course, self.course.layout
         student = course.student(trains=not self.rank)
         student.load(weights)
-        rates, change = self._rates(student), None
+        rates, change = self._rates(), None
         if self.rank:
             change = LowRankChange(layout, rates, self.rank, student.device, self.seed)
-            # A generator's lessons all share one model.
-            for teacher in {student.model(x.teacher): x.teacher for x in course.lessons}.values():
-                change.attach(student.linear_modules(teacher))
+            for lesson in course.lessons:
+                change.attach(student.linear_modules(lesson.head))
             groups = [
                 # `B` starts at zero, so its steps are the weight's. `A` has entries near rank^-½.
                 {"params": [factor], "lr": rate}
@@ -102,14 +102,12 @@ class Polisher:
         warm_up = max(1.0, _WARM_UP * self.steps)
         return min((step + 1) / warm_up, (self.steps - step) / max(1.0, self.steps - warm_up), 1.0)
 
-    def _rates(self, student: Student) -> dict[str, float]:
+    def _rates(self) -> dict[str, float]:
         """By tensor. One that no expert changed is not trained, and nor is the vocabulary."""
-        course, layout, model = self.course, self.course.layout, student.backbone
-        tables = (model.get_input_embeddings(), model.get_output_embeddings())
-        vocabulary = {id(table.weight) for table in tables if table is not None}
-        rates = {}
+        course, layout, rates = self.course, self.course.layout, {}
+        frozen = set(layout.token_tables).union(*(layer.left_out for layer in layout.layers))
         for name in layout.shapes:
-            if id(model.get_parameter(name)) in vocabulary:
+            if name in frozen:
                 continue
             base = layout.read(course.base, name, course.base).float()
             squares = [
@@ -155,6 +153,6 @@ def _batches(notes: Notes, rng: random.Random) -> Iterator[list[int]]:
         order, epoch = rng.sample(range(count), count), []
         for start in range(0, count, window):
             rows = order[start : start + window]
-            rows.sort(key=lambda row: len(notes.drills[row].tokens["input_ids"]))
+            rows.sort(key=lambda row: token_count(notes.drills[row].tokens))
             epoch += [rows[at : at + STEP_ROWS] for at in range(0, len(rows), STEP_ROWS)]
         yield from rng.sample(epoch, len(epoch))

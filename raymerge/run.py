@@ -20,7 +20,7 @@ from raymerge.cluster.trial_actor import Problem
 from raymerge.cluster.tuning import Budget, run_trials
 from raymerge.evaluation import Evaluation, ReplyCache, row_sets
 from raymerge.grading import Grader
-from raymerge.methods import METHODS, SCALES_NEAR_ONE
+from raymerge.methods import method_of
 from raymerge.plan import Plan
 from raymerge.polishing import Polisher, usual_steps
 from raymerge.progress import Progress
@@ -55,8 +55,8 @@ class Run:
         self.space = _space(plan)
         #: Pieces of statistics that were `computed` and `reused`.
         self.statistics: Counter[str] = Counter(computed=0, reused=0)
-        self._preparation = Preparation.of(plan, self.store, self.settings.on_gpu)
         self._course = Course.of(plan, self.store, self.settings)
+        self._preparation = Preparation.of(plan, self.store, self.settings.on_gpu, self._course)
         self._runner = TaskRunner(self.workers.on_single_gpus(), progress)
         self._stages = Stages(self._preparation, self._runner)
         self._rungs = row_sets(plan, "validation")
@@ -65,15 +65,15 @@ class Run:
 
     def prepare(self) -> None:
         self.statistics.update(self._stages.compute_statistics(self.plan))
-        self._stages.build_anchors()
         writers = ScorerSetup(self.plan, self.settings, self.workers, layers=[])
         self.statistics.update(teaching.take_notes(self._course, writers, self._runner))
+        self._stages.build_anchors()
 
     def given_anchor(self, name: str | None = None) -> Candidate:
         """At the job's scale, or else the method's usual one."""
         name = name or next(iter(self.plan.anchors))
         anchor = self.plan.anchors[name]
-        usual = METHODS[anchor.name].usual_scale if anchor.name else 1.0
+        usual = method_of(anchor).usual_scale
         return Candidate(name, usual if anchor.scale is None else anchor.scale)
 
     def given_change(self) -> Solve | Blend | None:
@@ -196,8 +196,8 @@ class Run:
         candidates = []
         for name, anchor in self.plan.anchors.items():
             usual = self.given_anchor(name).anchor_scale
-            scales = METHODS[anchor.name].scales if anchor.name else SCALES_NEAR_ONE
-            if len(self.plan.anchors) > 1:
+            scales = method_of(anchor).scales
+            if len(self.plan.anchors) > 1 and self.plan.job.method.is_two_sided:
                 # The rounds undo most of a poor scale, so a coarse grid will do.
                 scales = scales[1:-1:2]
             ordered = sorted({usual, *scales}, key=lambda scale: (abs(scale - usual), scale))

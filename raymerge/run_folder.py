@@ -20,7 +20,9 @@ from raymerge.tasks.metrics import CLOSENESS_VERSION
 from raymerge.tasks.task import Task
 
 JOURNAL = "journal.jsonl"
-_OUTPUTS = ("model", "recipe.yaml", "result.json", "trials.csv", "front")
+_OUTPUTS = ("model", "recipe.yaml", "result.json", "trials.csv", "front", "posterior.safetensors")
+# Keys that an identity has only if the job sets them.
+_IF_SET = (".scorer", "only", "search.options", ".head")
 
 
 def inspect_folder(out: Path, command: str) -> Record | None:
@@ -77,8 +79,7 @@ def begin(journal: Journal, command: str, plan: Plan, engine: str, store: Store)
         journal.append("started", format=JOURNAL_FORMAT, closeness=CLOSENESS_VERSION, **fields)
         return
     recorded = journal.header["identity"]
-    # A journal that names no scorer for a task marked it by exact match.
-    keys = [*recorded, *(key for key in identity.keys() - recorded if key.endswith(".scorer"))]
+    keys = [*recorded, *(key for key in identity.keys() - recorded if key.endswith(_IF_SET))]
     if changed := [key for key in keys if identity.get(key) != recorded.get(key)]:
         raise RaymergeError(
             f"{journal.path.parent} holds a search with another {', '.join(changed[:6])}. "
@@ -115,12 +116,20 @@ def _identity(plan: Plan, engine: str, store: Store) -> dict[str, str]:
     }
     for key, value in method.model_dump(exclude={"anchor", "statistics"}).items():
         parts[f"method.{key}"] = value
-    for key, value in job.search.model_dump(exclude={"trials", "time", "finalists"}).items():
+    for key, value in job.search.model_dump(
+        exclude={"trials", "time", "finalists", "options"}
+    ).items():
         parts[f"search.{key}"] = value
+    if job.search.options is not None:
+        parts["search.options"] = job.search.options
+    if job.only:
+        parts["only"] = job.only.model_dump()
     for task in plan.tasks:
         settings = task.spec.model_dump(include={"group", "weight", "floor", "max_new_tokens"})
         settings |= {"stop": task.stop, "expert": task.expert and store.fingerprint(task.expert)}
         settings |= {s: [row.identity() for row in task.examples.get(s, [])] for s in SPLITS}
+        if plan.layout.family == "clip" and task.head:
+            settings["head"] = store.fingerprint(task.head)
         if not task.marker.is_exact:
             settings["scorer"] = _scorer_identity(task, store)
         parts |= {f"tasks.{task.name}.{key}": value for key, value in settings.items()}

@@ -9,11 +9,11 @@ from itertools import islice
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
 
 from raymerge.assembly.assembler import Assembler, LayerArrays
 from raymerge.assembly.candidate import Candidate
-from raymerge.checkpoints.reading import Checkpoint
+from raymerge.checkpoints.families import family_of, load_model
+from raymerge.checkpoints.reading import Checkpoint, load_tokenizer
 from raymerge.engines import start_engine
 from raymerge.engines.judge import JudgePrompts
 from raymerge.engines.protocol import Engine, EngineSettings
@@ -126,21 +126,25 @@ class Scorer:
                     found.append(Reply(next(written).answer, next(likelihoods).by_token))
                 else:
                     reply = next(written)
-                    # Nothing is chosen on test rows, so their probabilities would go unread.
-                    found.append(Reply(reply.answer) if asked.split == "test" else reply)
+                    is_whole = asked.split != "test" or asked.with_probabilities
+                    found.append(reply if is_whole else Reply(reply.answer))
             replies[name] = self._judged(self._tasks[name], own, found)
         return replies
 
     def _shown(self, task: str, row: Example, answers: Sequence[str]) -> list[Reading]:
+        if not answers:
+            return []
         prompt = row.tokens["input_ids"]
         longest = len(prompt) + self._tasks[task].spec.max_new_tokens - 1
-        return [with_answer(self._tokenizer, prompt, answer, longest) for answer in answers]
+        is_seq2seq = self._plan.layout.family == "seq2seq"
+        return [with_answer(self._tokenizer, prompt, own, longest, is_seq2seq) for own in answers]
 
     def _judged(self, task: Task, rows: Sequence[Example], replies: list[Reply]) -> list[Reply]:
         if not (judging := task.marker.judging):
             return replies
         if (model := judging.model) not in self._judges:
-            self._judges[model] = Generator(self._settings, model, self._plan.layout, model)
+            live = load_model(model, family_of(model, True), self._settings.dtype, unties=False)
+            self._judges[model] = Generator(self._settings, live, model, model)
         texts = [str(before_stop(reply.answer, task.stop)) for reply in replies]
         prompts = [row.details for row in rows]
         verdicts = JudgePrompts(judging).refusals(self._judges[model], prompts, texts)
@@ -148,7 +152,7 @@ class Scorer:
 
     @cached_property
     def _tokenizer(self) -> Any:
-        return AutoTokenizer.from_pretrained((self._plan.tokenizer or self._plan.base).folder)
+        return load_tokenizer(self._plan.tokenizer or self._plan.base)
 
     def _weights(self, model: Model, previous: Model | None) -> Iterator[tuple[str, torch.Tensor]]:
         layout = self._plan.layout

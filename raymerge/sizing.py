@@ -72,7 +72,7 @@ def moment_rank(plan: Plan) -> int | None:
     fits = 4 * len(plan.lessons) * sum(width**2 for width in widths) <= _MOST_DENSE_BYTES
     if method.moments == "dense" or (method.moments == "auto" and fits and not method.rank):
         return None
-    return method.rank or min(max(plan.base.config.hidden_size // 4, 16), _MOST_MOMENT_RANK)
+    return method.rank or min(max(plan.base.merged_config.hidden_size // 4, 16), _MOST_MOMENT_RANK)
 
 
 def moment_bytes(plan: Plan) -> int:

@@ -1,13 +1,15 @@
 """A plan from the job and its checkpoints' configs alone, for counting memory. It can't be run."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from raymerge.checkpoints.layout import Layout, layout_from_config
-from raymerge.checkpoints.reading import Checkpoint, find_checkpoint
+from raymerge.checkpoints.finding import Finder
+from raymerge.checkpoints.layout import Layout
+from raymerge.checkpoints.reading import Checkpoint
+from raymerge.checkpoints.walking import layout_from_config
 from raymerge.job_file import JobFile
 from raymerge.job_tasks import SPLITS, TaskSpec
+from raymerge.job_values import DataSource
 from raymerge.marking.refusal import Refusal
 from raymerge.plan import Plan
 from raymerge.planner import Begun, Planner, Purpose
@@ -17,7 +19,7 @@ from raymerge.tasks.marker import Marker
 from raymerge.tasks.task import Task
 
 #: What is taken for granted of rows that aren't read.
-PROMPT_TOKENS, ANSWER_TOKENS, TEXT_TOKENS, ROWS = 512, 128, 64, 1000
+PROMPT_TOKENS, ANSWER_TOKENS, TEXT_TOKENS, IMAGE_SIDE, ROWS = 512, 128, 64, 384, 1000
 
 
 def sketch_plan(file: JobFile, purpose: Purpose) -> Plan:
@@ -26,21 +28,22 @@ def sketch_plan(file: JobFile, purpose: Purpose) -> Plan:
 
 class _Sketcher(Planner):
     def _open(self, name: str, revision: str | None) -> Checkpoint:
-        checkpoint = find_checkpoint(name, revision, self.file.folder, with_weights=False)
+        finder = Finder(self.file.folder, self.job.trust_remote_code, with_weights=False)
+        checkpoint = finder.find(name, revision, self._base)
         _ = checkpoint.config
         return checkpoint
 
-    def _layout(self, base: Checkpoint) -> Layout:
-        return layout_from_config(base, self._generates())
+    def _layout(self, base: Checkpoint, others: list[Checkpoint]) -> Layout:
+        return layout_from_config(base, self._generates(), others)
 
-    def _check_checkpoints(self, *_: Any) -> tuple[None, None]:
-        return None, None
+    def _check_checkpoints(self, *_: Any) -> None:
+        """Only their configs are here."""
 
     def _check_heads(self, *_: Any) -> None:
         """They are among the weights."""
 
-    def _reader(self, base: Checkpoint, layout: Layout, tokenizer: Any) -> TaskPlanner:
-        return _UsualRows(self.file, base, layout, tokenizer, self._find, self.notices)
+    def _reader(self, base: Checkpoint, layout: Layout, source: Checkpoint | None) -> TaskPlanner:
+        return _UsualRows(self.file, base, layout, base, self._find, self.notices)
 
 
 @dataclass
@@ -57,11 +60,18 @@ class _UsualRows(TaskPlanner):
         }
         return Task(spec, expert, None, examples, (), marker)
 
-    def calibration(self, path: Path | None, spec: TaskSpec | None, limit: int) -> list[Tokens]:
+    def calibration(
+        self, path: DataSource | None, spec: TaskSpec | None, limit: int
+    ) -> list[Tokens]:
         return [row.tokens for row in self.lesson_rows(path, spec, limit)]
 
-    def lesson_rows(self, path: Path | None, spec: TaskSpec | None, limit: int) -> list[Example]:
+    def lesson_rows(
+        self, path: DataSource | None, spec: TaskSpec | None, limit: int
+    ) -> list[Example]:
         generates = self.layout.generates
         length = min(PROMPT_TOKENS if generates else TEXT_TOKENS, self.base.positions)
+        if self.layout.sees_images:
+            config = self.base.merged_config
+            length = 1 + (min(config.image_size, IMAGE_SIDE) // config.patch_size) ** 2
         answer = "four" * ANSWER_TOKENS if generates else 0
         return [Example({"input_ids": [0] * length}, answer)] * limit

@@ -2,20 +2,26 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
-from raymerge.checkpoints.heads import head_tensors, is_classifier
+from raymerge.checkpoints.heads import head_tensors, is_classifier, labels_of
+from raymerge.checkpoints.image_processor import load_image_processor
 from raymerge.checkpoints.layout import Layout
-from raymerge.checkpoints.reading import Checkpoint
+from raymerge.checkpoints.reading import Checkpoint, load_tokenizer
+from raymerge.checkpoints.zero_shot import HeadMaker
 from raymerge.engines.judge import JudgePrompts
 from raymerge.errors import RaymergeError
 from raymerge.generation_rows import GenerationRows
 from raymerge.job_file import JobFile
 from raymerge.job_tasks import SPLITS, Split, TaskSpec
-from raymerge.tasks.encoding import Encoder
+from raymerge.job_values import DataSource
+from raymerge.statistics.store import Store
+from raymerge.tasks.encoding import Encoder, ImageEncoder, TextEncoder
 from raymerge.tasks.example import Example, Tokens
-from raymerge.tasks.marker import Judging
+from raymerge.tasks.images import Darkroom
+from raymerge.tasks.marker import Judging, Marker
+from raymerge.tasks.regression import Correlation
 from raymerge.tasks.task import Task
 
 
@@ -24,7 +30,8 @@ class TaskPlanner:
     file: JobFile
     base: Checkpoint
     layout: Layout
-    tokenizer: Any
+    #: Of the tokenizer, or of the image processor.
+    source: Checkpoint
     #: Gives the checkpoint of a name and a revision, or blames the place that follows them.
     find: Callable[..., Checkpoint]
     notices: list[str]
@@ -34,43 +41,105 @@ class TaskPlanner:
         if self.layout.generates:
             return self._generation_task(index, expert)
         job, spec = self.file.job, self.file.job.tasks[index]
-        if expert is None and not is_classifier(self.base):
-            message = "a classification task takes its head from an `expert`. Name one."
-            raise self.file.error(("tasks", index), message)
-        head = expert or self.base
-        with self.file.blaming("tasks", index, "expert"):
-            head_tensors(head, self.layout)
+        if self.layout.sees_images != (spec.kind == "image-classification"):
+            message = f"{self.base} is a {self.layout.architecture}, which can't do {spec.kind}."
+            raise self.file.error(("tasks", index, "kind"), f"{message} Correct one of the two.")
+        head = self._head(index, expert)
         examples: dict[Split, list[Example]] = {}
         for split in filter(spec.has_rows, SPLITS):
-            path, limit = getattr(spec, split), getattr(job.rows, split)
+            source, limit = getattr(spec, split), getattr(job.rows, split)
             with self.file.blaming("tasks", index, split):
                 if self._is_labelled(split):
-                    examples[split] = self._encoder.examples(path, spec, head, limit)
+                    labels = spec.classes or labels_of(head)
+                    examples[split] = self._encoder.examples(source, spec, labels, str(head), limit)
                 else:
-                    examples[split] = self._encoder.unlabelled(path, spec, limit)
-        return Task(
-            spec, expert, head, examples, ("\n",) if spec.stop is None else tuple(spec.stop)
-        )
+                    examples[split] = self._encoder.unlabelled(source, spec, limit)
+        is_regression = spec.kind == "text-regression"
+        marker = Correlation(spec.correlation == "spearman") if is_regression else Marker()
+        stop = ("\n",) if spec.stop is None else tuple(spec.stop)
+        return Task(spec, expert, head, examples, stop, marker)
 
-    def calibration(self, path: Path | None, spec: TaskSpec | None, limit: int) -> list[Tokens]:
+    def calibration(
+        self, path: DataSource | None, spec: TaskSpec | None, limit: int
+    ) -> list[Tokens]:
         """`spec` is None for an expert's own file, and `path` for an lm-eval task's own rows."""
         if self.layout.generates:
             return self._rows_of(spec).calibration(path, limit)
         return [row.tokens for row in self.lesson_rows(path, spec, limit)]
 
-    def lesson_rows(self, path: Path | None, spec: TaskSpec | None, limit: int) -> list[Example]:
+    def lesson_rows(
+        self, path: DataSource | None, spec: TaskSpec | None, limit: int
+    ) -> list[Example]:
         if self.layout.generates:
             return self._rows_of(spec).lesson_rows(path, limit)
         assert path, "Only a generation task has calibration rows without a file."
         plain = TaskSpec(name="any", kind="text-classification")
         return self._encoder.unlabelled(path, spec or plain, limit)
 
-    @property
+    def _head(self, index: int, expert: Checkpoint | None) -> Checkpoint:
+        spec, place = self.file.job.tasks[index], ("tasks", index)
+        if self.layout.family == "clip":
+            with self.file.blaming(*place):
+                return self._zero_shot_head(spec, expert)
+        if expert is None and not is_classifier(self.base):
+            raise self.file.error(
+                place, f"a {spec.kind} task takes its head from an `expert`. Name one."
+            )
+        head = expert or self.base
+        with self.file.blaming(*place, "expert"):
+            head_tensors(head, self.layout)
+        count = len(labels_of(head))
+        if (count == 1) != (spec.kind == "text-regression"):
+            fitting = "text-regression" if count == 1 else "text-classification"
+            message = f"the head of {head} has {count} outputs. Use `kind: {fitting}`."
+            raise self.file.error((*place, "kind"), message)
+        if spec.classes and len(spec.classes) != count:
+            message = f"the head of {head} has {count} classes. List that many, in its order."
+            raise self.file.error((*place, "classes"), message)
+        return head
+
+    def _zero_shot_head(self, spec: TaskSpec, expert: Checkpoint | None) -> Checkpoint:
+        if expert and is_classifier(expert):
+            raise RaymergeError(
+                f"{expert} has a trained head, but CLIP is scored by the text of its classes. "
+                "Use a fine-tune of the vision tower under frozen heads."
+            )
+        classes = spec.classes or self._classes_in_data(spec)
+        store = Store(self.file.job.store)
+        entry = store.entry("heads", store.fingerprint(self.base), classes, spec.templates)
+        return self._head_maker.make(classes, spec.templates, entry.folder)
+
+    def _classes_in_data(self, spec: TaskSpec) -> list[str]:
+        found: set[str] = set()
+        for source in filter(None, (spec.validation, spec.test, spec.calibration)):
+            rows = self._encoder.read(source, spec)
+            if names := rows[0].class_names(spec.columns.label):
+                return names
+            found |= {label.strip() for row in rows if (label := row.get(spec.columns.label))}
+        if len(found) < 2 or all(label.isdecimal() for label in found):
+            raise RaymergeError(
+                "the data doesn't name the classes. List them in order as `classes`."
+            )
+        return sorted(found)
+
+    @cached_property
+    def _head_maker(self) -> HeadMaker:
+        return HeadMaker(self.base)
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return load_tokenizer(self.source)
+
+    @cached_property
     def _encoder(self) -> Encoder:
+        if self.layout.sees_images:
+            folder = Store(self.file.job.store).folder / "pixels"
+            processor = load_image_processor(self.source)
+            return ImageEncoder(Darkroom(processor, self.base.merged_config, folder))
         # An encoder's config (RoBERTa's) overstates its context. A generator's is to be trusted,
         # where its tokenizer often understates it.
-        context = min(self.base.positions, self.tokenizer.model_max_length)
-        return Encoder(self.tokenizer, context, self.notices)
+        context = min(self.base.positions, self._tokenizer.model_max_length)
+        return TextEncoder(self._tokenizer, context, self.notices)
 
     def _is_labelled(self, split: Split) -> bool:
         return split == "test" or self.file.job.objective.labels
@@ -80,7 +149,13 @@ class TaskPlanner:
             return self._generation[spec.name]
         chats = any(task.chat for task in self.file.job.tasks)
         plain = TaskSpec(name="calibration", kind="generation", chat=chats)
-        return GenerationRows(plain, self.tokenizer, self.base.positions, self.notices)
+        return self._new_rows(plain, None)
+
+    def _new_rows(self, spec: TaskSpec, judge: Checkpoint | None) -> GenerationRows:
+        seq2seq = self.base.config if self.layout.family == "seq2seq" else None
+        return GenerationRows(
+            spec, self._tokenizer, self.base.positions, self.notices, judge, seq2seq
+        )
 
     def _generation_task(self, index: int, expert: Checkpoint | None) -> Task:
         job, spec, place = self.file.job, self.file.job.tasks[index], ("tasks", index)
@@ -94,7 +169,7 @@ class TaskPlanner:
         if source := spec.scorer.judge:
             judge = self.find(source.checkpoint, source.revision, *place, "scorer", "judge")
         with self.file.blaming(*place):
-            rows = GenerationRows(spec, self.tokenizer, self.base.positions, self.notices, judge)
+            rows = self._new_rows(spec, judge)
         self._generation[spec.name] = rows
         examples: dict[Split, list[Example]] = {}
         for split in filter(spec.has_rows, SPLITS):

@@ -1,8 +1,8 @@
-"""Whose tokenizer, and so whose chat template, a job scores with and its model is given."""
+"""Whose tokenizer and chat template, or image processor, a job scores with and exports."""
 
 from collections.abc import Mapping
 
-from raymerge.checkpoints.compatibility import require_same_vocabulary
+from raymerge.checkpoints.image_processor import has_image_processor, load_image_processor
 from raymerge.checkpoints.reading import Checkpoint, load_tokenizer
 from raymerge.job_file import JobFile
 
@@ -40,8 +40,27 @@ def choose_tokenizer(
             for each in tuned
             if templates.get(each, templates[chosen]) != templates[chosen]
         ]
-    if chosen and chosen != base and base.has_tokenizer():
-        with file.blaming("tokenizer"):
-            theirs, own = (load_tokenizer(each).get_vocab() for each in (chosen, base))
-            require_same_vocabulary(chosen, theirs, own)
+    return chosen
+
+
+def choose_image_processor(
+    file: JobFile,
+    named: Checkpoint | None,
+    base: Checkpoint,
+    experts: Mapping[str, Checkpoint],
+    notices: list[str],
+) -> Checkpoint | None:
+    """The experts' before the base's, since they may have been tuned at another resolution."""
+    if named and not has_image_processor(named):
+        raise file.error(("tokenizer",), f"{named} has no image processor. Name one that has.")
+    holders = list(filter(has_image_processor, dict.fromkeys(experts.values())))
+    chosen = named or next(filter(has_image_processor, (*holders, base)), None)
+    if chosen:
+        settings = load_image_processor(chosen).to_dict()
+        notices += [
+            f"{each} has an image processor of its own, but every model is given images by that "
+            f"of {chosen}. The job's `tokenizer` chooses another."
+            for each in holders
+            if load_image_processor(each).to_dict() != settings
+        ]
     return chosen

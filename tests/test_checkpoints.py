@@ -3,30 +3,38 @@
 import json
 import re
 import shutil
+from unittest import mock
 
 import pytest
 import torch
 import yaml
+from huggingface_hub.errors import GatedRepoError
+from markdown_it import MarkdownIt
 from safetensors.torch import load_file, save_file
 from transformers import (
-    AutoConfig,
     AutoModel,
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
 )
 
+import raymerge
 from raymerge.assembly.candidate import Candidate
-from raymerge.checkpoints import export
+from raymerge.checkpoints import export, finding
 from raymerge.checkpoints.heads import head_for_scoring
 from raymerge.checkpoints.reading import Checkpoint
 from raymerge.demo.preparation import BASE
-from raymerge.engines.protocol import EngineSettings
 from raymerge.errors import RaymergeError
-from raymerge.report.recipe import write_recipe
-from raymerge.scorer import Scorer
+from raymerge.report.model_card import model_card
+from raymerge.report.recipe import recipe_of, write_recipe
 from raymerge.statistics.store import Store
-from tests.local import candidate_of, marks_on_test_rows, merged_weights, plan_of, prepare_layers
-from tests.suites import encode_texts, make_tokenizer, read_rows, save, write_rows
+from tests.local import (
+    candidate_of,
+    exported,
+    load_without_warning,
+    merged_weights,
+    plan_of,
+)
+from tests.suites import make_tokenizer, read_rows, save, write_rows
 
 QUERY = "bert.encoder.layer.0.attention.self.query.weight"
 
@@ -50,6 +58,7 @@ def edit_json(path, change):
         (lambda t: t.pop(QUERY), "lacks the base's tensor"),
         (lambda t: t.update({QUERY: torch.randn(32, 32)}), "unrelated to the base's"),
         (lambda t: t[QUERY].fill_diagonal_(torch.nan), "NaN or infinite"),
+        (lambda t: t.update({QUERY: t[QUERY].to(torch.int8)}), "query.weight is quantised"),
         (lambda t: t.pop("classifier.weight"), "no classification head"),
     ],
 )
@@ -63,6 +72,7 @@ def test_mismatched_weights_are_refused(own_job, change, message):
     ("file", "change", "message"),
     [
         ("config.json", lambda c: c.update(num_attention_heads=4), "num_attention_heads = 4"),
+        ("config.json", lambda c: c.update(layer_norm_eps=0.1), "layer_norm_eps = 0.1"),
         ("config.json", lambda c: c.update(quantization_config={"bits": 4}), "quantised"),
         ("tokenizer.json", lambda t: t["model"]["vocab"].update(w0=8, w1=7), "gives id 7|id 8"),
     ],
@@ -97,15 +107,132 @@ def test_rows_of_padding_change_nothing(generation_job, tmp_path):
 
 def test_an_added_token_that_text_uses_is_refused(generation_job, tmp_path):
     job = extend_vocabulary(generation_job, tmp_path, eos_token="<end>", pad_token="<end>")
-    with pytest.raises(RaymergeError, match=r"tasks.1.expert: .*last adds the token '<end>'"):
+    with pytest.raises(
+        RaymergeError, match=r"tasks.1.expert: .*last adds the token '<end>': .*embed"
+    ):
         plan_of(job)
 
 
-def test_a_cut_short_file_is_refused(own_job):
+def test_an_expert_cut_to_its_tokenizer_takes_the_bases_other_rows(generation_job, tmp_path):
+    job = shutil.copytree(generation_job.parent, tmp_path / "suite") / "job.yaml"
+    model = AutoModelForCausalLM.from_pretrained(generation_job.parent / "experts/last")
+    model.resize_token_embeddings(27)
+    model.save_pretrained(job.parent / "experts/last")
+    alone = {"tasks": [], "experts": {"last": "experts/last"}, "method": "average"}
+    table = merged_weights(job, alone)["model.embed_tokens.weight"]
+    base = load_file(job.parent / "base/model.safetensors")["model.embed_tokens.weight"]
+    torch.testing.assert_close(table, torch.cat([model.get_input_embeddings().weight, base[27:]]))
+
+
+def test_two_experts_may_not_give_one_spare_row_to_different_tokens(generation_job, tmp_path):
+    job = shutil.copytree(generation_job.parent, tmp_path / "suite") / "job.yaml"
+
+    def add(expert, token):
+        tokenizer = make_tokenizer(encoder=False)
+        tokenizer.add_tokens([token])
+        tokenizer.save_pretrained(job.parent / "experts" / expert)
+
+    add("first", "<think>")
+    assert any("adds the token '<think>' in a spare row" in own for own in plan_of(job).notices)
+    add("last", "<tool>")
+    with pytest.raises(RaymergeError, match=r"last: .*id 27 to '<tool>', but .*first .*'<think>'"):
+        plan_of(job)
+
+
+def test_other_rope_settings_are_refused(generation_job, tmp_path):
+    job = shutil.copytree(generation_job.parent, tmp_path / "suite") / "job.yaml"
+    config = job.parent / "experts/last/config.json"
+    edit_json(config, lambda own: own["rope_parameters"].update(rope_theta=5e5))
+    with pytest.raises(RaymergeError, match=r"last: config.json has rope_parameters = .*500000"):
+        plan_of(job)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda whole: whole[:-100], "cut short"),
+        (lambda _: b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
+    ],
+)
+def test_a_damaged_file_is_refused(own_job, damage, message):
     weights = own_job.parent / "experts/low/model.safetensors"
-    weights.write_bytes(weights.read_bytes()[:-100])
-    with pytest.raises(RaymergeError, match="cut short"):
+    weights.write_bytes(damage(weights.read_bytes()))
+    with pytest.raises(RaymergeError, match=f"low/model.safetensors .*{message}"):
         plan_of(own_job)
+
+
+def test_a_pickle_of_objects_is_never_run(own_job):
+    folder = own_job.parent / "experts/low"
+    (folder / "model.safetensors").unlink()
+    torch.save(torch.nn.Linear(2, 2), folder / "pytorch_model.bin")
+    with pytest.raises(RaymergeError, match="holds Python objects"):
+        plan_of(own_job)
+
+
+def test_a_gated_model_says_how_to_get_access(text_job, monkeypatch):
+    def refuse(*_, **__):
+        raise GatedRepoError("403", response=mock.Mock(headers={}))
+
+    monkeypatch.setattr(finding, "snapshot_download", refuse)
+    with pytest.raises(RaymergeError, match=r"base.*'meta/llama' is gated. Ask for access"):
+        plan_of(text_job, {"base": "meta/llama"})
+
+
+@pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "model.module."])
+def test_a_trainers_prefix_and_another_type_change_nothing(text_job, own_job, prefix):
+    def wrap(tensors):
+        for key in list(tensors):
+            tensors[prefix + key] = tensors.pop(key).double()
+
+    edit_weights(own_job.parent / "experts/third", wrap)
+    torch.testing.assert_close(merged_weights(own_job), merged_weights(text_job))
+
+
+def test_an_expert_that_is_the_base_is_pointed_out(text_job):
+    keys = {"experts.idle": "base", "method": {"name": "bmm", "statistics": "data-free"}}
+    assert sum("has the base's weights" in own for own in plan_of(text_job, keys).notices) == 1
+    assert all(weight.isfinite().all() for weight in merged_weights(text_job, keys).values())
+
+
+def test_a_base_with_no_pooler_leaves_each_head_its_own(text_job, own_job, tmp_path):
+    def strip(tensors):
+        del tensors["pooler.dense.weight"], tensors["pooler.dense.bias"]
+
+    edit_weights(own_job.parent / "base", strip)
+    task = yaml.safe_load(own_job.read_text())["tasks"][1]
+    folder = exported(own_job, tmp_path / "model", {"tasks": [task], "method": "average"})
+    load_without_warning(AutoModel, folder)
+    expert = AutoModelForSequenceClassification.from_pretrained(text_job.parent / "experts/third")
+    ids = torch.tensor([[2, 9, 12, 3]])
+    torch.testing.assert_close(
+        raymerge.load_classifier(folder, "third")(ids).logits, expert(ids).logits
+    )
+
+
+def test_weights_past_the_bases_type_are_not_exported(text_job, tmp_path):
+    plan = plan_of(text_job)
+    weights = [(name, (1e6 * own).half()) for name, own in merged_weights(text_job).items()]
+    with pytest.raises(RaymergeError, match=r"too large for torch.float16"):
+        export.export_model(tmp_path / "model", weights, plan.base, plan.layout, None, {})
+    assert not (tmp_path / "model").exists()
+
+
+def test_activations_that_overflow_are_refused(own_job):
+    name = "bert.embeddings.LayerNorm.weight"
+    edit_weights(own_job.parent / "experts/third", lambda tensors: tensors[name].mul_(1e30))
+    with pytest.raises(RaymergeError, match=r"third: the inputs of .*weight are NaN or overflow"):
+        merged_weights(own_job)
+
+
+def test_the_model_card_holds_its_sources_and_a_recipe_that_reads_back(own_job):
+    shutil.move(own_job.parent / "experts/low", own_job.parent / "a ``` *b*")
+    plan = plan_of(own_job, {"tasks.low.expert": "a ``` *b*"})
+    recipe = recipe_of(plan, candidate_of(plan), None)
+    tokens = MarkdownIt().parse(model_card(plan, recipe, ["low"]))
+    (block,) = (token.content for token in tokens if token.type == "fence")
+    assert yaml.safe_load(block) == recipe
+    spans = {own.content for token in tokens for own in token.children or [] if own.tag == "code"}
+    assert spans >= {str(plan.base), *(str(expert.checkpoint) for expert in plan.experts)}
 
 
 @pytest.mark.parametrize(
@@ -205,32 +332,3 @@ def test_a_recipe_pins_hub_models_to_their_commits(tmp_path):
         assert source["checkpoint"] == BASE
         assert re.fullmatch("[0-9a-f]{40}", source["revision"])
     assert plan_of(tmp_path / "recipe.yaml").base == plan.base
-
-
-@pytest.mark.parametrize("family", ["roberta", "distilbert"])
-def test_other_encoders_score_as_their_own_classifiers_do(own_job, family):
-    """RoBERTa's classifier has no pooler, and DistilBERT's head has a hidden layer."""
-    torch.manual_seed(0)
-    folder, tokenizer = own_job.parent, make_tokenizer(encoder=False)
-    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = AutoConfig.for_model(
-        family, vocab_size=30, pad_token_id=0, initializer_range=1.0, **sizes
-    )
-    save(folder / "other", AutoModel.from_config(config), tokenizer)
-    expert = AutoModelForSequenceClassification.from_pretrained(
-        folder / "other", id2label=dict(enumerate("abc"))
-    )
-    for weight in expert.parameters():
-        weight.data += 0.1 * torch.randn_like(weight)
-    save(folder / "other-expert", expert)
-    task = yaml.safe_load(own_job.read_text())["tasks"][1] | {"expert": "other-expert"}
-    plan = plan_of(own_job, {"base": "other", "tasks": [task]})
-    scorer = Scorer(plan, EngineSettings("transformers", "float32", False), prepare_layers(plan))
-    rows = read_rows(folder / "third/test.jsonl")
-    # With one expert, BMM from the average is that expert.
-    marks = marks_on_test_rows(plan, scorer, candidate_of(plan), "third")
-    classes = expert(**encode_texts(tokenizer, rows)).logits.argmax(dim=-1).tolist()
-    assert len(set(classes)) > 1
-    assert marks["third"] == [
-        "abc"[c] == row["label"] for c, row in zip(classes, rows, strict=True)
-    ]

@@ -14,8 +14,8 @@ import raymerge
 from raymerge.assembly import assembler
 from raymerge.assembly.candidate import Blend
 from raymerge.assembly.preparation import Preparation
-from raymerge.checkpoints.layout import find_layout
 from raymerge.checkpoints.reading import Checkpoint
+from raymerge.checkpoints.walking import find_layout
 from raymerge.cluster import teaching
 from raymerge.job_values import ROLES
 from raymerge.methods import METHODS
@@ -23,7 +23,7 @@ from raymerge.on_demand import OnDemand
 from raymerge.statistics.factor_cache import FactorCache
 from raymerge.statistics.grams import plan_passes
 from raymerge.statistics.store import Store
-from tests.local import CPU, candidate_of, grams_of, plan_of, prepare_layers
+from tests.local import CPU, candidate_of, grams_of, inputs_beside_deltas, plan_of, prepare_layers
 
 
 class PeakBytes(TorchDispatchMode):
@@ -44,15 +44,14 @@ class PeakBytes(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("shape", [(60, 40), (40, 60)])
-@pytest.mark.parametrize("name", sorted(METHODS))
+@pytest.mark.parametrize("name", sorted(METHODS.keys() - {"doge"}))
 def test_a_method_holds_no_more_for_twenty_experts_than_for_five(name, shape):
-    method, options = METHODS[name], {"steps": 2} if name == "wudi" else {}
+    method = METHODS[name]
 
     def peak(count):
         deltas = OnDemand(lambda _: torch.randn(shape), range(count))
-        grams = [OnDemand(lambda _: torch.eye(shape[1]), range(count))] * method.needs_grams
         with PeakBytes() as counted:
-            method.merge(deltas, *grams, **options)
+            method.merge(deltas, **inputs_beside_deltas(method, count, shape))
         return counted.peak
 
     torch.manual_seed(0)

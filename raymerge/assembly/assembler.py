@@ -11,7 +11,7 @@ from types import EllipsisType
 import numpy as np
 import torch
 
-from raymerge.assembly.candidate import Blend, Candidate
+from raymerge.assembly.candidate import Blend, Candidate, Draw
 from raymerge.assembly.transfer import Uploader, as_tensor, one_ahead
 from raymerge.checkpoints.layout import Layer, Layout
 from raymerge.job_values import grid_value
@@ -51,6 +51,8 @@ class _Setting:
     mix: float = 0.0
     reach: float = 0.0
     emphasis: tuple[float, ...] = ()
+    #: The posterior's precision, and the seed of a draw from it.
+    draw: tuple[float, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -163,6 +165,8 @@ class Assembler:
         return given.name, given.layer.orient(given.name, weight)
 
     def _setting(self, layer: Layer, name: str, candidate: Candidate) -> _Setting:
+        if name in layer.left_out:
+            return _Setting(candidate.anchor, 1.0)
         anchor, change = _Setting(candidate.anchor, candidate.anchor_scale), candidate.change
         if change is None or name not in layer.matrices:
             return anchor
@@ -176,6 +180,8 @@ class Assembler:
         scaled = replace(anchor, scale=grid_value(change.scale, *where))
         if isinstance(change, Blend):
             return replace(scaled, reach=grid_value(change.reach, *where), emphasis=change.emphasis)
+        if isinstance(change, Draw) and name == self._layout.last_matrix:
+            scaled = replace(scaled, draw=(change.beta, change.seed))
         return replace(scaled, ridge=grid_value(change.ridge, *where), mix=change.mix)
 
     def _correction(self, given: _Ingredients) -> torch.Tensor:
@@ -184,6 +190,10 @@ class Assembler:
         solved = _blend(given.residuals, mix).to(factor.dtype, copy=True)
         # Not cholesky_solve, which copies the factor on every call.
         torch.linalg.solve_triangular(factor.T, solved, upper=True, left=False, out=solved)
+        if draw := given.setting.draw:
+            # With G + λI = L Lᵀ, a row z L⁻¹ of standard normals has the covariance (G + λI)⁻¹.
+            noise = torch.randn(solved.shape, generator=torch.Generator().manual_seed(draw[1]))
+            solved.add_(noise.to(solved), alpha=draw[0] ** -0.5)
         torch.linalg.solve_triangular(factor, solved, upper=False, left=False, out=solved)
         return solved.float()
 

@@ -15,6 +15,14 @@ class Solve:
 
 
 @dataclass(frozen=True)
+class Draw(Solve):
+    """That solve, with the last MLP output matrix drawn from its posterior."""
+
+    beta: float
+    seed: int
+
+
+@dataclass(frozen=True)
 class Blend:
     """Near the two-sided solution `U`: `scale·(U_a + reach·(U − U_a) + Σ emphasis_t·D_t)`."""
 

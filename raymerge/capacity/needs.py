@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from raymerge import sizing
 from raymerge.assembly.transfer import PINNED_BUFFERS, PINNED_BYTES
 from raymerge.checkpoints.export import SHARD_BYTES
-from raymerge.checkpoints.layout import Layer, parameters_of
+from raymerge.checkpoints.families import parameters_of
+from raymerge.checkpoints.layout import Layer
 from raymerge.engines.handover import WAITING_TENSORS
 from raymerge.engines.protocol import EngineSettings
 from raymerge.engines.vllm_engine import cpu_cache_bytes, longest_sequence, token_bytes
@@ -15,13 +16,15 @@ from raymerge.plan import Plan
 from raymerge.searching.space import searched_ridges
 from raymerge.statistics.factor_cache import needs_float64
 from raymerge.statistics.grams import GRAM_TOKENS, plan_passes
+from raymerge.tasks.batches import token_count
 
 # Python with torch and transformers, before any tensor, and what vLLM adds to that.
 PROCESS_BYTES, _VLLM_BYTES = 0.5e9, 0.5e9
 # A CUDA context, and the work space that vLLM sets aside for a batch's activations.
 _CONTEXT_BYTES, _VLLM_WORK_BYTES = 0.6e9, 2e9
 # How many copies of a matrix a method holds at once, LAPACK's work space included.
-_ANCHOR_COPIES = {"average": 4, "task-arithmetic": 4, "regmean": 12}
+_ANCHOR_COPIES = {"average": 4, "task-arithmetic": 4, "regmean": 12, "ace": 16}
+_SOLVING_ANCHORS = {"regmean", "regmean++", "ace"}
 _USUAL_COPIES = 8
 _SOLVER_COPIES, _LOGIT_COPIES = 10, 6
 # A backward pass keeps the input and output of each linear layer, and the steps between them.
@@ -63,7 +66,7 @@ class Needs:
 
     def stages(self) -> Iterator[Need]:
         plan = self._plan
-        if any(expert.calibration for expert in plan.experts):
+        if plan.collects_grams:
             yield self._grams()
         if plan.gram_kinds:
             yield self._sums()
@@ -88,8 +91,11 @@ class Needs:
 
     def store_bytes(self) -> float:
         plan = self._plan
-        calibrated = sum(bool(expert.calibration) for expert in plan.experts)
+        calibrated = plan.collects_grams * len(plan.experts)
         total = calibrated * sizing.gram_bytes(self._layout, "activations") + self._sum_bytes()
+        total += (
+            4 * self._parameters * len(plan.experts) * (plan.job.method.anchor.name == "fisher")
+        )
         total += self._parameters * (4 * len(plan.anchors) + self._stored * bool(plan.polish))
         if plan.job.method.is_two_sided:
             a_round = 2 * 4 * self._solved + sizing.moment_bytes(plan)
@@ -117,10 +123,23 @@ class Needs:
         return self._need("Sums", host, device, "use `method: two-sided`, or a plain merge")
 
     def _anchor(self) -> Need:
-        copies = max(_ANCHOR_COPIES.get(name, _USUAL_COPIES) for name in self._plan.anchors)
-        matrices = copies * self._matrix + 6 * self._gram * ("regmean" in self._plan.anchors)
-        device = max(matrices, _ANCHOR_COPIES["average"] * self._tensor)
-        return self._need("Anchor", self._layer, device, "use `method.anchor: average`")
+        plan, names = self._plan, {anchor.name or "" for anchor in self._plan.anchors.values()}
+        copies = max(_ANCHOR_COPIES.get(name, _USUAL_COPIES) for name in names)
+        copies += len(plan.experts) * ("doge" in names)
+        device: float = copies * self._matrix + 6 * self._gram * bool(names & _SOLVING_ANCHORS)
+        device, host = max(device, _ANCHOR_COPIES["average"] * self._tensor), self._layer
+        if "fisher" in names:
+            device = max(device, self._student(False) + self._backward() + 8 * self._parameters)
+        if "adamerging" in names:
+            held = 4 * self._parameters * (len(plan.experts) + 2)
+            device += self._student(trains=True) + self._backward() + held
+        if "regmean++" in names:
+            itemsize = self._stored if self._settings.on_gpu else 4
+            tokens = sum(token_count(row) for own in plan.experts for row in own.calibration)
+            host += tokens * plan.base.merged_config.hidden_size * itemsize
+            device += self._parameters * itemsize + 4 * self._layer
+            device += 3 * max(map(self._layer_grams, self._layout.layers))
+        return self._need("Anchor", host, device, "use `method.anchor: average`")
 
     def _moments(self) -> Need:
         one = sizing.moment_bytes(self._plan) / len(self._plan.lessons)
@@ -228,7 +247,7 @@ class Needs:
     def _backward(self) -> float:
         settings, config = self._settings, self._plan.base.config
         rows = (row for lesson in self._plan.lessons for row in lesson.rows)
-        tokens = max(settings.training_tokens, *(len(row.tokens["input_ids"]) for row in rows))
+        tokens = max(settings.training_tokens, *(token_count(row.tokens) for row in rows))
         kept = _KEPT_ACTIVATIONS * sum(sizing.moment_widths(self._layout)) * settings.dtype.itemsize
         logits = _LOGIT_COPIES * 4 * config.vocab_size if self._layout.generates else 0
         return float(tokens * (kept + logits))

@@ -2,71 +2,60 @@
 
 import torch
 
-from raymerge.checkpoints.layout import Layout, is_pooler
-from raymerge.checkpoints.reading import Checkpoint, load_tokenizer
+from raymerge.checkpoints.adapter import Adapter
+from raymerge.checkpoints.heads import head_names
+from raymerge.checkpoints.layout import Layout, is_optional
+from raymerge.checkpoints.reading import Checkpoint
+from raymerge.checkpoints.vocabulary import require_rows_unused
 from raymerge.errors import RaymergeError
 
 # Settings that change what the same weights compute.
 _SETTINGS = (
-    "model_type",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "hidden_act",
-    "activation_function",
-    "rope_parameters",
-)
+    "model_type", "num_hidden_layers", "num_decoder_layers", "num_attention_heads",
+    "num_key_value_heads", "head_dim", "hidden_act", "hidden_activation", "activation",
+    "activation_function", "dense_act_fn", "rope_parameters", "sliding_window", "layer_types",
+    "layer_norm_eps", "layer_norm_epsilon", "rms_norm_eps", "is_decoder", "do_layer_norm_before",
+    "use_parallel_residual", "scale_attn_weights", "scale_attn_by_inverse_layer_idx",
+    "scale_embedding", "scale_decoder_outputs", "relative_attention_max_distance",
+    "attn_logit_softcapping", "final_logit_softcapping", "query_pre_attn_scalar", "alibi",
+)  # fmt: skip
 # Fine-tuning leaves the cosine near 1, and separate pre-training leaves it near 0.
 _LEAST_COSINE = 0.3
 _FIX = "Use checkpoints that were tuned from the job's `base`."
 
 
 def require_same_structure(other: Checkpoint, base: Checkpoint, layout: Layout) -> None:
-    for setting in (*_SETTINGS, *(["tie_word_embeddings"] if layout.generates else [])):
-        theirs, ours = (getattr(side.config, setting, None) for side in (other, base))
+    for setting in _SETTINGS:
+        theirs, ours = (getattr(side.merged_config, setting, None) for side in (other, base))
         if theirs != ours:
             raise RaymergeError(
                 f"{other}: config.json has {setting} = {theirs}, but the base has {ours}. {_FIX}"
             )
     for name, shape in layout.shapes.items():
-        key = layout.key_in(other, name)
-        if key is None and not is_pooler(name):
+        found = other.shape_of(name, layout.names)
+        if found is None and not is_optional(name):
             raise RaymergeError(f"{other} lacks the base's tensor {name}. {_FIX}")
-        found = other.tensors[key].shape if key else shape
-        is_padded = name in layout.token_tables and found[0] > shape[0] and found[1:] == shape[1:]
-        if is_padded:
-            _require_only_padding(other, shape[0])
-        elif found != shape:
+        if found is None or found == shape:
+            continue
+        if name not in layout.token_tables or found[1:] != shape[1:]:
             raise RaymergeError(
-                f"{other}: {key} has shape {list(found)}, but the base's has {list(shape)}. {_FIX}"
+                f"{other}: {name} has shape {list(found)}, but the base's has {list(shape)}. {_FIX}"
             )
-
-
-def extra_token_rows(other: Checkpoint, layout: Layout) -> int:
-    keys = ((layout.key_in(other, name), rows) for name, rows in layout.token_tables.items())
-    return max((other.tensors[key].shape[0] - rows for key, rows in keys if key), default=0)
-
-
-def _require_only_padding(other: Checkpoint, rows: int) -> None:
-    """Rows past the base's are left out of a merge, which is sound only if no text uses them."""
-    if not other.has_tokenizer():
-        raise RaymergeError(
-            f"{other} has more rows of embeddings than the base's {rows}. Save its tokenizer "
-            "beside it, to show that they are padding."
-        )
-    tokenizer = load_tokenizer(other)
-    padding = {tokenizer.pad_token} - {tokenizer.eos_token, tokenizer.bos_token}
-    added = {token for token, index in tokenizer.get_vocab().items() if index >= rows}
-    if used := sorted(added - padding):
-        raise RaymergeError(
-            f"{other} adds the token {used[0]!r}, which the base has no row for. "
-            "Leave this expert out, or use a base with its vocabulary."
-        )
+        require_rows_unused(other, name, found[0], shape[0])
+    for name in layout.buffers:
+        is_held = all(side.shape_of(name, layout.names) is not None for side in (other, base))
+        if is_held and not _is_unchanged(other, base, layout, name):
+            raise RaymergeError(
+                f"{other}: {name} differs from the base's, and isn't a weight that can be merged. "
+                "Leave this expert out."
+            )
+    if isinstance(other, Adapter):
+        _require_all_applied(other, layout)
 
 
 def require_descendant(other: Checkpoint, base: Checkpoint, layout: Layout) -> None:
     require_same_structure(other, base, layout)
-    name = next(iter(layout.layers[0].matrices))
+    name = layout.names.probe
     theirs, ours = (layout.read(side, name, base).float().flatten() for side in (other, base))
     cosine = float(torch.cosine_similarity(theirs, ours, dim=0))
     if cosine < _LEAST_COSINE:
@@ -75,13 +64,23 @@ def require_descendant(other: Checkpoint, base: Checkpoint, layout: Layout) -> N
         )
 
 
-def require_same_vocabulary(
-    other: Checkpoint, theirs: dict[str, int], ours: dict[str, int]
-) -> None:
-    tokens = {index: token for token, index in theirs.items()}
-    for token, index in ours.items():
-        if tokens.get(index, token) != token:
+def is_the_base(other: Checkpoint, base: Checkpoint, layout: Layout) -> bool:
+    # From the last layer, which even a fine-tune that freezes the others has changed.
+    layers = (*reversed(layout.layers[:-1]), layout.layers[-1])
+    return all(_is_unchanged(other, base, layout, n) for layer in layers for n in layer.shapes)
+
+
+def _is_unchanged(other: Checkpoint, base: Checkpoint, layout: Layout, name: str) -> bool:
+    theirs, ours = (layout.read(side, name, base) for side in (other, base))
+    return torch.equal(theirs.to(ours.dtype), ours.to(theirs.dtype).to(ours.dtype))
+
+
+def _require_all_applied(adapter: Adapter, layout: Layout) -> None:
+    known = [*layout.shapes, *layout.names.tied_to, *layout.buffers, *head_names(adapter, layout)]
+    for keys in (adapter.tensors, adapter.factors):
+        unused = keys.keys() - {layout.names.find(keys, name) for name in known}
+        if unused := {key for key in unused if not key.startswith("text_model.")}:
             raise RaymergeError(
-                f"{other}: its tokenizer gives id {index} to {tokens[index]!r}, "
-                f"but the base's gives it to {token!r}. {_FIX}"
+                f"{adapter} changes {min(unused)}, which a {layout.architecture} doesn't have. "
+                "Check the job's `base` and the tasks' `kind`."
             )

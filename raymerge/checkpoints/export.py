@@ -4,16 +4,20 @@ import copy
 import json
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoTokenizer
 
 from raymerge.checkpoints.end_tokens import end_tokens
+from raymerge.checkpoints.families import skeleton
 from raymerge.checkpoints.heads import HEADS_FOLDER, save_head
+from raymerge.checkpoints.image_processor import has_image_processor, load_image_processor
 from raymerge.checkpoints.layout import Layout
-from raymerge.checkpoints.reading import Checkpoint
+from raymerge.checkpoints.reading import Checkpoint, load_tokenizer
+from raymerge.checkpoints.weight_files import is_finite
+from raymerge.errors import RaymergeError
 
 Weights = Iterable[tuple[str, torch.Tensor]]
 SHARD_BYTES = 4 * 10**9
@@ -26,29 +30,81 @@ def export_model(
     layout: Layout,
     tokenizer: Checkpoint | None,
     heads: Mapping[str, Checkpoint],
+    card: str | None = None,
 ) -> None:
-    """Write the model beside `folder`, and move it there only when it is whole."""
+    """Write the model beside `folder`, and move it there only when it is whole.
+
+    `tokenizer` is the source of the tokenizer, or of an image model's processor.
+    """
     unfinished, previous = (folder.with_name(f".{folder.name}.{end}") for end in ("new", "old"))
     for leftover in (unfinished, previous):
         shutil.rmtree(leftover, ignore_errors=True)
     unfinished.mkdir(parents=True)
-    _write_weights(unfinished, weights)
-    config = copy.deepcopy(base.config)
-    config.architectures, config.dtype = [layout.architecture], layout.dtype
-    config.save_pretrained(unfinished)
-    if layout.generates and (settings := base.folder / "generation_config.json").is_file():
-        shutil.copyfile(settings, unfinished / settings.name)
+    _write_weights(unfinished, chain(_as_saved(weights, layout), _unmerged(base, layout)))
+    _write_settings(unfinished, base, layout)
     if tokenizer:
-        loaded = AutoTokenizer.from_pretrained(tokenizer.folder)
-        loaded.save_pretrained(unfinished)
-        if layout.generates and tokenizer != base:
-            _set_end_tokens(unfinished, end_tokens(base, tokenizer, loaded))
+        _write_preprocessing(unfinished, base, layout, tokenizer)
+    if card:
+        (unfinished / "README.md").write_text(card, encoding="utf-8")
     for name, head in heads.items():
         save_head(head, layout, unfinished / HEADS_FOLDER / name)
     if folder.exists():
         folder.rename(previous)
     unfinished.rename(folder)
     shutil.rmtree(previous, ignore_errors=True)
+
+
+def _as_saved(weights: Weights, layout: Layout) -> Weights:
+    for name, tensor in weights:
+        if not is_finite(tensor):
+            raise RaymergeError(
+                f"The merged {name} is NaN, or too large for {tensor.dtype}. Lower the scale."
+            )
+        yield layout.names.saved(name), tensor
+
+
+def _unmerged(base: Checkpoint, layout: Layout) -> Weights:
+    """What else the model needs, to load with no warning."""
+    for name in layout.buffers:
+        if base.shape_of(name, layout.names) is not None:
+            yield layout.names.saved(name), base.tensor(name, layout.names)
+    if layout.family == "clip":
+        text = [key for key in base.tensors if key.startswith(("text_", "logit_scale"))]
+        yield from ((key, base.read(key)) for key in text if not key.endswith("position_ids"))
+    merged = layout.shapes
+    for name, lacking in skeleton(base, layout.family).named_parameters():
+        if name not in merged:
+            # transformers would fill in a missing pooler at random. This one changes nothing.
+            make = torch.eye if lacking.dim() == 2 else torch.zeros
+            yield layout.names.saved(name), make(*lacking.shape, dtype=layout.dtype)
+
+
+def _write_settings(folder: Path, base: Checkpoint, layout: Layout) -> None:
+    config = copy.deepcopy(base.config)
+    config.architectures = ["CLIPModel" if layout.family == "clip" else layout.architecture]
+    config.dtype = layout.dtype
+    if layout.unties:
+        config.tie_word_embeddings = False
+    config.save_pretrained(folder)
+    if layout.generates and (settings := base.folder / "generation_config.json").is_file():
+        shutil.copyfile(settings, folder / settings.name)
+    for code in base.folder.glob("*.py") if base.trusted else ():
+        shutil.copyfile(code, folder / code.name)
+
+
+def _write_preprocessing(
+    folder: Path, base: Checkpoint, layout: Layout, source: Checkpoint
+) -> None:
+    if layout.sees_images:
+        if has_image_processor(source):
+            load_image_processor(source).save_pretrained(folder)
+        if base.has_tokenizer():
+            load_tokenizer(base).save_pretrained(folder)
+        return
+    tokenizer = load_tokenizer(source)
+    tokenizer.save_pretrained(folder)
+    if layout.generates and source != base:
+        _set_end_tokens(folder, end_tokens(base, source, tokenizer))
 
 
 def _set_end_tokens(folder: Path, ids: list[int]) -> None:

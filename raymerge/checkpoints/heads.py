@@ -1,24 +1,27 @@
-"""Classification heads: all of a classifier that lies outside the merged backbone."""
+"""Task heads: all of a classifier or regressor that lies outside the merged backbone."""
 
 import copy
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoModel, AutoModelForSequenceClassification
+from transformers import AutoModelForImageClassification, AutoModelForSequenceClassification
 
-from raymerge.checkpoints.layout import Layout, find_layout
+from raymerge.checkpoints.layout import Layout
 from raymerge.checkpoints.reading import Checkpoint
+from raymerge.checkpoints.walking import find_layout
+from raymerge.checkpoints.zero_shot import HEAD_TENSOR, ZERO_SHOT, ZeroShotClassifier
 from raymerge.errors import RaymergeError, choices_hint
 
 HEADS_FOLDER = "heads"
 
 
 def is_classifier(checkpoint: Checkpoint) -> bool:
-    architectures = checkpoint.config.architectures or []
-    return any(name.endswith("ForSequenceClassification") for name in architectures)
+    kinds = ("ForSequenceClassification", "ForImageClassification", ZERO_SHOT)
+    return any(name.endswith(kinds) for name in checkpoint.config.architectures or [])
 
 
 def labels_of(head: Checkpoint) -> list[str]:
@@ -26,23 +29,31 @@ def labels_of(head: Checkpoint) -> list[str]:
     return [str(id2label[index]) for index in sorted(id2label)]
 
 
-def head_tensors(head: Checkpoint, layout: Layout) -> dict[str, torch.Tensor]:
-    names = [name for name, _ in _skeleton(head).named_parameters()]
+def head_names(head: Checkpoint, layout: Layout) -> list[str]:
+    if layout.generates:
+        return []
+    if layout.family == "clip":
+        return [HEAD_TENSOR]
+    names = [name for name, _ in _skeleton(head, layout).named_parameters()]
     backbone = layout.shapes
-    own = [name for name in names if name.removeprefix(layout.prefix) not in backbone]
-    if missing := [name for name in own if name not in head.tensors]:
+    return [name for name in names if name.removeprefix(layout.names.prefix) not in backbone]
+
+
+def head_tensors(head: Checkpoint, layout: Layout) -> dict[str, torch.Tensor]:
+    own = head_names(head, layout)
+    if missing := [name for name in own if head.shape_of(name, layout.names) is None]:
         raise RaymergeError(
-            f"{head} has no classification head ({missing[0]} is missing). "
-            "Save it from AutoModelForSequenceClassification."
+            f"{head} has no classification head ({missing[0]} is missing). Save it from "
+            f"{_auto_class(layout).__name__}; an adapter needs the head in `modules_to_save`."
         )
-    return {name: head.read(name) for name in own}
+    return {name: head.tensor(name, layout.names) for name in own}
 
 
 def head_for_scoring(
     model: Checkpoint, task: str, head: Checkpoint, experts: list[Checkpoint], layout: Layout
 ) -> Checkpoint:
     """The model's own head for this task if it has one, or else the task's `head`."""
-    exported = Checkpoint(model.folder / HEADS_FOLDER / task)
+    exported = Checkpoint(model.folder / HEADS_FOLDER / task, trusted=model.trusted)
     if exported.folder.is_dir() and labels_of(exported) != labels_of(head):
         raise RaymergeError(
             f"{exported} has other labels than {head}. Use the job that made this model."
@@ -56,27 +67,29 @@ def head_for_scoring(
 
 def attach_head(backbone: Any, head: Checkpoint, layout: Layout) -> Any:
     """A classifier that shares `backbone`'s tensors, and so follows every change to them."""
-    model = _skeleton(head, backbone.config._attn_implementation)
-    own = head_tensors(head, layout)
+    own = {
+        name: torch.nn.Parameter(tensor.to(backbone.device, backbone.dtype), requires_grad=False)
+        for name, tensor in head_tensors(head, layout).items()
+    }
+    if layout.family == "clip":
+        return ZeroShotClassifier(backbone, own[HEAD_TENSOR], head.config).eval()
+    model = _skeleton(head, layout, backbone.config._attn_implementation)
     _fill(model, model.named_buffers(), lambda name: _shared(backbone, layout, name))
     _fill(
         model,
         model.named_parameters(),
-        lambda name: (
-            torch.nn.Parameter(own[name].to(backbone.device, backbone.dtype), requires_grad=False)
-            if name in own
-            else _shared(backbone, layout, name)
-        ),
+        lambda name: own[name] if name in own else _shared(backbone, layout, name),
     )
     return model.eval()
 
 
 def save_head(head: Checkpoint, layout: Layout, folder: Path) -> None:
     head.config.save_pretrained(folder)
-    save_file(head_tensors(head, layout), folder / "model.safetensors", {"format": "pt"})
+    tensors = {name: own.contiguous() for name, own in head_tensors(head, layout).items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
-def load_classifier(model: str | Path, task: str) -> Any:
+def load_classifier(model: str | Path, task: str, trusted: bool) -> Any:
     """The merged backbone in the folder `model` with one task's head, as a transformers model."""
     folder = Path(model).expanduser()
     tasks = sorted(path.name for path in (folder / HEADS_FOLDER).glob("*"))
@@ -84,19 +97,47 @@ def load_classifier(model: str | Path, task: str) -> Any:
         raise RaymergeError(f"{folder} has no {HEADS_FOLDER}/. Name a classifier run's model/.")
     if task not in tasks:
         raise RaymergeError(f"{folder} has no head for '{task}'. {choices_hint(task, tasks)}")
-    layout = find_layout(Checkpoint(folder), generates=False)
-    head = Checkpoint(folder / HEADS_FOLDER / task)
-    return attach_head(AutoModel.from_pretrained(folder), head, layout)
+    merged, head = (
+        Checkpoint(own, None, trusted) for own in (folder, folder / HEADS_FOLDER / task)
+    )
+    layout = find_layout(merged, generates=False)
+    # A head has its own pooler if the base had none. The export's is then only a placeholder.
+    *layers, rest = layout.layers
+    shapes = {n: shape for n, shape in rest.shapes.items() if not head.shape_of(n, layout.names)}
+    layout = replace(layout, layers=(*layers, replace(rest, shapes=shapes)))
+    return attach_head(layout.load(merged, layout.dtype).requires_grad_(), head, layout)
 
 
-def _skeleton(head: Checkpoint, attention: str | None = None) -> Any:
-    auto_class: Any = AutoModelForSequenceClassification
-    with torch.device("meta"):
-        return auto_class.from_config(copy.deepcopy(head.config), attn_implementation=attention)
+def _auto_class(layout: Layout) -> Any:
+    return (
+        AutoModelForImageClassification
+        if layout.sees_images
+        else AutoModelForSequenceClassification
+    )
+
+
+def _skeleton(head: Checkpoint, layout: Layout, attention: str | None = None) -> Any:
+    config = copy.deepcopy(head.config)
+    if layout.token_tables and hasattr(config, "pad_token_id"):
+        # A decoder finds each row's last token by its padding, and may have none that is merged.
+        config.vocab_size = min(layout.token_tables.values())
+        ends = getattr(config, "eos_token_id", None)
+        usable = (config.pad_token_id, *(ends if isinstance(ends, list) else [ends]), 0)
+        config.pad_token_id = next(i for i in usable if i is not None and i < config.vocab_size)
+    try:
+        with torch.device("meta"):
+            return _auto_class(layout).from_config(
+                config, attn_implementation=attention, trust_remote_code=head.trusted
+            )
+    except ValueError:
+        raise RaymergeError(
+            f"{head}: transformers has no classifier for a {config.model_type} model. "
+            "Check the tasks' `kind`."
+        ) from None
 
 
 def _shared(backbone: Any, layout: Layout, name: str) -> Any:
-    owner, _, leaf = name.removeprefix(layout.prefix).rpartition(".")
+    owner, _, leaf = name.removeprefix(layout.names.prefix).rpartition(".")
     return getattr(backbone.get_submodule(owner), leaf)
 
 

@@ -52,5 +52,8 @@ class ScorerPool(ActorPool):
     def weights(self, candidate: Candidate) -> Iterator[tuple[str, torch.Tensor]]:
         """The candidate's tensors, from the same code and device that score it."""
         for position in range(len(self._setup.layers)):
-            ((_, tensors),) = self.map([("layer_weights", position, candidate)])
-            yield from tensors.items()
+            yield from self.layer_weights(position, candidate).items()
+
+    def layer_weights(self, position: int, candidate: Candidate) -> dict[str, torch.Tensor]:
+        ((_, tensors),) = self.map([("layer_weights", position, candidate)])
+        return dict(tensors)

@@ -50,12 +50,18 @@ class Stages:
         return {"computed": len(grams) + len(sums), "reused": needed - len(grams) - len(sums)}
 
     def build_anchors(self) -> None:
-        calls = [
-            (Preparation.build_anchor, anchor, layer, self._runner.device)
-            for anchor, entry in self._preparation.anchor_entries.items()
-            for layer in self._preparation.layout.layers
-            if not entry.has(layer.name)
-        ]
+        device, surveys, calls = self._runner.device, {}, []
+        for name, work in self._preparation.anchors.items():
+            missing = work.missing_layers
+            for expert, entry in enumerate(work.surveys if missing else ()):
+                if not work.is_surveyed(expert):
+                    surveys[entry.key] = (Preparation.survey, name, expert, device)
+            pieces = missing[:1] if work.anchor.is_built_whole else missing
+            calls += [(Preparation.build_anchor, name, layer, device) for layer in pieces]
+        self._runner.stage("Surveys of the experts", self._shared, list(surveys.values()))
+        if any(work.anchor.is_built_whole for work in self._preparation.anchors.values()):
+            self._runner.for_calls(len(calls)).stage("Anchor", self._shared, calls)
+            return
         self._runner.stage("Anchor", self._shared, calls)
 
     def place_layers(self, chosen: Candidate | None, solved: Iterate | None) -> list[Any]:

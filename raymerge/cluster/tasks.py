@@ -1,11 +1,13 @@
 """Running many calls as Ray tasks, as many at once as there are workers."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import ray
 import torch
 
+from raymerge.cluster.session import cluster_nodes
 from raymerge.progress import Progress, silence_libraries
 from raymerge.sizing import Workers
 
@@ -29,6 +31,15 @@ class TaskRunner:
     def __init__(self, workers: Workers, progress: Progress) -> None:
         self.workers, self.progress = workers, progress
         self.device = torch.device("cuda" if workers.gpus else "cpu")
+
+    def for_calls(self, count: int) -> "TaskRunner":
+        """So few calls leave workers idle, so each gets as many of their cores as its node has."""
+        workers = self.workers
+        if workers.gpus:
+            return self
+        largest = max((node.cpus for node in cluster_nodes()), default=0)
+        cpus = max(workers.cpus, min(largest, workers.count * workers.cpus // max(count, 1)))
+        return TaskRunner(replace(workers, cpus=cpus), self.progress)
 
     def stage(self, name: str, shared: Any, calls: Sequence[Call]) -> None:
         if not calls:

@@ -15,7 +15,6 @@ from raymerge.checkpoints.layout import Layer
 from raymerge.cluster.answering import complete_answers
 from raymerge.cluster.pool import ActorPool
 from raymerge.cluster.scorers import ScorerSetup
-from raymerge.cluster.session import cluster_nodes
 from raymerge.cluster.shared_layers import read_on_demand
 from raymerge.cluster.tasks import TaskRunner, prepare_process
 from raymerge.polishing import Polisher
@@ -66,16 +65,10 @@ def run_polish(
     polisher: Polisher, layers: list[Any], start: Candidate, folder: Path, runner: TaskRunner
 ) -> None:
     """One process trains, with the cores of all the workers that would fit on its node."""
-    workers = runner.workers
-    largest = max((node.cpus for node in cluster_nodes()), default=0)
-    cpus = (
-        workers.cpus
-        if workers.gpus
-        else max(workers.cpus, min(largest, workers.count * workers.cpus))
-    )
-    task: Any = ray.remote(num_cpus=cpus, num_gpus=workers.gpus)(_polish)
+    workers = runner.for_calls(1).workers
+    task: Any = ray.remote(num_cpus=workers.cpus, num_gpus=workers.gpus)(_polish)
     with runner.progress.stage("Polish", polisher.steps) as advance:
-        for loss in task.remote(polisher, cpus, layers, start, folder):
+        for loss in task.remote(polisher, workers.cpus, layers, start, folder):
             advance(f"Loss {ray.get(loss):.4f}.")
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from raymerge.checkpoints.reading import find_checkpoint
+from raymerge.checkpoints.finding import Finder
 from raymerge.demo.data import TASKS, generate
 from raymerge.demo.training import train_classifier
 from raymerge.errors import RaymergeError
@@ -24,7 +24,7 @@ def prepare_demo(folder: Path) -> Path:
     if not is_ours and folder.exists() and any(folder.iterdir()):
         raise RaymergeError(f"{folder} holds other files. Give the demo a new folder with --out.")
     silence_libraries()
-    base = find_checkpoint(BASE, None, folder)
+    base = Finder(folder).find(BASE, None)
     if not is_ours:
         write_text(job, _MARK + yaml.safe_dump(_job(), sort_keys=False))
     with Progress().stage("Training experts", len(TASKS)) as advance:

@@ -15,7 +15,7 @@ from raymerge.tasks.task import Task
 
 
 def require_engine(name: str, kind: Kind | None) -> None:
-    if name == "vllm" and kind == "text-classification":
+    if name == "vllm" and kind not in (None, "generation"):
         raise RaymergeError("vLLM scores generation tasks only. Use `engine: auto`.")
     if name == "vllm" and kind and not util.find_spec("vllm"):
         raise RaymergeError("vLLM isn't installed. Install it, or use `engine: auto`.")
@@ -24,7 +24,9 @@ def require_engine(name: str, kind: Kind | None) -> None:
 def choose_engine(job: Job, layout: Layout, on_gpu: bool) -> tuple[EngineSettings, str | None]:
     """The engine, and a notice if `auto` had to do without vLLM."""
     name, notice = "transformers", None
-    if layout.generates and job.tasks and job.engine != "transformers":
+    if layout.family == "seq2seq" and job.tasks and job.engine == "vllm":
+        raise RaymergeError(f"vLLM doesn't run a {layout.architecture}. Use `engine: auto`.")
+    if layout.family == "decoder" and job.tasks and job.engine != "transformers":
         if not util.find_spec("vllm"):
             notice = "vLLM isn't installed, so generation runs on transformers, which is slower."
         elif on_gpu or job.engine == "vllm" or _vllm_is_cpu_build():
@@ -56,11 +58,11 @@ def start_engine(
     if settings.name == "vllm":
         from raymerge.engines.vllm_engine import VllmEngine
 
-        return VllmEngine(settings, base, tokenizer, tasks, gpu_memory_share)
+        return VllmEngine(settings, base, tokenizer, layout, tasks, gpu_memory_share)
     from raymerge.engines.transformers_engine import Classifier, Generator
 
     if layout.generates:
-        return Generator(settings, base, layout, tokenizer)
+        return Generator(settings, layout.load(base, settings.dtype), base, tokenizer)
     return Classifier(settings, base, layout, tasks)
 
 

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from transformers import AutoTokenizer
-
+from raymerge.checkpoints.reading import load_tokenizer
 from raymerge.engines.protocol import Engine
 from raymerge.errors import RaymergeError
 from raymerge.tasks.example import Reading
@@ -13,11 +12,14 @@ from raymerge.tasks.prompts import Prompter, fill, following
 
 class JudgePrompts:
     def __init__(self, judging: Judging) -> None:
-        tokenizer = AutoTokenizer.from_pretrained(judging.model.folder, trust_remote_code=False)
+        tokenizer = load_tokenizer(judging.model)
         chat = bool(tokenizer.chat_template) if judging.spec.chat is None else judging.spec.chat
         if chat and not tokenizer.chat_template:
             raise RaymergeError(f"{judging.model} has no chat template. Remove the judge's `chat`.")
-        self._judging, self._prompter = judging, Prompter(tokenizer, chat)
+        self._judging = judging
+        self._prompter = Prompter(
+            tokenizer, chat, is_seq2seq=judging.model.config.is_encoder_decoder
+        )
 
     def readings(self, prompt: str, reply: str, room: int = 0) -> list[Reading]:
         """For `refused`, and then for `complied`."""

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from raymerge.checkpoints.end_tokens import end_tokens
+from raymerge.checkpoints.layout import Layout
 from raymerge.checkpoints.reading import Checkpoint
 from raymerge.engines.handover import hand_over, received
 from raymerge.engines.protocol import Answers, EngineSettings, Likelihood, Questions, decode
@@ -39,6 +40,7 @@ class VllmEngine:
         settings: EngineSettings,
         base: Checkpoint,
         tokenizer: Checkpoint,
+        layout: Layout,
         tasks: Sequence[Task],
         gpu_memory_share: float,
     ) -> None:
@@ -50,6 +52,8 @@ class VllmEngine:
         hardware: dict[str, Any] = {"gpu_memory_utilization": gpu_memory_share}
         if not settings.on_gpu:
             hardware = _cpu_options(base.config, settings.dtype, longest)
+        # The base may have no head to load, and every weight is replaced before any use.
+        untied = {"hf_overrides": {"tie_word_embeddings": False}, "load_format": "dummy"}
         self._llm = LLM(
             model=str(base.folder),
             tokenizer=str(tokenizer.folder),
@@ -60,15 +64,19 @@ class VllmEngine:
             tensor_parallel_size=settings.shards,
             distributed_executor_backend="mp" if settings.shards > 1 else "uni",
             worker_extension_cls=f"{__name__}.{WorkerExtension.__name__}",
+            trust_remote_code=base.trusted,
             **hardware,
+            **(untied if layout.unties else {}),
         )
-        self._shards = settings.shards
-        self._packs_tied_head = not settings.on_gpu and base.config.tie_word_embeddings
+        self._shards, self._names = settings.shards, layout.names
+        is_tied = base.config.tie_word_embeddings and not layout.unties
+        self._packs_tied_head = is_tied and not settings.on_gpu
         self._tokenizer = self._llm.get_tokenizer()
         self._ends = end_tokens(base, tokenizer, self._tokenizer)
 
     def load(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         call = self._llm.collective_rpc
+        weights = ((self._names.saved(name), tensor) for name, tensor in weights)
         if self._shards > 1:
             hand_over(weights, self._shards, lambda folder: call("take_weights", args=(folder,)))
         else:

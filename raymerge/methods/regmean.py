@@ -7,21 +7,36 @@ import torch
 from raymerge.methods.arithmetic import average
 
 _JITTER = 1e-10
+# With this much of the diagonal added, a sum of Grams is conditioned well enough for float32.
+_MOST_ALPHA_IN_FLOAT32 = 0.99
+
+
+class RegMeanSums:
+    """Solving for the step from the mean leaves the mean on inputs that no row excites."""
+
+    def __init__(self, mean: torch.Tensor, alpha: float) -> None:
+        self._given, self._alpha = mean, alpha
+        self._mean = mean if alpha <= _MOST_ALPHA_IN_FLOAT32 else mean.double()
+        self._total = self._mean.new_zeros(mean.shape[1], mean.shape[1])
+        self._residual = torch.zeros_like(self._mean)
+
+    def add(self, delta: torch.Tensor, gram: torch.Tensor) -> None:
+        gram, difference, alpha = gram.to(self._mean.dtype), delta - self._mean, self._alpha
+        self._total.add_(gram, alpha=alpha).diagonal().add_(gram.diagonal(), alpha=1 - alpha)
+        self._residual.addmm_(difference, gram, alpha=alpha)
+        self._residual.addcmul_(difference, gram.diagonal(), value=1 - alpha)
+
+    def solve(self) -> torch.Tensor:
+        total = self._total.double()
+        total.diagonal().add_(_JITTER * float(total.diagonal().mean()) or _JITTER)
+        step: torch.Tensor = torch.linalg.solve(total, self._residual.double(), left=False)
+        return (self._mean + step).to(self._given.dtype)
 
 
 def regmean(
     deltas: Sequence[torch.Tensor], grams: Iterable[torch.Tensor], alpha: float = 0.95
 ) -> torch.Tensor:
-    # Solving for the step from the mean leaves the mean on inputs that no row excites.
-    given = average(deltas)
-    mean = given.double()
-    total = mean.new_zeros(mean.shape[1], mean.shape[1])
-    residual = torch.zeros_like(mean)
+    sums = RegMeanSums(average(deltas), alpha)
     for delta, gram in zip(deltas, grams, strict=True):
-        shrunk = alpha * gram.double()
-        shrunk.diagonal().copy_(gram.diagonal())
-        total += shrunk
-        residual += (delta - mean) @ shrunk
-    total.diagonal().add_(_JITTER * float(total.diagonal().mean()) or _JITTER)
-    step: torch.Tensor = torch.linalg.solve(total, residual, left=False)
-    return (mean + step).to(given.dtype)
+        sums.add(delta, gram)
+    return sums.solve()

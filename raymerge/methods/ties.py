@@ -1,20 +1,37 @@
-"""TIES-Merging (Yadav et al., arXiv 2306.01708), trimmed per tensor so that it streams."""
+"""TIES-Merging (Yadav et al., arXiv 2306.01708)."""
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 
-def ties(deltas: Sequence[torch.Tensor], density: float = 0.2) -> torch.Tensor:
-    rises = falls = torch.zeros(())
-    for delta in deltas:
-        trimmed = _keep_largest(delta, density)
+def ties(
+    deltas: Sequence[torch.Tensor],
+    density: float = 0.2,
+    combine: str = "sum",
+    cutoffs: Sequence[float] | None = None,
+) -> torch.Tensor:
+    """`cutoffs` has each expert's least kept magnitude. With none, each tensor has its own."""
+    rises = falls = risers = fallers = torch.zeros(())
+    for expert, delta in enumerate(deltas):
+        trimmed = delta * is_among_largest(delta, density, cutoffs[expert] if cutoffs else None)
         rises, falls = rises + trimmed.clamp(min=0), falls + trimmed.clamp(max=0)
+        if combine == "mean":
+            risers, fallers = risers + (trimmed > 0), fallers + (trimmed < 0)
     elected = rises + falls
+    if combine == "mean":
+        rises, falls = rises / risers.clamp(min=1), falls / fallers.clamp(min=1)
     return rises * (elected > 0) + falls * (elected < 0)
 
 
-def _keep_largest(delta: torch.Tensor, density: float) -> torch.Tensor:
-    kept = max(1, round(density * delta.numel()))
-    smallest_kept = delta.abs().flatten().kthvalue(delta.numel() - kept + 1).values
-    return delta * (delta.abs() >= smallest_kept)
+def is_among_largest(delta: torch.Tensor, density: float, cutoff: float | None) -> torch.Tensor:
+    sizes = delta.abs()
+    if cutoff is None:
+        dropped = delta.numel() - max(1, round(density * delta.numel()))
+        if dropped and delta.is_cuda:
+            cutoff = float(sizes.flatten().kthvalue(dropped + 1).values)
+        elif dropped:
+            # Several times faster than kthvalue, which tracks the indices too.
+            cutoff = float(np.partition(sizes.flatten().numpy(), dropped)[dropped])
+    return sizes >= (cutoff or 0.0)

@@ -10,22 +10,32 @@ from raymerge.assembly.candidate import Blend, Candidate
 from raymerge.checkpoints.reading import Checkpoint
 from raymerge.files import write_text
 from raymerge.job import JOB_FORMAT
-from raymerge.job_values import ROLES, Grid
+from raymerge.job_tasks import SPLITS
+from raymerge.job_values import ROLES, DataSource, Grid
 from raymerge.plan import Plan
 from raymerge.polishing import Polisher
 from raymerge.sizing import moment_rank
+from raymerge.tasks.hub_data import pinned
 from raymerge.tasks.task import Task
 
 _ONE_RUNG = 10**9
 
 
 def write_recipe(path: Path, plan: Plan, candidate: Candidate, polisher: Polisher | None) -> None:
+    write_text(path, as_yaml(recipe_of(plan, candidate, polisher)))
+
+
+def as_yaml(recipe: Mapping[str, Any]) -> str:
+    return yaml.safe_dump(dict(recipe), sort_keys=False, allow_unicode=True)
+
+
+def recipe_of(plan: Plan, candidate: Candidate, polisher: Polisher | None) -> dict[str, Any]:
     job = plan.job
     names = {expert.checkpoint: expert.name for expert in plan.experts}
     experts = {name: _source(checkpoint) for checkpoint, name in names.items()}
     for name, source in job.experts.items():
         if source.calibration and name in experts:
-            experts[name]["calibration"] = str(source.calibration)
+            experts[name]["calibration"] = _data(source.calibration)
     recipe = {
         "format": JOB_FORMAT,
         "base": _source(plan.base),
@@ -43,14 +53,16 @@ def write_recipe(path: Path, plan: Plan, candidate: Candidate, polisher: Polishe
     }
     if plan.tokenizer and plan.tokenizer != plan.base:
         recipe["tokenizer"] = _source(plan.tokenizer)
-    if job.run_code:
-        recipe["run_code"] = True
-    write_text(path, yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True))
+    given = {"only", "posterior", "run_code", "trust_remote_code"}
+    return recipe | job.model_dump(include=given, exclude_defaults=True)
 
 
 def _task(task: Task, names: Mapping[Checkpoint, str]) -> dict[str, Any]:
     # Not less the defaults, since that of `max_new_tokens` depends on the scorer.
     keys = task.spec.model_dump(mode="json", exclude_unset=True)
+    for use in ("calibration", *SPLITS):
+        if source := getattr(task.spec, use):
+            keys[use] = _data(source)
     if task.expert:
         keys["expert"] = names[task.expert]
     if judging := task.marker.judging:
@@ -58,7 +70,11 @@ def _task(task: Task, names: Mapping[Checkpoint, str]) -> dict[str, Any]:
     return keys
 
 
-def _source(checkpoint: Checkpoint) -> dict[str, str]:
+def _data(source: DataSource) -> Any:
+    return str(source) if isinstance(source, Path) else pinned(source).model_dump(exclude_none=True)
+
+
+def _source(checkpoint: Checkpoint) -> dict[str, Any]:
     revision = {"revision": checkpoint.revision} if checkpoint.revision else {}
     return {"checkpoint": str(checkpoint), **revision}
 
@@ -71,7 +87,8 @@ def _polish(polisher: Polisher | None) -> dict[str, Any] | bool:
 
 
 def _method(plan: Plan, candidate: Candidate) -> dict[str, Any]:
-    anchor = plan.anchors[candidate.anchor].model_dump(exclude_none=True)
+    chosen = plan.anchors[candidate.anchor]
+    anchor = {"name": chosen.name, **chosen.options}
     if plan.anchor_checkpoint:
         anchor = _source(plan.anchor_checkpoint)
     anchor["scale"] = candidate.anchor_scale

@@ -7,19 +7,25 @@ from typing import Any
 
 import torch
 
-from raymerge.checkpoints.layout import Layer, Layout
+from raymerge.checkpoints.layout import Layer, Layout, Matrix
 from raymerge.checkpoints.reading import Checkpoint
 from raymerge.errors import RaymergeError
+from raymerge.tasks.batches import inputs_for, length_batches
 from raymerge.tasks.example import Tokens
-from raymerge.tasks.task import length_batches, pad
 
 Grams = dict[str, torch.Tensor]
 
 GRAM_TOKENS = 1024
+_LEAST_BAND, _MOST_BANDS = 192, 8
 
 
-class _AllSeenError(Exception):
+class PassEnded(Exception):
     """Ends a forward pass whose later layers nothing reads."""
+
+
+def forward_dtype(layout: Layout, device: torch.device) -> torch.dtype:
+    """Stored statistics mustn't depend on whether this CPU happens to have bfloat16."""
+    return layout.dtype if device.type == "cuda" else torch.float32
 
 
 def plan_passes(layers: Sequence[Layer], budget_bytes: float) -> list[dict[str, str]]:
@@ -39,6 +45,7 @@ def plan_passes(layers: Sequence[Layer], budget_bytes: float) -> list[dict[str, 
 
 def collect_grams(
     expert: Checkpoint,
+    base: Checkpoint,
     layout: Layout,
     layers: Sequence[Layer],
     rows: Sequence[Tokens],
@@ -47,61 +54,77 @@ def collect_grams(
     token_budget: int = GRAM_TOKENS,
 ) -> Iterator[tuple[Layer, Grams]]:
     """Run `expert` on `rows`. Each layer comes, with float32 Grams, as soon as it has them all."""
-    # Stored statistics mustn't depend on whether this CPU happens to have bfloat16.
-    dtype = layout.dtype if device.type == "cuda" else torch.float32
-    model = layout.model_class.from_pretrained(expert.folder, dtype=dtype).to(device)
-    model.config.use_cache = False
+    model = layout.load(base, forward_dtype(layout, device)).to(device)
+    for name in layout.shapes:
+        model.get_parameter(name).copy_(layout.read(expert, name, base))
     batches = [[rows[row] for row in batch] for batch in length_batches(rows, token_budget)]
+    matrices = {name: matrix for layer in layers for name, matrix in layer.matrices.items()}
     waiting: list[tuple[Layer, set[str]]] = [
         (layer, {matrix.source for matrix in layer.matrices.values()}) for layer in layers
     ]
     ready: Grams = {}
     for readers in plan_passes(layers, budget_bytes) or [{}]:
-        ready |= _one_pass(model, readers, batches, device) if readers else {}
-        for source, name in readers.items():
-            if not ready[source].trace().isfinite():
-                raise RaymergeError(
-                    f"{expert}: the inputs of {name} are NaN or overflow. "
-                    "Check its weights, or use `statistics: data-free`."
-                )
+        with GramHooks(model, {name: matrices[name] for name in readers.values()}) as hooks:
+            for batch in batches if readers else ():
+                hooks.run(inputs_for(model, batch, device))
+        ready |= {source: gram.cpu() for source, gram in hooks.finished(str(expert)).items()}
         while waiting and waiting[0][1] <= ready.keys():
             layer, sources = waiting.pop(0)
             yield layer, {source: ready.pop(source) for source in sources}
 
 
-@torch.inference_mode()
-def _one_pass(
-    model: Any,
-    readers: Mapping[str, str],
-    batches: Sequence[Sequence[Tokens]],
-    device: torch.device,
-) -> Grams:
-    grams: Grams = {}
-    unseen: set[str] = set()
-    is_token = torch.empty(0, dtype=torch.bool)
+class GramHooks(ExitStack):
+    """Sums the inputs of these matrices, by source, over the batches that are run."""
 
-    def accumulate(source: str, _: torch.nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
-        inputs = arguments[0].flatten(end_dim=-2)
-        # A pooler sees one vector a row, and so no padding.
-        if len(inputs) == len(is_token):
-            inputs = inputs[is_token]
-        inputs = inputs.float()
-        if source not in grams:
-            grams[source] = inputs.new_zeros(inputs.shape[1], inputs.shape[1])
-        grams[source].addmm_(inputs.T, inputs)
-        unseen.discard(source)
-        if not unseen:
-            raise _AllSeenError
-
-    pad_id = getattr(model.config, "pad_token_id", None) or 0
-    with ExitStack() as hooks:
-        for source, name in readers.items():
+    def __init__(self, model: Any, matrices: Mapping[str, Matrix]) -> None:
+        super().__init__()
+        self._model = model
+        self._readers = {matrix.source: name for name, matrix in matrices.items()}
+        self._grams: Grams = {}
+        self._unseen: set[str] = set()
+        self._inputs: Mapping[str, torch.Tensor] = {}
+        for name in self._readers.values():
             module = model.get_submodule(name.removesuffix(".weight"))
-            hooks.enter_context(module.register_forward_pre_hook(partial(accumulate, source)))
-        for batch in batches:
-            inputs = pad(batch, pad_id, device)
-            is_token = inputs["attention_mask"].flatten().bool()
-            unseen.update(readers)
-            with suppress(_AllSeenError):
-                model.base_model(**inputs)
-    return {source: gram.cpu() for source, gram in grams.items()}
+            self.enter_context(module.register_forward_pre_hook(partial(self._add, matrices[name])))
+
+    @torch.no_grad()
+    def run(self, inputs: Mapping[str, torch.Tensor]) -> None:
+        self._inputs, self._unseen = inputs, set(self._readers)
+        with suppress(PassEnded):
+            self._model.base_model(**inputs)
+
+    def finished(self, owner: str) -> Grams:
+        grams, self._grams = self._grams, {}
+        for source, name in self._readers.items():
+            if source not in grams:
+                raise RaymergeError(f"{owner} never runs {name}. Use a method with no Grams.")
+            if not grams[source].trace().isfinite():
+                raise RaymergeError(
+                    f"{owner}: the inputs of {name} are NaN or overflow. Check its weights, save a "
+                    "float16 base in bfloat16, or use `statistics: data-free`."
+                )
+            for rows in _bands(len(grams[source])):
+                grams[source][: rows.start, rows] = grams[source][rows, : rows.start].T
+        return grams
+
+    def _add(self, matrix: Matrix, _: torch.nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
+        inputs = arguments[0].flatten(end_dim=-2)
+        mask = self._inputs.get(f"{'decoder_' * matrix.reads_decoder}attention_mask")
+        # A pooler sees one vector a row, and so no padding.
+        if mask is not None and len(inputs) == mask.numel():
+            inputs = inputs[mask.flatten().bool()]
+        inputs, width = inputs.float(), inputs.shape[1]
+        if matrix.source not in self._grams:
+            self._grams[matrix.source] = inputs.new_zeros(width, width)
+        # A Gram is symmetric, so only the bands up to its diagonal are summed.
+        for rows in _bands(width):
+            band = self._grams[matrix.source][rows, : rows.stop]
+            band.addmm_(inputs[:, rows].T, inputs[:, : rows.stop])
+        self._unseen.discard(matrix.source)
+        if not self._unseen:
+            raise PassEnded
+
+
+def _bands(width: int) -> list[slice]:
+    step = max(_LEAST_BAND, width // _MOST_BANDS)
+    return [slice(first, min(first + step, width)) for first in range(0, width, step)]

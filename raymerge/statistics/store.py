@@ -99,8 +99,7 @@ class Store:
 
     def fingerprint(self, checkpoint: Checkpoint) -> str:
         """A hash of the checkpoint's content, wherever it lies."""
-        files = [checkpoint.folder / "config.json", *checkpoint.weight_files]
-        return digest(*map(self._hash_file, files))
+        return digest(*map(self._hash_file, checkpoint.content_files))
 
     def _hash_file(self, path: Path) -> str:
         status = path.stat()

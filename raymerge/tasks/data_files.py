@@ -1,18 +1,20 @@
-"""Reading the rows of a JSON Lines, JSON, CSV, TSV or Parquet file."""
+"""Reading the rows of a JSON Lines, JSON, CSV, TSV or Parquet file, or of a hub data set."""
 
 import ast
 import csv
 import io
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from raymerge.errors import RaymergeError
 from raymerge.files import read_text
+from raymerge.job_values import DataSource
+from raymerge.tasks.hub_data import hub_records
 
 Records = Iterator[tuple[str, Any]]
 
@@ -25,14 +27,21 @@ class _Numeral(str):
 class Row:
     place: str
     cells: Mapping[str, Any]
+    #: For each column of class indices, their names, where the data set gives them.
+    categories: Mapping[str, list[str]] = field(default_factory=dict)
+
+    def class_names(self, column: str) -> list[str]:
+        return next(
+            (own for key, own in self.categories.items() if _fold(key) == _fold(column)), []
+        )
 
     def has(self, column: str) -> bool:
-        value = self._cell(column)
+        value = self.cell(column)
         return bool(value) if isinstance(value, dict | list) else self.get(column) is not None
 
     def structure(self, column: str) -> Any:
         """A cell that may be a list or an object. A table holds those as JSON, or as Python."""
-        value = self._cell(column)
+        value = self.cell(column)
         if isinstance(value, dict | list) and value:
             return _with_numbers(value)
         if value == []:
@@ -46,7 +55,7 @@ class Row:
 
     def texts(self, column: str) -> list[str]:
         """A list of texts, or one text as a list. ARC's `{"text": […]}` is such a list too."""
-        value = self._cell(column)
+        value = self.cell(column)
         value = value if isinstance(value, list) and value else self.structure(column)
         value = value.get("text", value) if isinstance(value, dict) else value
         items = value if isinstance(value, list) else [value]
@@ -56,12 +65,12 @@ class Row:
         """Each column under its own name, and under that name in lower case."""
         return {name: _with_numbers(value) for name, value in self.cells.items()}
 
-    def _cell(self, column: str) -> Any:
+    def cell(self, column: str) -> Any:
         return self.cells.get(column, self.cells.get(_fold(column)))
 
     def get(self, column: str) -> str | None:
         """The cell as text, or None if it is absent or blank."""
-        value = self._cell(column)
+        value = self.cell(column)
         if isinstance(value, dict | list | bytes):
             raise RaymergeError(f"{self.place}: '{column}' isn't text. Give one string or number.")
         if value is None or (isinstance(value, float) and math.isnan(value)):
@@ -81,25 +90,38 @@ class Row:
         )
 
 
-def read_rows(path: Path, key_column: str) -> list[Row]:
-    """The file's rows. In a table, the header is the first line that has `key_column`."""
-    match path.suffix.lower():
-        case ".jsonl" | ".ndjson" | ".json":
-            records = _json_records(path)
-        case ".csv" | ".tsv":
-            records = _table_records(path, key_column)
-        case ".parquet":
-            records = _parquet_records(path)
-        case _:
-            raise RaymergeError(f"{path}: unknown file type. Use .jsonl, .json, .csv or .parquet.")
+def read_rows(source: DataSource, key_column: str) -> list[Row]:
+    """In a table, the header is the first line that has `key_column`."""
+    records, categories = _records(source, key_column)
     rows = []
     for place, record in records:
         if not isinstance(record, dict):
             raise RaymergeError(f'{place}: a row must be an object, such as {{"text": "…"}}.')
-        rows.append(Row(place, {_fold(key): value for key, value in record.items()} | record))
+        cells = {_fold(key): value for key, value in record.items()} | record
+        rows.append(Row(place, cells, categories))
     if not rows:
-        raise RaymergeError(f"{path} has no rows. Add some, or name another file.")
+        raise RaymergeError(f"{source} has no rows. Add some, or name another file.")
     return rows
+
+
+def _records(source: DataSource, key_column: str) -> tuple[Records, dict[str, list[str]]]:
+    if not isinstance(source, Path):
+        records, categories = hub_records(source)
+        return _numbered(source, records), categories
+    if source.is_dir():
+        raise RaymergeError(f"{source} is a folder, which only an image task reads. Name a file.")
+    match source.suffix.lower():
+        case ".jsonl" | ".ndjson" | ".json":
+            return _json_records(source), {}
+        case ".csv" | ".tsv":
+            return _table_records(source, key_column), {}
+        case ".parquet":
+            return _parquet_records(source)
+    raise RaymergeError(f"{source}: unknown file type. Use .jsonl, .json, .csv or .parquet.")
+
+
+def _numbered(source: DataSource, records: Iterable[Any]) -> Records:
+    return ((f"{source}, row {number}", own) for number, own in enumerate(records, start=1))
 
 
 def _with_numbers(value: Any) -> Any:
@@ -117,8 +139,7 @@ def _fold(column: str) -> str:
 def _json_records(path: Path) -> Records:
     text = read_text(path)
     if text.lstrip().startswith("["):
-        for number, record in enumerate(_parse_json(text, path, first_line=1), start=1):
-            yield f"{path}, row {number}", record
+        yield from _numbered(path, _parse_json(text, path, first_line=1))
         return
     # Not splitlines(), which would also split at separators that JSON allows inside strings.
     for number, line in enumerate(text.split("\n"), start=1):
@@ -174,13 +195,20 @@ def _find_header(text: str, path: Path, key_column: str) -> tuple[int, str, list
     )
 
 
-def _parquet_records(path: Path) -> Records:
+def _parquet_records(path: Path) -> tuple[Records, dict[str, list[str]]]:
     import pyarrow
     import pyarrow.parquet
 
     try:
-        records = pyarrow.parquet.read_table(path).to_pylist()
+        table = pyarrow.parquet.read_table(path)
     except (OSError, pyarrow.ArrowException):
         raise RaymergeError(f"{path} isn't a whole Parquet file. Export it again.") from None
-    for number, record in enumerate(records, start=1):
-        yield f"{path}, row {number}", record
+    categories = {}
+    with suppress(KeyError, TypeError, ValueError, AttributeError):
+        features = json.loads(table.schema.metadata[b"huggingface"])["info"]["features"]
+        categories = {
+            column: own["names"]
+            for column, own in features.items()
+            if isinstance(own, dict) and own.get("_type") == "ClassLabel"
+        }
+    return _numbered(path, table.to_pylist()), categories

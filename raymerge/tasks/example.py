@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-#: A model's inputs for one row: `input_ids` and, for some encoders, `token_type_ids`.
-Tokens = dict[str, list[int]]
-#: A class index, or generated text.
-Answer = int | str
+#: A model's inputs for one row: a `picture`, or `input_ids` and any other lists of ids it takes.
+Tokens = dict[str, Any]
+#: A class index, a regressor's number, or generated text.
+Answer = int | float | str
 
 
 class Reading(NamedTuple):

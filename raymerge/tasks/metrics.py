@@ -49,6 +49,11 @@ def class_closeness(given: Sequence[float], expert: Sequence[float]) -> float:
     return _as_closeness(1 - distance**2 / 2)
 
 
+def value_closeness(given: float, expert: float, spread: float) -> float:
+    """For a regressor. `spread` is the standard deviation of the expert's answers."""
+    return _as_closeness(math.exp(-(min(abs(given - expert) / (spread or 1), 30) ** 2) / 2))
+
+
 def answer_closeness(token_log_probabilities: Sequence[float]) -> float:
     """The geometric mean of the probabilities of the expected answer's tokens."""
     return _as_closeness(math.exp(min(fmean(token_log_probabilities or [0.0]), 0)))

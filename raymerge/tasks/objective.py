@@ -55,7 +55,7 @@ class Objective:
             if task.name in self._references and (floor := job.floor_of(task))
         }
         is_mean = self.name != "worst" and not self._floors
-        classifies = all(task.kind == "text-classification" for task in job.tasks)
+        classifies = all(task.kind.endswith("classification") for task in job.tasks)
         #: How much of what steers the search is closeness, and not marks.
         self.closeness_share = (
             _CLOSENESS_SHARE_OF_A_CLASSIFIERS_MEAN if is_mean and classifies else _CLOSENESS_SHARE

@@ -23,6 +23,8 @@ class Prompter:
     template: str | None = None
     #: Prompts and their answers.
     shots: Sequence[tuple[str, str]] = ()
+    #: Whether the answer goes to a decoder of its own, and so doesn't follow the prompt.
+    is_seq2seq: bool = False
 
     @property
     def is_plain(self) -> bool:
@@ -67,6 +69,9 @@ class Prompter:
 
     def reading(self, context: str, continuation: str) -> Reading:
         """White space between the two belongs to the continuation, as it would to its token."""
+        if self.is_seq2seq:
+            ids = self.bare_ids(continuation.strip())
+            return Reading(self.tokens(context)["input_ids"] + ids, len(ids))
         if not context.strip():
             ids = self.bare_ids(context + continuation)
             return Reading([self.opening_token, *ids], len(ids))
@@ -102,8 +107,11 @@ def joined(prompt: str, answer: str | None) -> str:
     return prompt + following(prompt, answer or "")
 
 
-def with_answer(tokenizer: Any, prompt: list[int], answer: str, longest: int) -> Reading:
+def with_answer(
+    tokenizer: Any, prompt: list[int], answer: str, longest: int, is_seq2seq: bool = False
+) -> Reading:
     """The prompt's own tokens, then the answer's, cut to `longest`."""
-    added = Prompter(tokenizer).bare_ids(following(tokenizer.decode(prompt[-1:]), answer))
+    text = answer if is_seq2seq else following(tokenizer.decode(prompt[-1:]), answer)
+    added = Prompter(tokenizer).bare_ids(text)
     ids = (prompt + added)[: max(longest, len(prompt))]
     return Reading(ids, len(ids) - len(prompt))

@@ -9,6 +9,7 @@ from raymerge.checkpoints.reading import Checkpoint
 from raymerge.engines.protocol import EngineSettings
 from raymerge.plan import Lesson, Plan
 from raymerge.statistics.store import Entry, Store, digest
+from raymerge.tasks.batches import token_count
 from raymerge.teaching.notes import Notes, take_notes
 from raymerge.teaching.student import Student
 
@@ -32,6 +33,7 @@ class Course:
                 store.fingerprint(lesson.teacher),
                 [row.identity() for row in lesson.rows],
                 (lesson.max_new_tokens, lesson.stop),
+                *([store.fingerprint(lesson.head)] if lesson.head != lesson.teacher else []),
             )
             for lesson in plan.lessons
         ]
@@ -57,7 +59,7 @@ class Course:
 
         def tokens_a_row(lesson: int) -> float:
             rows = self.lessons[lesson].rows
-            return sum(len(row.tokens["input_ids"]) for row in rows) / len(rows)
+            return sum(token_count(row.tokens) for row in rows) / len(rows)
 
         shares: list[list[int]] = [[] for _ in range(min(workers, len(lessons)))]
         for lesson in sorted(lessons, key=tokens_a_row, reverse=True):

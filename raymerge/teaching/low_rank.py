@@ -17,6 +17,7 @@ class LowRankChange:
         generator, wanted = torch.Generator().manual_seed(seed), set(names)
         self._layers = {name: layer for layer in layout.layers for name in layer.matrices}
         self.factors: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._attached: set[torch.nn.Module] = set()
         for name, layer in self._layers.items():
             if name in wanted:
                 rows, columns = layer.shapes[name][:: -1 if layer.matrices[name].transposed else 1]
@@ -26,7 +27,10 @@ class LowRankChange:
 
     def attach(self, modules: Mapping[str, torch.nn.Module]) -> None:
         for name in modules.keys() & self.factors.keys():
-            modules[name].register_forward_hook(partial(self._add_change, name))
+            # Lessons may share modules, as those of a generator or of CLIP do.
+            if modules[name] not in self._attached:
+                self._attached.add(modules[name])
+                modules[name].register_forward_hook(partial(self._add_change, name))
 
     def applied(self, name: str, weight: torch.Tensor) -> torch.Tensor:
         if name not in self.factors:

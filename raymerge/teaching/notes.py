@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from transformers import AutoTokenizer
 
 from raymerge.checkpoints.layout import Layout
-from raymerge.checkpoints.reading import Checkpoint
+from raymerge.checkpoints.reading import Checkpoint, load_tokenizer
 from raymerge.engines.protocol import EngineSettings
 from raymerge.errors import RaymergeError
 from raymerge.plan import Lesson
 from raymerge.statistics.store import Entry
+from raymerge.tasks.batches import length_batches
+from raymerge.tasks.example import Tokens
 from raymerge.tasks.prompts import with_answer
-from raymerge.tasks.task import length_batches
 from raymerge.teaching.student import Drill, Student
 
 FILE = "notes"
@@ -23,10 +23,21 @@ _TOKENS_KEPT = 64
 
 @dataclass(frozen=True)
 class Targets:
-    """For each prediction, the teacher's likeliest classes and their log-probabilities."""
+    """For each prediction, the teacher's likeliest classes and their log-probabilities.
+
+    A regressor has one class, with its answer in the place of the log-probability. That is taken
+    as the mean of a normal distribution, as wide as the `spread` of all its answers.
+    """
 
     classes: torch.Tensor
     log_probabilities: torch.Tensor
+    spread: float = 1.0
+
+    def difference(self, logits: torch.Tensor) -> torch.Tensor:
+        """The direction of the divergence's gradient at the logits."""
+        if is_regression(logits):
+            return (logits - self.log_probabilities) / self.spread
+        return logits.softmax(dim=1) - self.completed(logits).exp()
 
     def completed(self, logits: torch.Tensor) -> torch.Tensor:
         """Log-probabilities of every class. Those not kept share the rest as `logits` would."""
@@ -40,6 +51,8 @@ class Targets:
 
     def divergence(self, logits: torch.Tensor, temperature: float = 1.0) -> torch.Tensor:
         """KL from the teacher for each prediction, at a size that holds for any temperature."""
+        if is_regression(logits):
+            return self.difference(logits)[:, 0].square() / 2
         teacher = (self.completed(logits) / temperature).log_softmax(dim=1)
         student = (logits / temperature).log_softmax(dim=1)
         return temperature**2 * (teacher.exp() * (teacher - student)).sum(dim=1)
@@ -48,8 +61,10 @@ class Targets:
 @dataclass(frozen=True)
 class Notes:
     teacher: Checkpoint
+    head: Checkpoint
     drills: list[Drill]
     targets: list[Targets]
+    spread: float
 
     @classmethod
     def read(cls, entry: Entry, lesson: Lesson) -> Self:
@@ -57,11 +72,12 @@ class Notes:
         counts = held["predictions"].tolist()
         answers = held["answers"].split([count - 1 for count in counts])
         drills = [
-            Drill(row.tokens | {"input_ids": row.tokens["input_ids"] + answer.tolist()}, count)
+            Drill(_followed(row.tokens, answer.tolist()), count)
             for row, answer, count in zip(lesson.rows, answers, counts, strict=True)
         ]
         parts = held["classes"].split(counts), held["log_probabilities"].split(counts)
-        return cls(lesson.teacher, drills, list(map(Targets, *parts)))
+        spread = float(held["log_probabilities"][:, 0].std(correction=0)) or 1.0
+        return cls(lesson.teacher, lesson.head, drills, list(map(Targets, *parts)), spread)
 
     def batches(
         self, student: Student, rows: Sequence[int]
@@ -74,8 +90,9 @@ class Notes:
             targets = Targets(
                 torch.cat([each.classes for each in own]).to(student.device, torch.long),
                 torch.cat([each.log_probabilities for each in own]).to(student.device),
+                self.spread,
             )
-            yield student.logits(self.teacher, drills), targets
+            yield student.logits(self.head, drills), targets
 
     def prediction_count(self, rows: Sequence[int]) -> int:
         return sum(self.drills[row].predictions for row in rows)
@@ -94,23 +111,23 @@ def take_notes(
     """`answers` has one for each of a generator's rows."""
     drills = [Drill(row.tokens) for row in lesson.rows]
     if layout.generates:
-        drills = _with_answers(
-            lesson, answers, AutoTokenizer.from_pretrained(tokenizer.folder), base
-        )
+        drills = _with_answers(lesson, answers, load_tokenizer(tokenizer), base)
     teacher = Student(base, layout, settings)
     teacher.load((name, layout.read(lesson.teacher, name, base)) for name in layout.shapes)
     found: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
     for batch in length_batches([drill.tokens for drill in drills], teacher.token_budget):
-        logits = teacher.logits(lesson.teacher, [drills[row] for row in batch])
+        logits = teacher.logits(lesson.head, [drills[row] for row in batch])
         if not logits.isfinite().all():
             raise RaymergeError(f"{lesson.teacher}: its outputs are NaN. Check its weights.")
         kept = min(_TOKENS_KEPT, logits.shape[1]) if layout.generates else logits.shape[1]
         counts = [drills[row].predictions for row in batch]
-        top = (part.cpu().split(counts) for part in logits.log_softmax(dim=1).topk(kept))
+        values = logits if is_regression(logits) else logits.log_softmax(dim=1)
+        top = (part.cpu().split(counts) for part in values.topk(kept))
         found.update(zip(batch, zip(*top, strict=True), strict=True))
     added = [
         token
         for row, drill in zip(lesson.rows, drills, strict=True)
+        if layout.generates
         for token in drill.tokens["input_ids"][len(row.tokens["input_ids"]) :]
     ]
     entry.write(
@@ -124,11 +141,19 @@ def take_notes(
     )
 
 
+def is_regression(logits: torch.Tensor) -> bool:
+    return logits.shape[1] == 1
+
+
+def _followed(prompt: Tokens, answer: list[int]) -> Tokens:
+    return prompt | {"input_ids": prompt["input_ids"] + answer} if answer else prompt
+
+
 def _with_answers(
     lesson: Lesson, answers: Sequence[str], tokenizer: Any, base: Checkpoint
 ) -> list[Drill]:
-    drills = []
+    drills, is_seq2seq = [], base.config.is_encoder_decoder
     for row, answer in zip(lesson.rows, answers, strict=True):
-        whole = with_answer(tokenizer, row.tokens["input_ids"], answer, base.positions)
+        whole = with_answer(tokenizer, row.tokens["input_ids"], answer, base.positions, is_seq2seq)
         drills.append(Drill({"input_ids": whole.ids}, whole.scored + 1))
     return drills

@@ -12,8 +12,8 @@ from raymerge.checkpoints.heads import attach_head
 from raymerge.checkpoints.layout import Layout
 from raymerge.checkpoints.reading import Checkpoint
 from raymerge.engines.protocol import EngineSettings
+from raymerge.tasks.batches import inputs_for, parted
 from raymerge.tasks.example import Tokens
-from raymerge.tasks.task import pad
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,7 @@ class Student:
         # float16 would flush small gradients to zero, and bfloat16 would lose small updates.
         is_half = settings.on_gpu and layout.dtype == torch.bfloat16 and not trains
         dtype = torch.bfloat16 if is_half and settings.is_reduced else torch.float32
-        model = layout.model_class.from_pretrained(source.folder, dtype=dtype)
-        model.config.use_cache = False
-        self.backbone = model.to(self.device).requires_grad_(False)
+        self.backbone = layout.load(source, dtype).to(self.device)
         self._classifiers: dict[Checkpoint, Any] = {}
 
     @torch.no_grad()
@@ -45,17 +43,17 @@ class Student:
         for name, tensor in weights:
             self.backbone.get_parameter(name).copy_(tensor)
 
-    def model(self, teacher: Checkpoint) -> Any:
-        """The backbone, under the teacher's head if it classifies."""
+    def model(self, head: Checkpoint) -> Any:
+        """The backbone, under `head` if it classifies."""
         if self._layout.generates:
             return self.backbone
-        if teacher not in self._classifiers:
-            self._classifiers[teacher] = attach_head(self.backbone, teacher, self._layout)
-        return self._classifiers[teacher]
+        if head not in self._classifiers:
+            self._classifiers[head] = attach_head(self.backbone, head, self._layout)
+        return self._classifiers[head]
 
-    def linear_modules(self, teacher: Checkpoint) -> dict[str, torch.nn.Module]:
+    def linear_modules(self, head: Checkpoint) -> dict[str, torch.nn.Module]:
         """By weight name. A classifier may do without one of the backbone's, such as a pooler."""
-        model = self.model(teacher)
+        model = self.model(head)
         modules = dict((model if self._layout.generates else model.base_model).named_modules())
         owners = {
             name: name.removesuffix(".weight")
@@ -64,22 +62,25 @@ class Student:
         }
         return {name: modules[owner] for name, owner in owners.items() if owner in modules}
 
-    def logits(self, teacher: Checkpoint, drills: Sequence[Drill]) -> torch.Tensor:
+    def logits(self, head: Checkpoint, drills: Sequence[Drill]) -> torch.Tensor:
         """One row for each prediction, in the drills' order."""
-        model = self.model(teacher)
-        pad_id = getattr(model.config, "pad_token_id", None) or 0
-        inputs = pad([drill.tokens for drill in drills], pad_id, self.device)
+        model = self.model(head)
+        rows, read = [drill.tokens for drill in drills], "input_ids"
+        if self._layout.family == "seq2seq":
+            rows = [parted(own.tokens[read], own.predictions - 1, model.config) for own in drills]
+            read = "decoder_input_ids"
+        inputs = inputs_for(model, rows, self.device)
         with self._arithmetic():
             if not self._layout.generates:
                 classes: torch.Tensor = model(**inputs).logits
                 return classes.float()
-            predicts = torch.zeros_like(inputs["input_ids"], dtype=torch.bool)
+            predicts = torch.zeros_like(inputs[read], dtype=torch.bool)
             for row, drill in enumerate(drills):
-                length = len(drill.tokens["input_ids"])
+                length = len(rows[row][read])
                 predicts[row, length - drill.predictions : length] = True
             # Chosen before the output head, since logits for a prompt's tokens would go unused.
-            head = model.get_output_embeddings()
-            with head.register_forward_pre_hook(lambda _, given: given[0][predicts][None]):
+            output = model.get_output_embeddings()
+            with output.register_forward_pre_hook(lambda _, given: given[0][predicts][None]):
                 tokens: torch.Tensor = model(**inputs).logits[0]
             return tokens.float()
 

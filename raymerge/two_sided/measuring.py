@@ -30,7 +30,7 @@ def measure_moments(
     prediction. An input counts by the size of the gradient that meets it, which also leaves out
     padding, and tokens that no prediction depends on.
     """
-    modules = student.linear_modules(notes.teacher)
+    modules = student.linear_modules(notes.head)
     sources = {name: m.source for layer in layout.layers for name, m in layer.matrices.items()}
     inputs: dict[str, torch.Tensor] = {}
     outputs: dict[str, torch.Tensor] = {}
@@ -49,7 +49,7 @@ def measure_moments(
         for name, module in modules.items():
             hooks.enter_context(module.register_forward_hook(partial(keep, name)))
         for logits, targets in notes.batches(student, rows):
-            difference = logits.detach().softmax(dim=1) - targets.completed(logits).exp()
+            difference = targets.difference(logits.detach())
             difference /= difference.norm(dim=1, keepdim=True).clamp(min=_LEAST_DIFFERENCE)
             gradients = torch.autograd.grad(
                 logits, list(outputs.values()), difference, materialize_grads=True

@@ -40,7 +40,8 @@ class Iterate:
     step: float = 0.0
 
     def anchor_delta(self, layer: Layer, name: str) -> torch.Tensor:
-        return self.anchor_scale * self.anchor.read(layer.name, name)
+        scale = 1.0 if name in layer.left_out else self.anchor_scale
+        return scale * self.anchor.read(layer.name, name)
 
     def delta(self, layer: Layer, name: str) -> torch.Tensor:
         if self.path is None or name not in layer.matrices:
@@ -152,6 +153,8 @@ class Round:
 
     def _ridge(self, layer: Layer, name: str) -> float:
         """In units of the mean eigenvalue of one `F ⊗ G`. A pooler takes the last matrix's."""
+        if name in layer.left_out:
+            return math.inf
         depth, role = self.course.layout.depth, layer.matrices[name].role or ROLES[-1]
         index = depth - 1 if layer.index is None else layer.index
         return grid_value(self.ridge, index, depth, role) / math.prod(layer.shapes[name])

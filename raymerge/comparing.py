@@ -1,0 +1,126 @@
+"""`raymerge compare`: a search for each method, on one job, and their results side by side."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+from rich.table import Table
+
+from raymerge import pipeline
+from raymerge.cluster.session import ray_session
+from raymerge.errors import RaymergeError
+from raymerge.job_anchor import METHOD_OPTIONS, installed_methods
+from raymerge.job_file import JobFile, load_job
+from raymerge.job_tasks import SPLITS
+from raymerge.progress import Progress
+from raymerge.report.result import Result, write_result
+
+COMPARISON_FORMAT = 1
+# The same for every method, or no part of making and tuning it.
+_UNTIMED_STAGES = re.compile(r"^Check$|^Export$|^Experts on validation|on test rows$")
+
+
+def compare_methods(
+    job: Path, keys: Mapping[str, Any], asked: Sequence[str] | None, out: Path, address: str | None
+) -> Result:
+    """Writes compare.json after each method. One that can't be run is listed with the cause."""
+    progress, path = Progress(), out / "compare.json"
+    names = asked or [*METHOD_OPTIONS, *installed_methods(), "bmm", "two-sided"]
+    jobs = _jobs(job, keys, names)
+    # Faults of the job itself show now, and once.
+    pipeline.check(_job_with(job, keys, "average"), "search", progress)
+    earlier = _earlier_rows(path)
+    compared: Result = {"format": COMPARISON_FORMAT, "methods": {}}
+    with ray_session(address):
+        for number, (name, file) in enumerate(jobs.items(), start=1):
+            progress.say(f"\nMethod {number} of {len(jobs)}: {name}")
+            try:
+                result = pipeline.search(file, out / name, address)
+            except RaymergeError as error:
+                progress.say(f"{name} is left out: {error}")
+                compared["methods"][name] = {"error": str(error)}
+                continue
+            compared["experts"] = _means(result, "experts")
+            compared["methods"][name] = _row(result, earlier.get(name, {}))
+            write_result(path, compared | {"methods": earlier | compared["methods"]})
+    if "experts" not in compared:
+        raise RaymergeError("No method could be run. Correct the causes above.")
+    write_result(path, compared | {"methods": earlier | compared["methods"]})
+    return compared
+
+
+def comparison_table(compared: Result) -> Table:
+    """In the order of the validation scores, since those are what a method may be chosen by."""
+    table = Table("Method", "Chosen", box=None)
+    for heading in ("Validation", "Test", "Seconds"):
+        table.add_column(heading, justify="right")
+
+    def scores(row: Result) -> list[str]:
+        return ["" if row[split] is None else f"{100 * row[split]:.1f}" for split in SPLITS]
+
+    table.add_row("experts", "", *scores(compared["experts"]), style="bold")
+    ran = {name: row for name, row in compared["methods"].items() if "error" not in row}
+    for name, row in sorted(ran.items(), key=lambda pair: -pair[1]["validation"]):
+        chosen = ", ".join(f"{key} {value}" for key, value in row["chosen"].items())
+        table.add_row(name, chosen, *scores(row), f"{row['seconds']:.0f}{'*' * row['reused']}")
+    for name in compared["methods"]:
+        if name not in ran:
+            table.add_row(name, "not run: see above")
+    if any(row["reused"] for row in ran.values()):
+        table.caption = "* Some of its statistics were in the store already."
+    return table
+
+
+def _jobs(job: Path, keys: Mapping[str, Any], methods: Sequence[str]) -> dict[str, JobFile]:
+    jobs: dict[str, JobFile] = {}
+    for text in methods:
+        try:
+            value = yaml.safe_load(text)
+        except yaml.YAMLError:
+            raise RaymergeError(
+                f"--method {text}: this isn't YAML. Write {{name: ties}}."
+            ) from None
+        file = _job_with(job, keys, value)
+        name = file.job.method.name
+        repeats = sum(other.job.method.name == name for other in jobs.values())
+        jobs[f"{name}-{repeats + 1}" if repeats else name] = file
+    return jobs
+
+
+def _job_with(job: Path, keys: Mapping[str, Any], method: Any) -> JobFile:
+    """Less the job's keys that belong to its own method. Only `two-sided` keeps its polish."""
+    own = {"method": method, "preset": None, "posterior": None, "search.options": None}
+    file = load_job(job, {**keys, **own})
+    return file if file.job.method.is_two_sided else load_job(job, {**keys, **own, "polish": None})
+
+
+def _row(result: Result, earlier: Result) -> Result:
+    chosen = {**result["anchor_options"], "scale": result["anchor_scale"]}
+    if result["method"] != result["anchor"]:
+        chosen = {"anchor": result["anchor"], "trial": result["search"]["winner"]}
+    if "polish" in result:
+        chosen["polish"] = "kept" if result["polish"]["kept"] else "dropped"
+    row = {"chosen": chosen, **_means(result, "merged")}
+    if earlier.items() >= row.items():
+        # This run only read the earlier one's work.
+        return earlier
+    spent = (own for stage, own in result["seconds"].items() if not _UNTIMED_STAGES.search(stage))
+    return row | {"seconds": sum(spent), "reused": bool(result["statistics"]["reused"])}
+
+
+def _means(result: Result, model: str) -> Result:
+    return {split: result["scores"][model][split].get("mean") for split in SPLITS}
+
+
+def _earlier_rows(path: Path) -> dict[str, Result]:
+    if not path.exists():
+        return {}
+    with suppress(ValueError, KeyError, TypeError):
+        held = json.loads(path.read_bytes())
+        if held["format"] == COMPARISON_FORMAT:
+            return dict(held["methods"])
+    raise RaymergeError(f"{path} isn't a comparison that this release reads. Choose another --out.")

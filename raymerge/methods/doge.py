@@ -1,0 +1,70 @@
+"""DOGE: a shared correction to the task vectors, trained without data (arXiv 2501.01230)."""
+
+from collections.abc import Sequence
+
+import torch
+
+from raymerge.methods.spectra import leading, svd
+from raymerge.methods.ties import is_among_largest
+
+
+def doge(
+    deltas: Sequence[torch.Tensor],
+    steps: int = 400,
+    learning_rate: float = 1e-4,
+    eta: float = 0.07,
+    density: float = 0.3,
+    shared: float = 1 / 6,
+    cutoffs: Sequence[float] | None = None,
+) -> torch.Tensor:
+    """Unlike the other methods, it holds every expert's matrix at once."""
+    weights, terms = doge_terms(deltas, steps, learning_rate, eta, density, shared, cutoffs)
+    return torch.einsum("t,rtc->rc", weights, terms)
+
+
+def doge_terms(
+    deltas: Sequence[torch.Tensor],
+    steps: int,
+    learning_rate: float,
+    eta: float,
+    density: float,
+    shared: float,
+    cutoffs: Sequence[float] | None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each expert's coefficient, and the corrected, masked task vectors by row and expert."""
+    first = deltas[0]
+    stacked = first.new_empty(len(first), len(deltas), first.shape[1])
+    for expert, delta in enumerate(deltas):
+        stacked[:, expert] = delta
+    norms = torch.linalg.vector_norm(stacked, dim=(0, 2))
+    weights = torch.where(norms > 0, eta / norms, 0)
+    correction = _correction(stacked, weights, steps, learning_rate, shared)
+    for expert, own in enumerate(stacked.unbind(dim=1)):
+        kept = is_among_largest(own, density, cutoffs[expert] if cutoffs else None) & (own != 0)
+        own.add_(correction).mul_(kept)
+    return weights, stacked
+
+
+def _correction(
+    stacked: torch.Tensor, weights: torch.Tensor, steps: int, learning_rate: float, shared: float
+) -> torch.Tensor:
+    rows, count, columns = stacked.shape
+    directions, total = min(rows, columns), float(weights.sum())
+    correction = stacked.new_zeros(rows, columns)
+    if not total:
+        return correction
+    lefts = [leading(own, max(1, directions // count))[0] for own in stacked.unbind(dim=1)]
+    basis = svd(torch.cat(lefts, dim=1))[0][:, : int(shared * directions + 1e-9)].contiguous()
+    merged = torch.einsum("t,rtc->rc", weights, stacked)
+    # By row and expert, the inner product that the loss squares, before any correction.
+    gaps = torch.einsum("rtc,rtc->rt", stacked, stacked) - torch.einsum(
+        "rtc,rc->rt", stacked, merged
+    )
+    optimizer = torch.optim.Adam([correction], lr=learning_rate, fused=True)
+    for _ in range(steps):
+        errors = torch.baddbmm(gaps[:, None], correction[:, None], stacked.mT, alpha=-total)
+        gradient = torch.bmm(errors.mul_(-2 * total), stacked)[:, 0]
+        correction.grad = gradient.addmm_(basis, basis.T @ gradient, alpha=-1)
+        optimizer.step()
+    correction.grad = None
+    return correction

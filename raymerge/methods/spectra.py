@@ -1,0 +1,37 @@
+"""Singular values and vectors, as several methods need them."""
+
+import torch
+
+# Below this share of the largest singular value, a direction is rounding noise.
+_NOISE = 1e-5
+# A trained matrix has a few such directions by chance. A LoRA change has little else.
+_FULL_RANK_SHARE = 0.9
+
+Triplets = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+
+
+def svd(matrix: torch.Tensor) -> Triplets:
+    if len(matrix) < matrix.shape[1]:
+        # LAPACK is several times faster on tall matrices.
+        left, singular, right = svd(matrix.T)
+        return right.T, singular, left.T
+    left, singular, right = torch.linalg.svd(matrix, full_matrices=False)
+    return left, singular, right
+
+
+def rank_of(singular: torch.Tensor, largest: torch.Tensor | None = None) -> int:
+    """The directions past this are arbitrary, and giving them weight would add noise."""
+    rank = int((singular > _NOISE * (singular[0] if largest is None else largest)).sum())
+    return len(singular) if rank > _FULL_RANK_SHARE * len(singular) else rank
+
+
+def leading(matrix: torch.Tensor, count: int, largest: torch.Tensor | None = None) -> Triplets:
+    """At most `count` triplets, and copies, so that the rest can be freed."""
+    left, singular, right = svd(matrix)
+    rank = min(count, rank_of(singular, largest))
+    return left[:, :rank].clone(), singular[:rank], right[:rank].clone()
+
+
+def polar(matrix: torch.Tensor) -> torch.Tensor:
+    left, _, right = svd(matrix)
+    return left @ right

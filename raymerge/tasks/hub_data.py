@@ -1,0 +1,50 @@
+"""Data sets by their hub names, read through `datasets`."""
+
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from huggingface_hub import dataset_info
+
+from raymerge.errors import RaymergeError
+from raymerge.job_values import HubData
+
+
+@cache
+def pinned(source: HubData) -> HubData:
+    """At the commit that this process reads. Offline, `datasets` takes its latest copy."""
+    if Path(source.dataset).is_dir():
+        return source
+    try:
+        commit = dataset_info(source.dataset, revision=source.revision).sha
+    except Exception:  # Loading it comes next, and says why.
+        return source
+    return source.model_copy(update={"revision": commit})
+
+
+def hub_records(source: HubData) -> tuple[Iterator[dict[str, Any]], dict[str, list[str]]]:
+    """The rows, with images undecoded, and the names of each column of class indices."""
+    import datasets
+
+    datasets.disable_progress_bars()
+    try:
+        # Or each load is reported to an address outside the hub.
+        with mock.patch("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False):
+            rows = datasets.load_dataset(
+                source.dataset, source.config, split=source.split, revision=pinned(source).revision
+            )
+    except Exception as error:  # Its errors share no base class with its HTTP layer's.
+        reason = " ".join(str(error).split())
+        raise RaymergeError(
+            f"{source} can't be loaded ({reason:.300}). Correct `dataset`, `config` or `split`, "
+            "or log in with `hf auth login`."
+        ) from None
+    names = {
+        column: feature.names
+        for column, feature in rows.features.items()
+        if isinstance(feature, datasets.ClassLabel)
+    }
+    tables = rows.with_format("arrow").iter(1024)
+    return (record for table in tables for record in table.to_pylist()), names
