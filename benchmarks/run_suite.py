@@ -20,6 +20,7 @@ from raymerge.methods import METHODS
 from raymerge.statistics.store import digest
 
 Result = dict[str, Any]
+ANCHORS = ["average", "task-arithmetic", "ties", "tsv", "wudi", "iso-c", "regmean"]
 
 
 def run_search(job: Path, runs: Path, overrides: dict[str, Any]) -> Result:
@@ -75,7 +76,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Search a suite from each anchor.")
     parser.add_argument("suite", choices=SUITES)
     parser.add_argument("--cache", type=Path, default=DEFAULT_CACHE)
-    parser.add_argument("--anchors", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--anchors", nargs="+", choices=METHODS, default=ANCHORS)
     parser.add_argument("--statistics", nargs="+", default=["activations", "data-free"])
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", dest="overrides")
     options = parser.parse_args()

@@ -20,6 +20,7 @@ import transformers
 import yaml
 
 from benchmarks.generation_training import train_generator
+from benchmarks.image_training import train_image_classifier
 from raymerge.demo.training import train_classifier
 
 DEFAULT_CACHE = Path.home() / ".cache" / "raymerge-benchmarks"
@@ -40,6 +41,7 @@ class Suite:
     folder: str
     kind: str
     tasks: tuple[str, ...]
+    suffix: str = "jsonl"
 
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -49,12 +51,14 @@ TEXT20 = (
     *("agnews", "atis", "clinc150", "customer-reviews", "hwu64", "medical-titles"),
     *("mpqa", "mrpc", "sms-spam", "trecqa", "tweet-irony", "tweet-sentiment"),
 )
+IMAGES4 = ("cifar10", "fashion-mnist", "mnist", "omniglot-alphabets")
 SUITES = {
     "text8": Suite(ENCODER, "text", "text-classification", TEXT8),
     "text20": Suite(ENCODER, "text", "text-classification", TEXT20),
     "generation5": Suite(
         "HuggingFaceTB/SmolLM2-135M", "generation", "generation", tuple(GENERATION_STEPS)
     ),
+    "images4": Suite("facebook/dinov2-small", "images", "image-classification", IMAGES4, "parquet"),
 }
 
 
@@ -72,12 +76,14 @@ def train_expert(suite: Suite, data: Path, experts: Path, task: str) -> None:
     transformers.logging.disable_progress_bar()
     started = time.monotonic()
     unfinished = experts / f"{task}.partial"
-    rows = read_rows(data / task / "train.jsonl")
-    if suite.kind == "generation":
-        validation = read_rows(data / task / "validation.jsonl")
+    train = data / task / f"train.{suite.suffix}"
+    if suite.kind == "image-classification":
+        train_image_classifier(suite.base, train, unfinished)
+    elif suite.kind == "generation":
+        rows, validation = read_rows(train), read_rows(data / task / "validation.jsonl")
         train_generator(suite.base, rows, validation, unfinished, GENERATION_STEPS[task])
     else:
-        train_classifier(suite.base, rows, unfinished)
+        train_classifier(suite.base, read_rows(train), unfinished)
     unfinished.rename(experts / task)
     print(f"{task}: trained in {time.monotonic() - started:.0f} s", flush=True)
 
@@ -92,16 +98,16 @@ def write_prompts(suite: Suite, data: Path, folder: Path) -> None:
 
 
 def write_job(suite: Suite, data: Path, calibration: Path, experts: Path, path: Path) -> None:
-    limit = {"max_new_tokens": 32} if suite.kind == "generation" else {"max_length": 64}
+    limits = {"generation": {"max_new_tokens": 32}, "text-classification": {"max_length": 64}}
     tasks = [
         {
             "name": task,
             "expert": str(experts / task),
             "kind": suite.kind,
-            "calibration": str(calibration / task / "train.jsonl"),
-            "validation": str(data / task / "validation.jsonl"),
-            "test": str(data / task / "test.jsonl"),
-            **limit,
+            "calibration": str(calibration / task / f"train.{suite.suffix}"),
+            "validation": str(data / task / f"validation.{suite.suffix}"),
+            "test": str(data / task / f"test.{suite.suffix}"),
+            **limits.get(suite.kind, {}),
         }
         for task in suite.tasks
     ]
@@ -111,15 +117,15 @@ def write_job(suite: Suite, data: Path, calibration: Path, experts: Path, path: 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train a suite's experts and write its job file.")
     parser.add_argument("suite", choices=SUITES)
-    parser.add_argument("--data", type=Path, required=True, help="holds text/ and generation/")
+    parser.add_argument("--data", type=Path, required=True, help="holds text/ and so on")
     parser.add_argument("--cache", type=Path, default=DEFAULT_CACHE)
     parser.add_argument("--workers", type=int, default=min(4, os.cpu_count() or 1))
     options = parser.parse_args()
     suite = SUITES[options.suite]
     data = options.data.resolve() / suite.folder
     for task in suite.tasks:
-        if not (data / task / "train.jsonl").is_file():
-            parser.error(f"{data / task / 'train.jsonl'} is missing; see docs/benchmarks.md")
+        if not (path := data / task / f"train.{suite.suffix}").is_file():
+            parser.error(f"{path} is missing; see docs/benchmarks.md")
     experts = options.cache.resolve() / "experts" / suite.folder
     experts.mkdir(parents=True, exist_ok=True)
     with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool:

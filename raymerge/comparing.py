@@ -71,7 +71,7 @@ def comparison_table(compared: Result) -> Table:
         if name not in ran:
             table.add_row(name, "not run: see above")
     if any(row["reused"] for row in ran.values()):
-        table.caption = "* Some of its statistics were in the store already."
+        table.caption = "* Its anchor or some of its statistics were in the store already."
     return table
 
 
@@ -109,7 +109,8 @@ def _row(result: Result, earlier: Result) -> Result:
         # This run only read the earlier one's work.
         return earlier
     spent = (own for stage, own in result["seconds"].items() if not _UNTIMED_STAGES.search(stage))
-    return row | {"seconds": sum(spent), "reused": bool(result["statistics"]["reused"])}
+    reused = bool(result["statistics"]["reused"]) or "Anchor" not in result["seconds"]
+    return row | {"seconds": sum(spent), "reused": reused}
 
 
 def _means(result: Result, model: str) -> Result:

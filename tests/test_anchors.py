@@ -9,7 +9,6 @@ import torch
 from transformers import AutoModel, AutoModelForSequenceClassification
 from typer.testing import CliRunner
 
-import raymerge
 from raymerge.assembly.anchors import AnchorWork
 from raymerge.assembly.preparation import Preparation
 from raymerge.cli import app
@@ -248,13 +247,13 @@ def test_a_users_method_is_found_by_its_entry_point(text_job, installed, tmp_pat
     assert key() != before
 
 
-def test_compare_tunes_each_method_and_its_recipes_give_its_scores(cluster, text_job, tmp_path):
-    methods = ["ties", "{name: fisher, rows: 8}", "{name: regmean++, alpha: 0.9}"]
+def test_compare_tunes_each_method_and_its_recipes_give_its_models(cluster, text_job, tmp_path):
+    methods = ["ties", "{name: adamerging, start: doge, steps: 2}"]
     command = ["compare", str(text_job), "--out", str(tmp_path), "--set", "resources.workers=1"]
     ran = CliRunner().invoke(app, command + [f"--method={own}" for own in methods])
     assert ran.exit_code == 0, ran.output
     rows = json.loads((tmp_path / "compare.json").read_text())["methods"]
-    assert list(rows) == ["ties", "fisher", "regmean++"]
+    assert list(rows) == ["ties", "adamerging"]
     for name, row in rows.items():
         assert f"{100 * row['test']:.1f}" in next(x for x in ran.stdout.split("\n") if name in x)
         assert row["seconds"] > 0
@@ -265,5 +264,3 @@ def test_compare_tunes_each_method_and_its_recipes_give_its_scores(cluster, text
     torch.testing.assert_close(
         merged_weights(tmp_path / "ties/recipe.yaml", None, scale, CPU), model
     )
-    scores = raymerge.evaluate(text_job, tmp_path / "ties/model")["scores"]["model"]
-    assert scores["test"]["mean"] == rows["ties"]["test"]

@@ -30,8 +30,22 @@ def checked(job, overrides=None, **machine):
     return "\n".join(check_job(load_job(job, overrides), "the job", True, LARGE | machine))
 
 
-def test_every_job_in_jobs_has_a_projection():
-    assert {path.stem for path in JOBS.glob("*.yaml")} == set(MODELS)
+def test_every_mergebench_job_has_a_projection():
+    assert {path.stem for path in JOBS.glob("mergebench*.yaml")} == set(MODELS)
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("clip-8", 8), ("clip-14", 14), ("clip-20", 20), ("glue-gpt2", 7), ("glue-roberta", 8)],
+)
+def test_the_papers_suites_are_valid_jobs(name, count, tmp_path):
+    (tmp_path / "data").mkdir()
+    for classes in ("flowers102", "fer2013"):
+        (tmp_path / f"data/{classes}.txt").write_text("one\nother\n")
+    (tmp_path / "job.yaml").write_bytes((JOBS / f"{name}.yaml").read_bytes())
+    tasks = load_job(tmp_path / "job.yaml").job.tasks
+    assert len({task.expert for task in tasks}) == count
+    assert all(task.test.split != task.validation.split for task in tasks)
 
 
 @pytest.mark.parametrize(("name", "size"), [("3b", "3212.7M"), ("8b", "8030.3M")])

@@ -119,6 +119,19 @@ def test_two_sided_rounds_bring_a_generator_nearer_its_experts(generation_job, t
     assert second[0] < 0.85 * first[0]
 
 
+def test_the_default_search_runs_on_t5(cluster, generation_job, tmp_path):
+    """Its experts write the answers, for calibration and for validation."""
+    job, auto_class, _ = generator_job("flan-t5", generation_job, tmp_path, ("first", "last"))
+    write_rows(tmp_path / "first/train.jsonl", [{"prompt": f"first {word} is"} for word in WORDS])
+    keys = {"method": {"anchor": {"name": "average", "scale": 1}, "rounds": 1}, "engine": "auto"}
+    keys |= {"search": {"trials": 1, "first_rung": 4}, "objective": "label-free"}
+    result = raymerge.search(job, tmp_path / "run", overrides=keys | {"polish.steps": 2})
+    assert result["engine"] == "transformers"
+    assert result["scores"]["experts"]["validation"]["mean"] == 1
+    assert result["search"]["statuses"] == {"completed": 1}
+    load_without_warning(auto_class, tmp_path / "run/model")
+
+
 @pytest.mark.parametrize(
     ("family", "message"),
     [("mixtral", "MixtralForCausalLM needs"), ("mamba", "the role of .*in_proj is unknown")],

@@ -1,6 +1,7 @@
 """Generation on real vLLM and on transformers. These tests fail, not skip, without vLLM."""
 
 import json
+import shutil
 import subprocess
 import sys
 from importlib import util
@@ -39,6 +40,15 @@ def assert_swap_equals_fresh_engine(job, exported, device, shards=1):
     assert swapped["texts"] != before["texts"]
     assert swapped["logprobs"] != pytest.approx(before["logprobs"], abs=1e-2)
     return swapped
+
+
+def test_vllm_swaps_in_a_head_that_one_expert_untied(generation_job, tmp_path):
+    job = shutil.copytree(generation_job.parent, tmp_path / "suite") / "job.yaml"
+    expert = AutoModelForCausalLM.from_pretrained(generation_job.parent / "experts/last")
+    expert.lm_head.weight = torch.nn.Parameter(expert.lm_head.weight.roll(1, dims=0))
+    expert.config.tie_word_embeddings = False
+    expert.save_pretrained(job.parent / "experts/last")
+    assert_swap_equals_fresh_engine(job, tmp_path / "model", "cpu")
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

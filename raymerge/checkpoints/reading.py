@@ -102,10 +102,12 @@ class Checkpoint:
         return names.find(self.tensors, head) is not None
 
     def _key(self, name: str, names: Names) -> str | None:
+        if key := names.find(self.tensors, name):
+            return key
         # A tied pair is saved once, under either name.
         pairs = names.tied_to.items() if getattr(self.config, "tie_word_embeddings", 0) else ()
-        twins = [twin for pair in pairs if name in pair for twin in pair]
-        return next(filter(None, (names.find(self.tensors, own) for own in (name, *twins))), None)
+        twins = (twin for pair in pairs if name in pair for twin in pair)
+        return next(filter(None, (names.find(self.tensors, twin) for twin in twins)), None)
 
     def has_tokenizer(self) -> bool:
         names = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.txt", "vocab.json")

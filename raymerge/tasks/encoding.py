@@ -108,6 +108,8 @@ def class_index(row: Row, column: str, labels: list[str], owner: str) -> int:
     # Where the names are themselves numbers, an index would shift the labels in silence.
     if whole and int(text) < len(labels) and not any(label.isdecimal() for label in labels):
         return int(text)
+    if isinstance(flag := row.cell(column), bool) and len(labels) == 2:
+        return int(flag)
     hint = choices_hint(text, labels)
     if labels[0] == "LABEL_0":
         hint = "Those have no names: list them in order, as the task's `classes`."

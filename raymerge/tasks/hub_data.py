@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -46,5 +47,13 @@ def hub_records(source: HubData) -> tuple[Iterator[dict[str, Any]], dict[str, li
         for column, feature in rows.features.items()
         if isinstance(feature, datasets.ClassLabel)
     }
-    tables = rows.with_format("arrow").iter(1024)
-    return (record for table in tables for record in table.to_pylist()), names
+    images = {column for column, own in rows.features.items() if isinstance(own, datasets.Image)}
+
+    def records(table: Any) -> Iterator[dict[str, Any]]:
+        # An image stays a view of the mapped file, since most of a large set goes unread.
+        cells = [
+            table[own] if own in images else table[own].to_pylist() for own in table.column_names
+        ]
+        return (dict(zip(table.column_names, row, strict=True)) for row in zip(*cells, strict=True))
+
+    return chain.from_iterable(map(records, rows.with_format("arrow").iter(1024))), names

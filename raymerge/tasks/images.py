@@ -109,6 +109,7 @@ class Darkroom:
 def _encoded(source: DataSource, row: Row, column: str) -> bytes:
     """A cell holds the image's bytes, a path from the file's folder, or the hub's pair of both."""
     value = row.cell(column)
+    value = value.as_py() if hasattr(value, "as_py") else value
     if isinstance(value, dict):
         value = value.get("bytes") or value.get("path")
     if isinstance(value, bytes):

@@ -1,0 +1,51 @@
+"""One merge by FusionBench, in its own environment: FOLDER CLASS OPTIONS ROWS OUT.
+
+Prints the seconds from the checkpoints on disk to the merged weights in memory.
+"""
+
+import json
+import pkgutil
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from fusion_bench import BaseModelPool
+from lightning import Fabric
+from omegaconf import DictConfig
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from transformers import CLIPImageProcessor, CLIPModel, CLIPVisionModel
+
+
+def main(folder: Path, name: str, options: dict[str, Any], rows: str, out: str) -> None:
+    torch.set_num_threads(1)
+    experts = list(json.loads((folder / "experts.json").read_text()))
+    paths = {"_pretrained_": folder / "tower"} | {own: folder / "experts" / own for own in experts}
+    pool = BaseModelPool({own: str(path) for own, path in paths.items()})
+    pool.load_model = lambda own, **_: CLIPVisionModel.from_pretrained(paths[own])
+    pool.load_processor = lambda: CLIPImageProcessor.from_pretrained(folder / "clip")
+    pool.load_train_dataset = pool.load_test_dataset = lambda own: [
+        (Image.open(path), 0) for path in sorted((folder / f"rows-{rows}" / own).iterdir())
+    ]
+    method_class = pkgutil.resolve_name(f"fusion_bench.method.{name}")
+    method = method_class(DictConfig(options)) if "AdaMerging" in name else method_class(**options)
+    method._fabric_instance = Fabric(accelerator="cpu", devices=1)
+    # Its own heads are for the papers' data sets, so it is given ours.
+    method.setup_zero_shot_classification_head = method.log_hyperparams = lambda *_: None
+    method.visual_projection = CLIPModel.from_pretrained(folder / "clip").visual_projection
+    method.visual_projection.requires_grad_(False)
+    method.logit_scale_exp = 1.0
+    heads = {own: load_file(folder / "heads" / own / "model.safetensors") for own in experts}
+    method.zeroshot_weights = {own: head["classifier.weight"] for own, head in heads.items()}
+    pool.load_model("_pretrained_")
+    started = time.process_time()
+    merged = method.run(pool).state_dict()
+    seconds = time.process_time() - started
+    save_file({key: weight.detach().clone().contiguous() for key, weight in merged.items()}, out)
+    print(f"\n{seconds}")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2], json.loads(sys.argv[3]), *sys.argv[4:6])
