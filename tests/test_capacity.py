@@ -140,7 +140,7 @@ def test_the_configs_give_the_layout_that_the_weights_do(text_job, generation_jo
 
 
 def test_a_run_that_chose_among_anchors_keeps_them(text_job, monkeypatch):
-    monkeypatch.setattr("raymerge.planner._MOST_WEIGHTS_FOR_RIVALS", 1)
+    monkeypatch.setattr("raymerge.anchor_choice._MOST_WEIGHTS_FOR_SEVERAL", 1)
     file = load_job(text_job, {"method": "two-sided"})
     assert len(make_plan(file, "search").anchors) == 1
     assert len(make_plan(file, "search", Begun(chooses_anchor=True)).anchors) == 3

@@ -42,7 +42,8 @@ _SCRIPTS = {FUSION_BENCH: "run_fusion_bench.py", MERGEKIT: "run_mergekit.py"}
 def job_of(case: Case, folder: Path, store: str) -> dict[str, Any]:
     classes = json.loads((folder / "experts.json").read_text())
     experts = {name: {"checkpoint": str(folder / "experts" / name)} for name in classes}
-    job = {"base": str(folder / "clip"), "experts": experts, "method": case.ours, "store": store}
+    base = folder / ("clip" if case.rows else "tower")
+    job = {"base": str(base), "experts": experts, "method": case.ours, "store": store}
     tasks = [
         {"name": name, "expert": name, "kind": "image-classification", "classes": own}
         | {"templates": TEMPLATES, "calibration": str(folder / f"rows-{case.rows}" / name)}
@@ -67,7 +68,8 @@ def our_merge(job: dict[str, Any]) -> Weights:
     work.build(plan.layout.layers, CPU)
     merged = Candidate(name, work.anchor.scale or method_of(work.anchor).usual_scale)
     layers = [preparation.load_layer(layer, merged) for layer in plan.layout.layers]
-    return dict(Assembler(plan.layout, layers, FactorCache(0), CPU).weights(merged))
+    weights = Assembler(plan.layout, layers, FactorCache(0), CPU).weights(merged)
+    return {f"vision_model.{name.removeprefix('vision_model.')}": own for name, own in weights}
 
 
 def run_ours(case: Case, folder: Path) -> tuple[Weights, float]:

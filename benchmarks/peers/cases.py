@@ -1,6 +1,6 @@
 """Each method that a peer has, with the settings that make the two sides the same method."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from benchmarks.peers.checkpoints import FEW_ROWS, ROWS
@@ -83,3 +83,11 @@ CASES = [
     Case("adamerging, 20 steps", {"name": "adamerging", "steps": 20}, FUSION_BENCH,
          "CLIPLayerWiseAdaMergingAlgorithm", _ADAMERGING, FEW_ROWS),
 ]  # fmt: skip
+# Where the two differ by more than rounding should, these show whether it is rounding all the same.
+CASES += [
+    replace(
+        case, label=f"{case.label}, theirs in float64", options=case.options | {"float64": True}
+    )
+    for case in CASES
+    if case.label in ("doge", "regmean", "regmean++")
+]

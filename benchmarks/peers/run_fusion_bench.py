@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from bidict import bidict
 from fusion_bench import BaseModelPool
 from lightning import Fabric
 from omegaconf import DictConfig
@@ -21,15 +22,20 @@ from transformers import CLIPImageProcessor, CLIPModel, CLIPVisionModel
 
 def main(folder: Path, name: str, options: dict[str, Any], rows: str, out: str) -> None:
     torch.set_num_threads(1)
+    dtype = torch.float64 if options.pop("float64", False) else torch.float32
     experts = list(json.loads((folder / "experts.json").read_text()))
     paths = {"_pretrained_": folder / "tower"} | {own: folder / "experts" / own for own in experts}
     pool = BaseModelPool({own: str(path) for own, path in paths.items()})
-    pool.load_model = lambda own, **_: CLIPVisionModel.from_pretrained(paths[own])
+    pool.load_model = lambda own, **_: CLIPVisionModel.from_pretrained(paths[own], dtype=dtype)
     pool.load_processor = lambda: CLIPImageProcessor.from_pretrained(folder / "clip")
     pool.load_train_dataset = pool.load_test_dataset = lambda own: [
         (Image.open(path), 0) for path in sorted((folder / f"rows-{rows}" / own).iterdir())
     ]
     method_class = pkgutil.resolve_name(f"fusion_bench.method.{name}")
+    # Its RegMean++ for CLIP has a plain dict here, and so can't be constructed.
+    mappings = (vars(own).get("_config_mapping", {}) for own in reversed(method_class.__mro__))
+    if "PlusPlus" in name:
+        method_class._config_mapping = bidict(pair for own in mappings for pair in own.items())
     method = method_class(DictConfig(options)) if "AdaMerging" in name else method_class(**options)
     method._fabric_instance = Fabric(accelerator="cpu", devices=1)
     # Its own heads are for the papers' data sets, so it is given ours.

@@ -27,9 +27,25 @@ def rank_of(singular: torch.Tensor, largest: torch.Tensor | None = None) -> int:
 
 def leading(matrix: torch.Tensor, count: int, largest: torch.Tensor | None = None) -> Triplets:
     """At most `count` triplets, and copies, so that the rest can be freed."""
+    if count <= min(matrix.shape) // 2:
+        return _few_leading(matrix, count, largest)
     left, singular, right = svd(matrix)
     rank = min(count, rank_of(singular, largest))
     return left[:, :rank].clone(), singular[:rank], right[:rank].clone()
+
+
+def _few_leading(matrix: torch.Tensor, count: int, largest: torch.Tensor | None) -> Triplets:
+    """From the smaller Gram's eigenvectors, in half the time. Squaring needs float64's digits."""
+    if len(matrix) < matrix.shape[1]:
+        left, singular, right = _few_leading(matrix.T, count, largest)
+        return right.T, singular, left.T
+    exact = matrix.double()
+    squares, vectors = torch.linalg.eigh(exact.T @ exact)
+    singular = squares.flip(0).clamp(min=0).sqrt()
+    rank = min(count, rank_of(singular, largest))
+    singular, right = singular[:rank], vectors[:, len(vectors) - rank :].flip(1)
+    dtype = matrix.dtype
+    return (exact @ right / singular).to(dtype), singular.to(dtype), right.T.to(dtype)
 
 
 def polar(matrix: torch.Tensor) -> torch.Tensor:
