@@ -89,5 +89,5 @@ CASES += [
         case, label=f"{case.label}, theirs in float64", options=case.options | {"float64": True}
     )
     for case in CASES
-    if case.label in ("doge", "regmean", "regmean++")
+    if case.label in ("regmean", "regmean++")
 ]

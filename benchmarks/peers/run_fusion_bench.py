@@ -41,10 +41,12 @@ def main(folder: Path, name: str, options: dict[str, Any], rows: str, out: str) 
     # Its own heads are for the papers' data sets, so it is given ours.
     method.setup_zero_shot_classification_head = method.log_hyperparams = lambda *_: None
     method.visual_projection = CLIPModel.from_pretrained(folder / "clip").visual_projection
-    method.visual_projection.requires_grad_(False)
+    method.visual_projection.requires_grad_(False).to(dtype)
     method.logit_scale_exp = 1.0
     heads = {own: load_file(folder / "heads" / own / "model.safetensors") for own in experts}
-    method.zeroshot_weights = {own: head["classifier.weight"] for own, head in heads.items()}
+    method.zeroshot_weights = {
+        own: head["classifier.weight"].to(dtype) for own, head in heads.items()
+    }
     pool.load_model("_pretrained_")
     started = time.process_time()
     merged = method.run(pool).state_dict()
