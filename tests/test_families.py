@@ -17,6 +17,8 @@ from transformers import (
 import raymerge
 from raymerge.errors import RaymergeError
 from raymerge.grading import Grader, Questionnaire
+from raymerge.tasks.data_files import Row
+from raymerge.tasks.regression import target
 from tests.local import (
     candidate_of,
     course_of,
@@ -241,6 +243,11 @@ def test_a_head_must_fit_its_tasks_kind(regression_job):
     write_rows(regression_job.parent / "low/test.jsonl", [{"text": "w1", "label": "1,234"}])
     with pytest.raises(RaymergeError, match=r"test.jsonl:1: '1,234' isn't a number"):
         plan_of(regression_job)
+
+
+@pytest.mark.parametrize("cell", [-3.5, " -3.50 ", "-3,5", "\u22123.5", "-\uff13\uff0e\uff15"])
+def test_a_regression_label_reads_however_it_is_typed(cell):
+    assert target(Row("here", {"label": cell}), "label") == -3.5
 
 
 def test_a_search_mixes_regression_with_classification(cluster, regression_job, tmp_path):

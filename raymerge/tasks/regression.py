@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -39,7 +40,7 @@ class Correlation(Marker):
 
 
 def target(row: Row, column: str) -> float:
-    text = row.require(column).strip()
+    text = unicodedata.normalize("NFKC", row.require(column)).strip().replace("\N{MINUS SIGN}", "-")
     # A decimal comma, unless it could as well part thousands.
     has_comma = re.fullmatch(r"[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,}))", text)
     try:
