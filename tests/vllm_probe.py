@@ -7,6 +7,7 @@ python -m tests.vllm_probe swap|fresh JOB MODEL DEVICE [SHARDS]
 
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from raymerge.checkpoints.export import export_model
@@ -41,7 +42,9 @@ def main(mode, job, model, device, shards="1"):
     settings = EngineSettings("vllm", "float32", device == "cuda", int(shards))
     if mode == "fresh":
         exported = Checkpoint(Path(model))
-        engine = start_engine(settings, exported, exported, plan.layout, plan.tasks, 0.3)
+        # The export is untied already. An engine that has to untie reads no weights at its start.
+        layout = replace(plan.layout, unties=False)
+        engine = start_engine(settings, exported, exported, layout, plan.tasks, 0.3)
         return [observe(engine, plan.tasks[0])]
     scorer, seen = Scorer(plan, settings, prepare_layers(plan)), []
     for candidate in (anchor_of(plan, 0.2), candidate_of(plan)):
