@@ -41,7 +41,8 @@ ARMS = {
     "no-search": Arm(_SOLVE_ONLY, timed=False),
     "one-round": Arm({**_SOLVE_ONLY, "method.rounds": 1}),
     "compact": Arm({**_SOLVE_ONLY, "method.moments": "compact"}, timed=False),
-    # Enough steps to have at least the default's time on the 8-task suite.
+    # On the 8-task suite, these take a fifth less than the default's time, and a third more.
+    "short-distillation": Arm({"method": "tsv", "polish.steps": 335}),
     "distillation": Arm({"method": "tsv", "polish.steps": 480}),
     "paper": Arm({"preset": "paper"}, reads_answers=True),
     "bmm": Arm({"method": "bmm"}, timed=False, reads_answers=True),
