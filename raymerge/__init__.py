@@ -18,27 +18,33 @@ _Keys = Mapping[str, Any]
 
 
 def search(
-    job: _Path | _Keys, out: _Path, *, overrides: _Keys | None = None, address: str | None = None
+    job: _Path | _Keys,
+    out: _Path,
+    *,
+    overrides: _Keys | None = None,
+    address: str | None = None,
+    smoke: bool = False,
 ) -> dict[str, Any]:
     """Search for the best merge and write it to `out`, or resume the search that is there.
 
     `job` is a YAML file or a mapping, `overrides` maps dotted job keys to values, and `address`
-    names a Ray cluster to join. Returns the content of result.json.
+    names a Ray cluster to join. `out` is a folder or an s3:// URI. `smoke` takes a few rows and two
+    trials through every stage, into `out`/smoke. Returns the content of result.json.
     """
-    file = _load(job, overrides)
+    file, place = _load(job, overrides), _place(out)
     from raymerge import pipeline
 
-    return pipeline.search(file, Path(out).expanduser(), address)
+    return pipeline.search(file, place, address, smoke)
 
 
 def merge(
     job: _Path | _Keys, out: _Path, *, overrides: _Keys | None = None, address: str | None = None
 ) -> dict[str, Any]:
     """Make the one merge that the job's `method` describes. Otherwise as `search`."""
-    file = _load(job, overrides)
+    file, place = _load(job, overrides), _place(out)
     from raymerge import pipeline
 
-    return pipeline.merge(file, Path(out).expanduser(), address)
+    return pipeline.merge(file, place, address)
 
 
 def evaluate(
@@ -62,3 +68,9 @@ def _load(job: _Path | _Keys, overrides: _Keys | None) -> Any:
     from raymerge.job_file import load_job
 
     return load_job(job, overrides)
+
+
+def _place(out: _Path) -> Any:
+    from raymerge.storage.bucket import as_place
+
+    return as_place(out)

@@ -75,7 +75,7 @@ def describe(memory: MemoryPlan) -> Iterator[str]:
     )
     yield (
         f"Disk: {gb(memory.disk)} of {gb(machine.disk)}: {gb(needs.store_bytes())} in "
-        f"{Store(plan.job.store).folder}, {gb(memory.spilled)} spilled by Ray, and "
+        f"{Store(plan.job.store).place}, {gb(memory.spilled)} spilled by Ray, and "
         f"{gb(needs.model_bytes())} for model/"
     )
 

@@ -1,6 +1,7 @@
 """The `raymerge` command."""
 
 import json
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,8 +9,10 @@ from typing import Annotated, Any
 import typer
 
 import raymerge
+from raymerge.errors import without_secrets
 from raymerge.job_file import load_job, parse_overrides
 from raymerge.job_tasks import SPLITS
+from raymerge.storage.bucket import Place, as_place
 
 app = typer.Typer(
     help="Merge fine-tuned models, with a Bayesian search on Ray.",
@@ -19,7 +22,9 @@ app = typer.Typer(
 )
 
 JobPath = Annotated[Path, typer.Argument(metavar="JOB", help="The job's YAML file.")]
-Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder for the model and results.")]
+Out = Annotated[
+    str, typer.Option(metavar="DIR", help="The folder or s3:// URI for the model and results.")
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a job key, as in search.trials=50."),
@@ -30,23 +35,34 @@ Address = Annotated[
 
 
 @app.command()
-def search(job: JobPath, out: Out, overrides: Overrides = None, address: Address = None) -> None:
+def search(
+    job: JobPath,
+    out: Out,
+    overrides: Overrides = None,
+    address: Address = None,
+    smoke: Annotated[
+        bool, typer.Option("--smoke", help="Try every stage on a few rows, into DIR/smoke.")
+    ] = False,
+) -> None:
     """Search for the best merge. The same command again resumes or extends the search."""
     keys = parse_overrides(overrides or [])
-    _show(raymerge.search(job, out, overrides=keys, address=address), out)
+    result = raymerge.search(job, out, overrides=keys, address=address, smoke=smoke)
+    _show(result, as_place(out) / "smoke" if smoke else as_place(out))
+    if smoke:
+        print("Every stage ran. These scores mean nothing: run the command without --smoke.")
 
 
 @app.command()
 def merge(job: JobPath, out: Out, overrides: Overrides = None, address: Address = None) -> None:
     """Make one merge, with no search. A run's recipe.yaml is such a job."""
     keys = parse_overrides(overrides or [])
-    _show(raymerge.merge(job, out, overrides=keys, address=address), out)
+    _show(raymerge.merge(job, out, overrides=keys, address=address), as_place(out))
 
 
 @app.command()
 def compare(
     job: JobPath,
-    out: Out = Path("raymerge-compare"),
+    out: Out = "raymerge-compare",
     methods: Annotated[
         list[str] | None,
         typer.Option(
@@ -63,7 +79,7 @@ def compare(
 
     from raymerge.comparing import compare_methods, comparison_table
 
-    compared = compare_methods(job, keys, methods, out.expanduser(), address)
+    compared = compare_methods(job, keys, methods, as_place(out), address)
     console = Console(markup=False, highlight=False, emoji=False, width=120)
     console.print(comparison_table(compared), f"\nEach method's model and recipe: {out}")
 
@@ -107,7 +123,12 @@ def check(
 
 
 @app.command()
-def demo(out: Out = Path("raymerge-demo"), overrides: Overrides = None) -> None:
+def demo(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for it all.")] = Path(
+        "raymerge-demo"
+    ),
+    overrides: Overrides = None,
+) -> None:
     """Train four small experts, and search for their best merge."""
     keys = parse_overrides(overrides or [])
     from raymerge.demo.preparation import prepare_demo
@@ -115,7 +136,7 @@ def demo(out: Out = Path("raymerge-demo"), overrides: Overrides = None) -> None:
     _show(raymerge.search(prepare_demo(out), out / "run", overrides=keys), out / "run")
 
 
-def _show(result: dict[str, Any], out: Path | None = None) -> None:
+def _show(result: dict[str, Any], out: Place | None = None) -> None:
     from rich.console import Console
 
     from raymerge.report.result import score_table
@@ -151,13 +172,17 @@ def _show(result: dict[str, Any], out: Path | None = None) -> None:
             console.print("Validation scores are agreement with the experts, not accuracy.")
         if broken := objective["broken_floors"]:
             console.print(f"Below their floors on validation rows: {', '.join(broken)}.")
+    if hours := result.get("gpu_hours"):
+        console.print(f"GPU-hours: {hours:.2f}")
     if out:
         console.print(f"Model: {out / 'model'}\nRecipe: {out / 'recipe.yaml'}")
 
 
 def main() -> None:
+    # As for Ctrl-C, so that the output is left free for the next start.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(prog_name="raymerge")
     except (raymerge.RaymergeError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {without_secrets(str(error))}", file=sys.stderr)
         sys.exit(1)

@@ -18,6 +18,8 @@ from raymerge.job_file import JobFile, load_job
 from raymerge.job_tasks import SPLITS
 from raymerge.progress import Progress
 from raymerge.report.result import Result, write_result
+from raymerge.storage.bucket import Place
+from raymerge.storage.places import read_bytes
 
 COMPARISON_FORMAT = 1
 # The same for every method, or no part of making and tuning it.
@@ -25,7 +27,7 @@ _UNTIMED_STAGES = re.compile(r"^Check$|^Export$|^Experts on validation|on test r
 
 
 def compare_methods(
-    job: Path, keys: Mapping[str, Any], asked: Sequence[str] | None, out: Path, address: str | None
+    job: Path, keys: Mapping[str, Any], asked: Sequence[str] | None, out: Place, address: str | None
 ) -> Result:
     """Writes compare.json after each method. One that can't be run is listed with the cause."""
     progress, path = Progress(), out / "compare.json"
@@ -117,11 +119,11 @@ def _means(result: Result, model: str) -> Result:
     return {split: result["scores"][model][split].get("mean") for split in SPLITS}
 
 
-def _earlier_rows(path: Path) -> dict[str, Result]:
-    if not path.exists():
+def _earlier_rows(path: Place) -> dict[str, Result]:
+    if (content := read_bytes(path)) is None:
         return {}
     with suppress(ValueError, KeyError, TypeError):
-        held = json.loads(path.read_bytes())
+        held = json.loads(content)
         if held["format"] == COMPARISON_FORMAT:
             return dict(held["methods"])
     raise RaymergeError(f"{path} isn't a comparison that this release reads. Choose another --out.")

@@ -11,7 +11,7 @@ from raymerge.job_tasks import SPLITS
 from raymerge.posterior import DRAWS_FILE, sample_posterior
 from raymerge.report.model_card import model_card
 from raymerge.report.recipe import recipe_of, write_recipe
-from raymerge.report.result import RESULT_FORMAT, Result
+from raymerge.report.result import RESULT_FORMAT, Result, write_result
 from raymerge.run import Polished, Run
 from raymerge.scorer import Model
 from raymerge.searching.front import pareto_front
@@ -54,6 +54,16 @@ def write_front(run: Run, anchor: Candidate) -> list[Result]:
         scores = run.objective.summary(trial.marks)
         entries.append({"trial": trial.number, "recipe": recipe, "validation": scores})
     return entries
+
+
+def publish(run: Run, result: Result) -> None:
+    """result.json is the last to arrive, so that where there is one, all else is whole."""
+    run.output.publish("result.json", "model", "recipe.yaml", "front", DRAWS_FILE)
+    if bill := run.fleet.bill:
+        bill.save()
+        result["gpu_hours"] = bill.hours
+    write_result(run.out / "result.json", result)
+    run.output.publish("result.json")
 
 
 def _export(run: Run, evaluation: Evaluation, candidate: Candidate, kept: Polished | None) -> None:
@@ -116,6 +126,6 @@ def _report(
         "anchor_scale": anchor.anchor_scale,
         "experts_merged": [expert.name for expert in plan.experts],
         "statistics": dict(run.statistics),
-        "workers": vars(run.workers),
+        "workers": vars(run.fleet.workers),
         "seconds": run.progress.seconds,
     }

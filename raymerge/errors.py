@@ -1,7 +1,14 @@
 """The one error that users are meant to see."""
 
 import difflib
+import os
+import re
 from collections.abc import Iterable
+
+_SECRET_NAME = re.compile(r"TOKEN$|SECRET|PASSWORD|API_KEY")
+_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
+# A shorter value is a setting, such as 1 or false.
+_SHORTEST_SECRET = 8
 
 
 class RaymergeError(Exception):
@@ -15,3 +22,11 @@ def choices_hint(word: str, choices: Iterable[str], most: int = 12) -> str:
         return f"Did you mean '{close[0]}'?"
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return f"Use one of: {', '.join(names[:most])}{rest}."
+
+
+def without_secrets(text: str) -> str:
+    """An error from a library or a user's scorer may quote anything."""
+    for name, value in os.environ.items():
+        if _SECRET_NAME.search(name) and len(value) >= _SHORTEST_SECRET:
+            text = text.replace(value, f"${name}")
+    return _HUB_TOKEN.sub("hf_…", text)

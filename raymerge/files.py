@@ -1,6 +1,7 @@
 """Reading text however it was saved, and writing files whole or not at all."""
 
 import codecs
+import errno
 import os
 import uuid
 from collections.abc import Iterator
@@ -37,13 +38,29 @@ def read_text(path: Path) -> str:
 
 
 @contextmanager
+def naming_a_full_disk(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except RaymergeError:
+        raise
+    except Exception as error:
+        # By its text, since safetensors and tokenizers raise errors of their own.
+        if not any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
+            raise
+        raise RaymergeError(
+            f"{path}: its disk is full. Free some of it, and run the command again to go on."
+        ) from None
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A scratch path that becomes `path` if the block ends well."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        yield scratch
-        os.replace(scratch, path)
+        with naming_a_full_disk(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield scratch
+            os.replace(scratch, path)
     finally:
         scratch.unlink(missing_ok=True)
 

@@ -103,6 +103,8 @@ class Search(Section):
     first_rung: PositiveInt = 32
     reduction: Annotated[int, Field(ge=2)] = 4
     finalists: PositiveInt = 3
+    #: None sets it by the slowest rung so far.
+    rung_timeout: Seconds | None = None
     #: Values to try for the anchor's options.
     options: dict[Text, Annotated[list[Setting], Field(min_length=1)]] | None = None
 
@@ -154,6 +156,7 @@ class Resources(Section):
     workers: PositiveInt | None = None
     cpus: PositiveInt | None = None
     gpus: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+    gpu_hours: Positive | None = None
     object_store_gb: Annotated[float, Field(ge=0.1, allow_inf_nan=False)] | None = None
     gram_memory_gb: Positive = 8.0
     factor_cache_gb: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 2.0

@@ -17,7 +17,9 @@ from pydantic import (
     model_validator,
 )
 
-from raymerge.errors import choices_hint
+from raymerge.errors import RaymergeError, choices_hint
+from raymerge.storage.bucket import Place, S3Path, as_place, is_uri
+from raymerge.storage.downloads import download
 
 Role = Literal["attention_in", "attention_out", "mlp_in", "mlp_out"]
 ROLES: tuple[Role, ...] = get_args(Role)
@@ -41,8 +43,23 @@ def beside_job(path: str | Path, folder: Path) -> Path:
     return typed.resolve()
 
 
+def _as_place(value: Any, info: ValidationInfo) -> Place:
+    if not isinstance(value, str | Path | S3Path):
+        raise ValueError("give a path, or s3://BUCKET/KEY")
+    if not isinstance(value, S3Path) and not is_uri(value):
+        return beside_job(value, (info.context or {}).get("folder", Path.cwd()))
+    try:
+        return as_place(value)
+    except RaymergeError as error:
+        raise ValueError(str(error)) from None
+
+
 def _locate(path: Path, info: ValidationInfo) -> Path:
-    return beside_job(path, (info.context or {}).get("folder", Path.cwd()))
+    place = _as_place(path, info)
+    try:
+        return place if isinstance(place, Path) else download(place)
+    except RaymergeError as error:
+        raise ValueError(str(error)) from None
 
 
 def _require_file(path: Path) -> Path:
@@ -116,7 +133,7 @@ FiniteGrid = Annotated[
 Range = Annotated[tuple[Positive, Positive], AfterValidator(_require_order)]
 Text = Annotated[str, Field(min_length=1)]
 PlainName = Annotated[str, AfterValidator(_require_plain_name)]
-Location = Annotated[Path, AfterValidator(_locate)]
+Location = Annotated[Place, PlainValidator(_as_place), PlainSerializer(str)]
 
 
 class Section(BaseModel):

@@ -1,39 +1,55 @@
 """The commands, each as its steps in order."""
 
+import time
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from raymerge.bill import Bill
 from raymerge.capacity.machine import Machine
 from raymerge.capacity.memory_plan import MemoryPlan, gb
 from raymerge.checkpoints.compatibility import require_same_structure
 from raymerge.checkpoints.finding import Finder
 from raymerge.checkpoints.heads import head_for_scoring
 from raymerge.checkpoints.walking import find_layout
-from raymerge.cluster.hardware import choose_hardware
+from raymerge.cluster.hardware import hardware_for
 from raymerge.cluster.scorers import ScorerPool, ScorerSetup
 from raymerge.cluster.session import ray_session
-from raymerge.delivery import deliver, write_front
+from raymerge.delivery import deliver, publish, write_front
 from raymerge.evaluation import Evaluation
 from raymerge.grading import Grader
 from raymerge.job_file import JobFile
 from raymerge.job_tasks import SPLITS
+from raymerge.output import BILL, JOURNAL, claim
 from raymerge.plan import Plan
 from raymerge.planner import Begun, Purpose, make_plan
 from raymerge.progress import Progress, silence_libraries
-from raymerge.report.result import RESULT_FORMAT, Result, search_summary, write_result
+from raymerge.report.result import RESULT_FORMAT, Result, search_summary
 from raymerge.run import Run
-from raymerge.run_folder import as_begun, begin, claim_folder, inspect_folder, settled_in
+from raymerge.run_folder import (
+    as_begun,
+    begin,
+    forget_smoke_run,
+    inspect_folder,
+    require_inputs_elsewhere,
+    settled_in,
+    with_engine_as_begun,
+)
+from raymerge.searching.journal import Journal
 from raymerge.searching.selection import Choice
-from raymerge.statistics.store import Store
+from raymerge.smoke import SMOKE_FOLDER, with_few_rows, with_few_steps
+from raymerge.statistics.store import Store, store_root
+from raymerge.storage import places
+from raymerge.storage.bucket import Place
 from raymerge.tasks.metrics import Grades
 from raymerge.tasks.objective import Objective
 
 
-def search(file: JobFile, out: Path, address: str | None) -> Result:
-    with _checked_run(file, "search", out, address) as run:
+def search(file: JobFile, out: Place, address: str | None, smoke: bool = False) -> Result:
+    with _checked_run(file, "search", out, address, smoke) as run:
         run.prepare()
         anchor = run.choose_anchor()
         setup = run.solve(anchor.candidate)
@@ -44,11 +60,12 @@ def search(file: JobFile, out: Path, address: str | None) -> Result:
             result = deliver(run, evaluation, winner, anchor, polished)
         front = write_front(run, anchor.candidate)
         result["search"] = search_summary(run.journal, winner, run.space) | {"front": front}
-        write_result(out / "result.json", result)
+        result |= {"smoke": True} if smoke else {}
+        publish(run, result)
     return result
 
 
-def merge(file: JobFile, out: Path, address: str | None) -> Result:
+def merge(file: JobFile, out: Place, address: str | None) -> Result:
     with _checked_run(file, "merge", out, address) as run:
         run.prepare()
         anchor = run.given_anchor()
@@ -65,7 +82,7 @@ def merge(file: JobFile, out: Path, address: str | None) -> Result:
                 for name, model in (("Merged", merged), ("Anchor", anchor))
             )
             result = deliver(run, evaluation, winner, start, polished)
-        write_result(out / "result.json", result)
+        publish(run, result)
     return result
 
 
@@ -85,19 +102,19 @@ def evaluate(file: JobFile, model: str, address: str | None) -> Result:
     ]
     plan = replace(plan, tasks=tasks or plan.tasks)
     objective = Objective(plan.job)
-    with ray_session(address) as embedded:
-        workers, settings = choose_hardware(plan, progress, embedded)
-        with ScorerPool(ScorerSetup(plan, settings, workers, layers=[])) as pool:
-            grader = Grader({task.name: task for task in plan.tasks}, with_closeness=False)
-            evaluation = Evaluation(plan, pool, grader, None, progress)
-            if not plan.job.objective.labels:
-                evaluation.consult_references()
-            scores = {
-                split: objective.summary(
-                    evaluation.whole(f"{split.title()} rows", checkpoint, split)
-                )
-                for split in SPLITS
-            }
+    with (
+        ray_session(address) as embedded,
+        hardware_for(plan, progress, embedded) as (fleet, settings),
+        ScorerPool(ScorerSetup.of(plan, settings, fleet, layers=[]), fleet) as pool,
+    ):
+        grader = Grader({task.name: task for task in plan.tasks}, with_closeness=False)
+        evaluation = Evaluation(plan, pool, grader, None, progress)
+        if not plan.job.objective.labels:
+            evaluation.consult_references()
+        scores = {
+            split: objective.summary(evaluation.whole(f"{split.title()} rows", checkpoint, split))
+            for split in SPLITS
+        }
     engine = {"engine": settings.name, "precision": settings.precision}
     return {"format": RESULT_FORMAT, **engine, "scores": {"model": scores}}
 
@@ -112,15 +129,35 @@ def check(file: JobFile, purpose: Purpose, progress: Progress, begun: Begun | No
 
 
 @contextmanager
-def _checked_run(file: JobFile, command: Purpose, out: Path, address: str | None) -> Iterator[Run]:
-    progress = Progress()
+def _checked_run(
+    file: JobFile, command: Purpose, out: Place, address: str | None, smoke: bool = False
+) -> Iterator[Run]:
+    progress, started = Progress(), time.monotonic()
+    # Statistics on the head's disk would be lost with the head.
+    store = store_root(file.job.store, None if isinstance(out, Path) else out / "store")
+    if smoke:
+        # Apart, so that no stage is skipped for what an earlier run has stored.
+        out, store = out / SMOKE_FOLDER, store / SMOKE_FOLDER / uuid.uuid4().hex
+        file = with_few_rows(file)
+    file = replace(file, job=file.job.model_copy(update={"store": store}))
     header = inspect_folder(out, command)
-    plan = check(as_begun(file, header), command, progress, settled_in(header))
-    fit_here = partial(_fit_here, plan, progress)
-    with claim_folder(out, plan) as journal, ray_session(address, fit_here) as embedded:
-        run = Run(plan, out, journal, progress, embedded)
-        begin(journal, command, plan, run.settings.name, run.store)
-        yield run
+    with ExitStack() as stack:
+        if smoke:
+            stack.callback(places.remove, store)
+        plan = check(as_begun(file, header), command, progress, settled_in(header))
+        plan = with_few_steps(plan) if smoke else plan
+        require_inputs_elsewhere(out, plan)
+        output = stack.enter_context(claim(out, progress.say))
+        if smoke and header:
+            forget_smoke_run(out, header)
+        journal = Journal(out / JOURNAL)
+        embedded = stack.enter_context(ray_session(address, partial(_fit_here, plan, progress)))
+        hardware = hardware_for(with_engine_as_begun(plan, journal), progress, embedded)
+        fleet, settings = stack.enter_context(hardware)
+        begin(journal, command, plan, settings, Store(store), smoke)
+        limit = plan.job.resources.gpu_hours
+        bill = stack.enter_context(Bill(out / BILL, limit, fleet.census.gpus, started))
+        yield Run(plan, output, journal, progress, replace(fleet, bill=bill), settings)
 
 
 def _fit_here(plan: Plan, progress: Progress) -> int | None:

@@ -2,35 +2,40 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
-from pathlib import Path
 
 from raymerge import sizing
 from raymerge.assembly.candidate import Blend, Candidate, Solve
 from raymerge.assembly.preparation import Preparation
+from raymerge.bill import POLISH_SHARE, TRIALS_SHARE
 from raymerge.checkpoints.reading import Checkpoint
 from raymerge.cluster import teaching
-from raymerge.cluster.hardware import choose_hardware
+from raymerge.cluster.fleet import Fleet
 from raymerge.cluster.scorers import ScorerPool, ScorerSetup
 from raymerge.cluster.stages import Stages
 from raymerge.cluster.tasks import TaskRunner
 from raymerge.cluster.trial_actor import Problem
-from raymerge.cluster.tuning import Budget, run_trials
+from raymerge.cluster.tuning import run_trials
+from raymerge.engines.protocol import EngineSettings
+from raymerge.errors import RaymergeError
 from raymerge.evaluation import Evaluation, ReplyCache, row_sets
 from raymerge.grading import Grader
 from raymerge.methods import method_of
+from raymerge.output import Output
 from raymerge.plan import Plan
 from raymerge.polishing import Polisher, usual_steps
 from raymerge.progress import Progress
-from raymerge.report.trials import write_trials
+from raymerge.report.trials import Refresher, write_trials
 from raymerge.scorer import Model
 from raymerge.searching import selection
+from raymerge.searching.dispatcher import Budget
 from raymerge.searching.journal import Journal, Trial, grades_in
 from raymerge.searching.selection import Choice
 from raymerge.searching.space import BmmSpace, Space, TwoSidedSpace
 from raymerge.statistics.store import Store
+from raymerge.storage import places
 from raymerge.tasks.objective import Objective
 from raymerge.teaching.course import Course
 from raymerge.two_sided.rounds import Iterate, Round, plan_rounds
@@ -44,10 +49,16 @@ class Polished:
 
 class Run:
     def __init__(
-        self, plan: Plan, out: Path, journal: Journal, progress: Progress, embedded: bool
+        self,
+        plan: Plan,
+        output: Output,
+        journal: Journal,
+        progress: Progress,
+        fleet: Fleet,
+        settings: EngineSettings,
     ) -> None:
-        self.plan, self.out, self.journal, self.progress = plan, out, journal, progress
-        self.workers, self.settings = choose_hardware(plan, progress, embedded)
+        self.plan, self.output, self.journal, self.progress = plan, output, journal, progress
+        self.out, self.fleet, self.settings = output.folder, fleet, settings
         self.store = Store(plan.job.store)
         #: Both are replaced once the experts have answered the validation rows.
         self.objective = Objective(plan.job)
@@ -57,7 +68,7 @@ class Run:
         self.statistics: Counter[str] = Counter(computed=0, reused=0)
         self._course = Course.of(plan, self.store, self.settings)
         self._preparation = Preparation.of(plan, self.store, self.settings.on_gpu, self._course)
-        self._runner = TaskRunner(self.workers.on_single_gpus(), progress)
+        self._runner = TaskRunner(fleet.on_single_gpus(), progress)
         self._stages = Stages(self._preparation, self._runner)
         self._rungs = row_sets(plan, "validation")
         self._cache = ReplyCache(plan, self.settings, self.store, self._key_of)
@@ -65,8 +76,8 @@ class Run:
 
     def prepare(self) -> None:
         self.statistics.update(self._stages.compute_statistics(self.plan))
-        writers = ScorerSetup(self.plan, self.settings, self.workers, layers=[])
-        self.statistics.update(teaching.take_notes(self._course, writers, self._runner))
+        writers = ScorerSetup.of(self.plan, self.settings, self.fleet, layers=[])
+        self.statistics.update(teaching.take_notes(self._course, writers, self.fleet, self._runner))
         self._stages.build_anchors()
 
     def given_anchor(self, name: str | None = None) -> Candidate:
@@ -87,7 +98,7 @@ class Run:
 
     @contextmanager
     def scorers(self, setup: ScorerSetup) -> Iterator[Evaluation]:
-        with ScorerPool(setup) as pool:
+        with ScorerPool(setup, self.fleet) as pool:
             yield Evaluation(self.plan, pool, self._grader, self._cache, self.progress)
 
     def consult_references(self, evaluation: Evaluation) -> None:
@@ -138,23 +149,36 @@ class Run:
         return self._setup(anchor, solved)
 
     def search(self, setup: ScorerSetup, anchor: Choice) -> None:
-        journal, objective = self.journal, self.objective
-        budget = Budget(self.plan.trials, self.plan.job.search.time)
-        self._write_trials()
+        journal, objective, asked = self.journal, self.objective, self.plan.job.search
+        budget = Budget(self.plan.trials, asked.time, partial(self.fleet.has_spent, TRIALS_SHARE))
+        table = Refresher(self._write_trials)
+        table.refresh()
         if budget.is_spent(len(journal.ended), journal.search_seconds):
             return
-        problem = Problem(setup, self.space, anchor.candidate, self._rungs, self._grader, objective)
+        rungs, grader = self._rungs, self._grader
+        problem = Problem(setup, asked, self.space, anchor.candidate, rungs, grader, objective)
+        completed = [objective.value(t.marks) for t in journal.ended if t.status == "completed"]
+        start = objective.value(anchor.marks)
         with self.progress.stage("Trials", budget.trials, len(journal.ended)) as advance:
 
             def on_ended(trial: Trial) -> None:
-                self._write_trials()
+                table.note_change()
                 if trial.error:
                     self.progress.say(f"Trial {trial.number} failed: {trial.error}")
-                completed = [t.marks for t in journal.ended if t.status == "completed"]
-                best = max(map(objective.value, completed), default=0)
-                advance(f"Best {best:.4f}, anchor {objective.value(anchor.marks):.4f}.")
+                if trial.status == "completed":
+                    completed.append(objective.value(trial.marks))
+                advance(f"Best {max(completed, default=0):.4f}, anchor {start:.4f}.")
 
-            run_trials(problem, journal, budget, on_ended)
+            try:
+                run_trials(problem, self.fleet, journal, budget, on_ended, table.refresh_if_due)
+            except BaseException:
+                # The first error is the one to see.
+                with suppress(RaymergeError):
+                    table.refresh()
+                raise
+            table.refresh()
+        if budget.is_out_of_money():
+            self.progress.say("No more trials start: the rest of the GPU-hours is for finishing.")
 
     def choose_winner(self, setup: ScorerSetup, anchor: Choice) -> Choice:
         with self.scorers(setup) as evaluation:
@@ -181,15 +205,23 @@ class Run:
         entry = self.store.entry(
             "polished", self._key_of(start), self._course.key, options, measured
         )
-        if not (entry.folder / "config.json").is_file():
+        may_give_up = plan.polish.keep == "if-better"
+
+        def gives_up() -> bool:
+            return may_give_up and self.fleet.has_spent(POLISH_SHARE)
+
+        if places.size_of(entry.folder / places.MODEL_MARK) is None:
             if rank:
                 self.progress.say(f"The polish trains changes of rank {rank}, not whole weights.")
-            teaching.run_polish(polisher, setup.layers, start, entry.folder, self._runner)
-        return Polished(Checkpoint(entry.folder), polisher)
+            work = polisher, setup.layers, start, entry.folder
+            if not teaching.run_polish(*work, self._runner, gives_up):
+                self.progress.say("The polish was given up: the GPU-hours are nearly spent.")
+                return None
+        return Polished(Checkpoint(places.readable_model(entry.folder)), polisher)
 
     def _setup(self, chosen: Candidate | None, solved: Iterate | None) -> ScorerSetup:
         layers = self._stages.place_layers(chosen, solved)
-        return ScorerSetup(self.plan, self.settings, self.workers, layers)
+        return ScorerSetup.of(self.plan, self.settings, self.fleet, layers)
 
     def _anchor_candidates(self) -> list[Candidate]:
         """The usual one first, and then those nearest to it, which is how ties are broken."""
@@ -220,6 +252,7 @@ class Run:
         tasks = [task.name for task in self.plan.tasks_with("validation")]
         ended, names = self.journal.ended, self.space.dimensions
         write_trials(self.out / "trials.csv", ended, self.objective, tasks, names)
+        self.output.publish("trials.csv")
 
 
 def _space(plan: Plan) -> Space:

@@ -1,34 +1,39 @@
-"""The output folder: one writer at a time, and never over files that aren't the run's own."""
+"""Whether a run may go on in its folder: never over others' files, or another job's trials."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
+from raymerge.engines.protocol import EngineSettings
 from raymerge.errors import RaymergeError
 from raymerge.job import Method
 from raymerge.job_file import JobFile
 from raymerge.job_tasks import SPLITS
+from raymerge.output import BILL, JOURNAL
 from raymerge.plan import Plan
 from raymerge.planner import Begun
 from raymerge.searching.journal import JOURNAL_FORMAT, Journal, Record
 from raymerge.statistics.store import Store, digest
+from raymerge.storage import places
+from raymerge.storage.bucket import Place
+from raymerge.storage.downloads import lasting_name, ray_working_folder
 from raymerge.tasks.metrics import CLOSENESS_VERSION
 from raymerge.tasks.task import Task
 
-JOURNAL = "journal.jsonl"
 _OUTPUTS = ("model", "recipe.yaml", "result.json", "trials.csv", "front", "posterior.safetensors")
 # Keys that an identity has only if the job sets them.
 _IF_SET = (".scorer", "only", "search.options", ".head")
 
 
-def inspect_folder(out: Path, command: str) -> Record | None:
+def inspect_folder(out: Place, command: str) -> Record | None:
     """Refuse a folder that isn't this command's to write. Returns the header of a search there."""
-    if out.exists() and not out.is_dir():
+    if isinstance(out, Path) and out.exists() and not out.is_dir():
         raise RaymergeError(f"{out} is a file. Give a folder as --out.")
+    if isinstance(out, Path) and ray_working_folder(out.resolve()):
+        raise RaymergeError(
+            f"{out} is in the job's working directory, which Ray deletes. Give --out as "
+            "s3://BUCKET/KEY, or as an absolute path on the head."
+        )
     header = Journal(out / JOURNAL).header
     if header is None:
         if taken := [name for name in _OUTPUTS if (out / name).exists()]:
@@ -53,29 +58,41 @@ def settled_in(header: Record | None) -> Begun:
     return Begun(header["revisions"], header["identity"].get("choice of anchor") == digest(True))
 
 
-@contextmanager
-def claim_folder(out: Path, plan: Plan) -> Iterator[Journal]:
+def require_inputs_elsewhere(out: Place, plan: Plan) -> None:
+    model = out / "model"
+    target = str(model.resolve() if isinstance(model, Path) else model)
     inputs = (plan.base, plan.anchor_checkpoint, *(expert.checkpoint for expert in plan.experts))
     for checkpoint in filter(None, inputs):
-        if checkpoint.folder.is_relative_to((out / "model").resolve()):
+        names = (checkpoint.folder, lasting_name(checkpoint.folder))
+        if any(Path(name).is_relative_to(target) for name in names):
             raise RaymergeError(f"{checkpoint} is an input of the job. Choose another --out.")
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(out / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise RaymergeError(f"Another run is writing to {out}. Wait, or choose another.") from None
-    except OSError as error:
-        raise RaymergeError(f"{out}: {error.strerror}. Choose another --out.") from None
-    with lock:
-        yield Journal(out / JOURNAL)
 
 
-def begin(journal: Journal, command: str, plan: Plan, engine: str, store: Store) -> None:
+def forget_smoke_run(out: Place, header: Record) -> None:
+    """Each begins afresh, since the job has often been corrected in between."""
+    if not header.get("smoke"):
+        raise RaymergeError(f"{out} holds a whole search. Choose another --out.")
+    for name in (*_OUTPUTS, BILL, JOURNAL):
+        places.remove(out / name)
+
+
+def with_engine_as_begun(plan: Plan, journal: Journal) -> Plan:
+    """What `auto` chose for a search's first trials holds for the rest, on any hardware."""
+    header = journal.header if journal.header and journal.trials else {}
+    chosen = {key: header.get(key) for key in ("engine", "precision")}
+    pinned = {key: own for key, own in chosen.items() if own and getattr(plan.job, key) == "auto"}
+    return replace(plan, job=plan.job.model_copy(update=pinned))
+
+
+def begin(
+    journal: Journal, command: str, plan: Plan, engine: EngineSettings, store: Store, smoke: bool
+) -> None:
     """Start the journal, or make sure that its trials were scored for this same job."""
-    identity = _identity(plan, engine, store)
+    identity = _identity(plan, engine.name, store)
     # Trials are all that a changed job would spoil; until then a mistake can be corrected.
     if journal.header is None or not journal.trials:
         fields = {"command": command, "identity": identity, "revisions": plan.hub_revisions}
+        fields |= {"engine": engine.name, "precision": engine.precision, "smoke": smoke}
         journal.append("started", format=JOURNAL_FORMAT, closeness=CLOSENESS_VERSION, **fields)
         return
     recorded = journal.header["identity"]
@@ -117,7 +134,7 @@ def _identity(plan: Plan, engine: str, store: Store) -> dict[str, str]:
     for key, value in method.model_dump(exclude={"anchor", "statistics"}).items():
         parts[f"method.{key}"] = value
     for key, value in job.search.model_dump(
-        exclude={"trials", "time", "finalists", "options"}
+        exclude={"trials", "time", "finalists", "options", "rung_timeout"}
     ).items():
         parts[f"search.{key}"] = value
     if job.search.options is not None:

@@ -115,6 +115,12 @@ def size_workers(asked: Resources, nodes: Sequence[Node], bytes_each: float) -> 
     return Workers(count, asked.cpus or max(1, min(node.cpus for node in nodes) // on_each_node), 0)
 
 
+def slots(workers: Workers, node: Node) -> int:
+    """How many such workers Ray would place on the node."""
+    by_cpus = node.cpus // workers.cpus
+    return min(by_cpus, _workers_on(node.gpus, workers.gpus)) if workers.gpus else by_cpus
+
+
 def _workers_on(gpus: int, each: float) -> int:
     if each > 1:
         return gpus // int(each)

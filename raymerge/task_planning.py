@@ -107,7 +107,7 @@ class TaskPlanner:
         classes = spec.classes or self._classes_in_data(spec)
         store = Store(self.file.job.store)
         entry = store.entry("heads", store.fingerprint(self.base), classes, spec.templates)
-        return self._head_maker.make(classes, spec.templates, entry.folder)
+        return self._head_maker.make(classes, spec.templates, store.folder / "heads" / entry.key)
 
     def _classes_in_data(self, spec: TaskSpec) -> list[str]:
         found: set[str] = set()

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import raymerge
 from raymerge.cluster.answering import complete_answers
+from raymerge.cluster.fleet import Fleet
 from raymerge.cluster.scorers import ScorerSetup
 from raymerge.engines import choose_engine
 from raymerge.engines.protocol import EngineSettings
@@ -172,8 +173,9 @@ def test_an_expert_writes_the_answers_that_calibration_rows_lack(
         plan_of(generation_job, {"method": "two-sided", "rows.calibration": None, **keys})
         for keys in ({}, {"tasks.first.calibration": str(path)})
     )
-    setup = ScorerSetup(partial, EngineSettings(engine, "float32", False), Workers(1, 1, 0), [])
-    written, untouched = complete_answers(partial.lessons, setup, Progress())
+    fleet = Fleet(Workers(1, 1, 0))
+    setup = ScorerSetup.of(partial, EngineSettings(engine, "float32", False), fleet, [])
+    written, untouched = complete_answers(partial.lessons, setup, fleet, Progress())
     assert untouched == [row.answer for row in whole.lessons[1].rows]
     prompts = [tuple(row.tokens["input_ids"]) for row in partial.lessons[0].rows]
     by_prompt = dict(zip(prompts, written, strict=True))

@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from raymerge import RaymergeError
+from raymerge.cluster.fleet import Fleet
 from raymerge.cluster.scorers import ScorerPool, ScorerSetup
 from raymerge.engines.protocol import EngineSettings
 from raymerge.grading import Grader, Questionnaire
@@ -96,9 +97,10 @@ def test_every_row_is_marked_as_lm_eval_alone_marks_it(cluster, tmp_path, engine
         Questionnaire(split, {name: range(10) for name in tasks})
         for split in ("validation", "test")
     ]
-    setup = ScorerSetup(plan, EngineSettings(engine, "float32", False), Workers(1, 2, 0), [])
+    fleet = Fleet(Workers(1, 2, 0))
+    setup = ScorerSetup.of(plan, EngineSettings(engine, "float32", False), fleet, [])
     ours = {name: {} for name in tasks}
-    with ScorerPool(setup) as pool:
+    with ScorerPool(setup, fleet) as pool:
         for index, outcome in pool.score([Request(plan.base, each) for each in asked]):
             marks = Grader(tasks, False).grade(asked[index], outcome.replies).marks
             for name, task in tasks.items():

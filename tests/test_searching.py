@@ -151,7 +151,7 @@ def test_asha_remembers_its_rungs():
     def resumed():
         scheduler = StrictAsha(3, 4)
         earlier = [Trial(n, {}, "stopped", [grades(0.6), grades(0.8)]) for n in range(4)]
-        scheduler.replay(earlier, standing)
+        scheduler.replay([(trial, rungs) for trial in earlier for rungs in (1, 2)], standing)
         return scheduler
 
     assert decisions(StrictAsha(3, 4), "new", [0.5]) == ["CONTINUE"]

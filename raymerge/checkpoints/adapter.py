@@ -55,15 +55,15 @@ class Adapter(Checkpoint):
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        return adapter_settings(self.folder)
+        return adapter_settings(self.files)
 
     @cached_property
     def config(self) -> PretrainedConfig:
         """PEFT saves none, so the head's size is read from its weights."""
-        is_saved = (self.folder / "config.json").is_file()
+        is_saved = (self.files / "config.json").is_file()
         config = (Checkpoint(self.folder, None, self.trusted) if is_saved else self.base).config
         config = copy.deepcopy(config)
-        held = self.tensors if find_weight_files(self.folder, self._file_names) else {}
+        held = self.tensors if find_weight_files(self.files, self._file_names) else {}
         count = next((held[key].shape[0] for key in _LAST_HEAD_LAYERS if key in held), None)
         if count and count != config.num_labels:
             config.num_labels = count
@@ -74,7 +74,7 @@ class Adapter(Checkpoint):
 
     @cached_property
     def weight_files(self) -> list[Path]:
-        if files := find_weight_files(self.folder, self._file_names):
+        if files := find_weight_files(self.files, self._file_names):
             return files
         raise RaymergeError(f"{self} has no adapter_model.safetensors. Copy it again.")
 

@@ -12,7 +12,7 @@ def end_tokens(base: Checkpoint, source: Checkpoint, tokenizer: Any) -> list[int
     named = [tokenizer.eos_token_id]
     for checkpoint in {base, source}:
         named.append(getattr(checkpoint.config, "eos_token_id", None))
-        if (checkpoint.folder / "generation_config.json").is_file():
-            named.append(GenerationConfig.from_pretrained(checkpoint.folder).eos_token_id)
+        if (checkpoint.files / "generation_config.json").is_file():
+            named.append(GenerationConfig.from_pretrained(checkpoint.files).eos_token_id)
     ids = {each for item in named for each in (item if isinstance(item, list) else [item])}
     return sorted(each for each in ids if each is not None)

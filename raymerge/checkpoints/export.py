@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
@@ -18,6 +19,7 @@ from raymerge.checkpoints.layout import Layout
 from raymerge.checkpoints.reading import Checkpoint, load_tokenizer
 from raymerge.checkpoints.weight_files import is_finite
 from raymerge.errors import RaymergeError
+from raymerge.files import naming_a_full_disk
 
 Weights = Iterable[tuple[str, torch.Tensor]]
 SHARD_BYTES = 4 * 10**9
@@ -39,19 +41,32 @@ def export_model(
     unfinished, previous = (folder.with_name(f".{folder.name}.{end}") for end in ("new", "old"))
     for leftover in (unfinished, previous):
         shutil.rmtree(leftover, ignore_errors=True)
-    unfinished.mkdir(parents=True)
-    _write_weights(unfinished, chain(_as_saved(weights, layout), _unmerged(base, layout)))
-    _write_settings(unfinished, base, layout)
-    if tokenizer:
-        _write_preprocessing(unfinished, base, layout, tokenizer)
-    if card:
-        (unfinished / "README.md").write_text(card, encoding="utf-8")
-    for name, head in heads.items():
-        save_head(head, layout, unfinished / HEADS_FOLDER / name)
+    try:
+        with naming_a_full_disk(folder):
+            unfinished.mkdir(parents=True)
+            _write_weights(unfinished, chain(_as_saved(weights, layout), _unmerged(base, layout)))
+            _write_settings(unfinished, base, layout)
+            if tokenizer:
+                _write_preprocessing(unfinished, base, layout, tokenizer)
+            if card:
+                (unfinished / "README.md").write_text(card, encoding="utf-8")
+            for name, head in heads.items():
+                save_head(head, layout, unfinished / HEADS_FOLDER / name)
+            _flush(unfinished)
+    except BaseException:
+        shutil.rmtree(unfinished, ignore_errors=True)
+        raise
     if folder.exists():
         folder.rename(previous)
     unfinished.rename(folder)
     shutil.rmtree(previous, ignore_errors=True)
+
+
+def _flush(folder: Path) -> None:
+    """Or a machine that lost its power could keep the folder's new name without its content."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
 
 
 def _as_saved(weights: Weights, layout: Layout) -> Weights:
@@ -86,9 +101,9 @@ def _write_settings(folder: Path, base: Checkpoint, layout: Layout) -> None:
     if layout.unties:
         config.tie_word_embeddings = False
     config.save_pretrained(folder)
-    if layout.generates and (settings := base.folder / "generation_config.json").is_file():
+    if layout.generates and (settings := base.files / "generation_config.json").is_file():
         shutil.copyfile(settings, folder / settings.name)
-    for code in base.folder.glob("*.py") if base.trusted else ():
+    for code in base.files.glob("*.py") if base.trusted else ():
         shutil.copyfile(code, folder / code.name)
 
 

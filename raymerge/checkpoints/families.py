@@ -34,7 +34,7 @@ def skeleton(base: Checkpoint, family: Family, unties: bool = False) -> Any:
 def load_model(base: Checkpoint, family: Family, dtype: torch.dtype, unties: bool) -> Any:
     model_class, config = _class_and_config(base, family)
     model = model_class.from_pretrained(
-        base.folder, config=config, dtype=dtype, trust_remote_code=base.trusted
+        base.files, config=config, dtype=dtype, trust_remote_code=base.trusted
     )
     model.config.use_cache = False
     return (_untied(model) if unties else model).requires_grad_(False)

@@ -13,6 +13,8 @@ from raymerge.checkpoints.reading import Checkpoint
 from raymerge.checkpoints.weight_files import find_weight_files
 from raymerge.errors import RaymergeError
 from raymerge.job_values import beside_job
+from raymerge.storage.bucket import as_place, is_uri
+from raymerge.storage.downloads import download
 
 _HUB_WEIGHTS = ["model*.safetensors", "pytorch_model*.bin", "adapter_model.*", *OPEN_CLIP_FILES]
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
@@ -31,6 +33,9 @@ class Finder:
         Without `base`, only a whole model will do.
         """
         path, hub_name = beside_job(name, self.job_folder), None
+        if is_uri(name):
+            place = as_place(name)
+            path = place if isinstance(place, Path) else download(place, True, self.with_weights)
         if not path.exists():
             path, hub_name = self._download(name, revision, path), name
         whole = Checkpoint(path, hub_name, self.trusted)

@@ -8,7 +8,7 @@ from raymerge.errors import RaymergeError
 
 def has_image_processor(checkpoint: Checkpoint) -> bool:
     names = ("preprocessor_config.json", "processor_config.json")
-    return any((checkpoint.folder / name).is_file() for name in names)
+    return any((checkpoint.files / name).is_file() for name in names)
 
 
 def load_image_processor(checkpoint: Checkpoint) -> Any:
@@ -17,7 +17,7 @@ def load_image_processor(checkpoint: Checkpoint) -> Any:
 
     try:
         return AutoImageProcessor.from_pretrained(
-            checkpoint.folder, backend="pil", trust_remote_code=checkpoint.trusted
+            checkpoint.files, backend="pil", trust_remote_code=checkpoint.trusted
         )
     except (OSError, ValueError) as error:
         raise RaymergeError(

@@ -39,7 +39,7 @@ class OpenClipWeights(Checkpoint):
     @cached_property
     def config(self) -> PretrainedConfig:
         config = copy.deepcopy(self.base.config)
-        if (path := self.folder / "open_clip_config.json").is_file():
+        if (path := self.files / "open_clip_config.json").is_file():
             is_quick = json.loads(path.read_bytes()).get("model_cfg", {}).get("quick_gelu")
             getattr(config, "vision_config", config).hidden_act = (
                 "quick_gelu" if is_quick else "gelu"
@@ -48,7 +48,7 @@ class OpenClipWeights(Checkpoint):
 
     @cached_property
     def weight_files(self) -> list[Path]:
-        return find_weight_files(self.folder, OPEN_CLIP_FILES) or [self.folder]
+        return find_weight_files(self.files, OPEN_CLIP_FILES) or [self.files]
 
     @property
     def content_files(self) -> list[Path]:

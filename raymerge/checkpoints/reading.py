@@ -11,12 +11,14 @@ from transformers import AutoConfig, AutoTokenizer, PretrainedConfig
 from raymerge.checkpoints.names import Names, modern_name
 from raymerge.checkpoints.weight_files import Shape, StoredTensor, find_weight_files, list_tensors
 from raymerge.errors import RaymergeError
+from raymerge.storage.driver import reach
 
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    #: On the driver.
     folder: Path
     hub_name: str | None = None
     #: Whether the Python files that come with it may run.
@@ -30,17 +32,22 @@ class Checkpoint:
         return {key: own for key, own in vars(self).items() if key != "config" or not self.trusted}
 
     @property
+    def files(self) -> Path:
+        """Its folder on this node."""
+        return reach(self.folder)
+
+    @property
     def revision(self) -> str | None:
         return self.folder.name if self.hub_name else None
 
     @cached_property
     def config(self) -> PretrainedConfig:
-        path = self.folder / "config.json"
+        path = self.files / "config.json"
         if not path.is_file():
             raise RaymergeError(f"{self} has no config.json. Name a save_pretrained() folder.")
         try:
             config: PretrainedConfig = AutoConfig.from_pretrained(
-                self.folder, trust_remote_code=self.trusted
+                self.files, trust_remote_code=self.trusted
             )
         except Exception as error:  # A config's own checks raise many kinds.
             if "trust_remote_code" in str(error):
@@ -72,7 +79,7 @@ class Checkpoint:
 
     @cached_property
     def weight_files(self) -> list[Path]:
-        if files := find_weight_files(self.folder, ("model.safetensors", "pytorch_model.bin")):
+        if files := find_weight_files(self.files, ("model.safetensors", "pytorch_model.bin")):
             return files
         raise RaymergeError(f"{self} has no model.safetensors. Save it with save_pretrained().")
 
@@ -111,14 +118,12 @@ class Checkpoint:
 
     def has_tokenizer(self) -> bool:
         names = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.txt", "vocab.json")
-        return any((self.folder / name).is_file() for name in names)
+        return any((self.files / name).is_file() for name in names)
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
     try:
-        return AutoTokenizer.from_pretrained(
-            checkpoint.folder, trust_remote_code=checkpoint.trusted
-        )
+        return AutoTokenizer.from_pretrained(checkpoint.files, trust_remote_code=checkpoint.trusted)
     except Exception as error:  # The tokenizers library raises plain Exception.
         raise RaymergeError(
             f"the tokenizer in {checkpoint} can't be read ({error!s:.200}). Save it again."

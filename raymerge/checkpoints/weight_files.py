@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from raymerge.errors import RaymergeError
+from raymerge.storage.driver import reach
 
 Shape = tuple[int, ...]
 
@@ -28,10 +29,10 @@ class StoredTensor:
 
     def read(self) -> torch.Tensor:
         if self.file.suffix == ".safetensors":
-            with safe_open(self.file, "pt") as file:
+            with safe_open(reach(self.file), "pt") as file:
                 tensor: torch.Tensor = file.get_tensor(self.key)
         else:
-            tensor = _open_pickle(self.file)[self.key].detach()
+            tensor = _open_pickle(reach(self.file))[self.key].detach()
         if self.first_row is not None:
             tensor = tensor[self.first_row : self.first_row + self.shape[0]]
         if tensor.dtype.itemsize == 1 and tensor.dtype != torch.bool:
@@ -70,7 +71,7 @@ def list_tensors(files: Sequence[Path]) -> dict[str, StoredTensor]:
     return {
         key: StoredTensor(file, key, shape)
         for file in files
-        for key, shape in _read_shapes(file).items()
+        for key, shape in _read_shapes(reach(file)).items()
     }
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from raymerge.cluster.fleet import Fleet
 from raymerge.cluster.scorers import ScorerPool, ScorerSetup
 from raymerge.grading import Questionnaire
 from raymerge.job_tasks import TaskSpec
@@ -17,7 +18,7 @@ _ROWS_A_REQUEST = 512
 
 
 def complete_answers(
-    lessons: Sequence[Lesson], setup: ScorerSetup, progress: Progress
+    lessons: Sequence[Lesson], setup: ScorerSetup, fleet: Fleet, progress: Progress
 ) -> list[list[str]]:
     """For each lesson, an answer for each row: its own, or else the teacher's."""
     plan = setup.plan
@@ -41,7 +42,7 @@ def complete_answers(
         for index, rows in pieces
     ]
     with (
-        ScorerPool(replace(setup, plan=replace(plan, tasks=tasks))) as pool,
+        ScorerPool(replace(setup, plan=replace(plan, tasks=tasks)), fleet) as pool,
         progress.stage("Experts' answers to calibration rows", len(requests)) as advance,
     ):
         for position, outcome in pool.score(requests):

@@ -1,7 +1,7 @@
 """Tune's ASHA, with a stricter rule for promotion and rungs that come back from the journal."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -40,11 +40,28 @@ class StrictAsha(ASHAScheduler):
         )
         self._reduction = reduction
         self._recent: dict[int, deque[float]] = defaultdict(deque)
+        self._newest: Any = None
+
+    def on_trial_add(self, tune_controller: Any, trial: Any) -> None:
+        self._newest = trial
+
+    def choose_trial_to_run(self, tune_controller: Any) -> Any:
+        """The trial that gets a free actor.
+
+        Tune would give it to the oldest, and end the actor that was starting for that one. No
+        worker would then ever join a search whose trials end faster than an engine starts.
+        """
+        newest, self._newest = self._newest, None
+        return newest
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        decision = super().on_trial_result(tune_controller, trial, result)
         if "effort" not in result:
-            return decision
+            return self.CONTINUE
+        # By our own number, since Tune takes a trial that goes on after a loss for a new one.
+        known: Any = SimpleNamespace(trial_id=result.get("trial", trial.trial_id))
+        super().on_trial_add(tune_controller, known)
+        decision = super().on_trial_result(tune_controller, known, result)
+        super().on_trial_remove(tune_controller, known)
         recent = self._recent[result["effort"]]
         ahead = sum(score > result["score"] for score in recent)
         places = max(1, (len(recent) + 1) // self._reduction)
@@ -53,13 +70,24 @@ class StrictAsha(ASHAScheduler):
             recent.popleft()
         return decision if ahead < places else self.STOP
 
+    def on_trial_complete(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> None:
+        """Every result that a decision needs has been seen."""
+
+    def on_trial_remove(self, tune_controller: Any, trial: Any) -> None:
+        """Nothing is kept under Tune's name for it."""
+
     def replay(
-        self, trials: Sequence[Trial], standing: Callable[[Sequence[Grades]], dict[str, float]]
-    ) -> None:
-        """Fill the rungs as these trials did. Tune's own restore would leave them empty."""
-        controller: Any = None
-        for trial in trials:
-            earlier: Any = SimpleNamespace(trial_id=f"journal-{trial.number}")
-            self.on_trial_add(controller, earlier)
-            for reached in range(1, len(trial.rungs) + 1):
-                self.on_trial_result(controller, earlier, standing(trial.rungs[:reached]))
+        self,
+        reports: Iterable[tuple[Trial, int]],
+        standing: Callable[[Sequence[Grades]], dict[str, float]],
+    ) -> set[int]:
+        """Fill the rungs, which Tune's own restore would leave empty. Gives the stopped trials.
+
+        A report is a trial, and how many rungs it had then reached.
+        """
+        stopped = set()
+        for trial, reached in reports:
+            earlier = SimpleNamespace(trial_id=trial.number)
+            if self.on_trial_result(None, earlier, standing(trial.rungs[:reached])) == self.STOP:
+                stopped.add(trial.number)
+        return stopped

@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from raymerge.assembly.candidate import Candidate
+from raymerge.cluster.depot import Site
+from raymerge.cluster.fleet import Fleet, prepare_process
 from raymerge.cluster.pool import ActorPool
 from raymerge.cluster.shared_layers import read_on_demand
-from raymerge.cluster.tasks import prepare_process
 from raymerge.engines.protocol import EngineSettings
 from raymerge.plan import Plan
 from raymerge.scorer import Outcome, Request, Scorer
-from raymerge.sizing import Workers
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,16 @@ class ScorerSetup:
 
     plan: Plan
     settings: EngineSettings
-    workers: Workers
+    cpus: int
+    site: Site | None
     layers: list[Any]
 
+    @classmethod
+    def of(cls, plan: Plan, settings: EngineSettings, fleet: Fleet, layers: list[Any]) -> Self:
+        return cls(plan, settings, fleet.workers.cpus, fleet.site, layers)
+
     def start(self) -> Scorer:
-        prepare_process(self.workers.cpus)
+        prepare_process(self.cpus, self.site)
         return Scorer(self.plan, self.settings, read_on_demand(self.layers))
 
 
@@ -42,8 +47,8 @@ class _ScorerActor:
 
 
 class ScorerPool(ActorPool):
-    def __init__(self, setup: ScorerSetup) -> None:
-        super().__init__(_ScorerActor, setup, setup.workers)
+    def __init__(self, setup: ScorerSetup, fleet: Fleet) -> None:
+        super().__init__(_ScorerActor, setup, fleet)
 
     def score(self, requests: Sequence[Request]) -> Iterator[tuple[int, Outcome]]:
         """Each request's index and outcome, as they finish."""

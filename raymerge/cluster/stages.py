@@ -1,27 +1,19 @@
 """Statistics and anchors as Ray tasks, and the layers' place in the object store."""
 
+import math
 from typing import Any
 
 import ray
 
-from raymerge.assembly.assembler import LayerArrays
 from raymerge.assembly.candidate import Candidate
 from raymerge.assembly.preparation import Preparation
-from raymerge.checkpoints.layout import Layer
-from raymerge.cluster.tasks import TaskRunner, prepare_process
+from raymerge.cluster.tasks import TaskRunner, run_tasks
 from raymerge.plan import Plan
 from raymerge.two_sided.rounds import Iterate
 
-
-def _load_layer(
-    preparation: Preparation,
-    cpus: int,
-    layer: Layer,
-    chosen: Candidate | None,
-    solved: Iterate | None,
-) -> LayerArrays:
-    prepare_process(cpus)
-    return preparation.load_layer(layer, chosen, solved)
+_PROCESS_BYTES, _COPIES_OF_A_LAYER = 1.5e9, 12
+# Ray counts each remaking of a lost layer as a retry.
+_REMAKINGS = 100
 
 
 class Stages:
@@ -65,15 +57,14 @@ class Stages:
         self._runner.stage("Anchor", self._shared, calls)
 
     def place_layers(self, chosen: Candidate | None, solved: Iterate | None) -> list[Any]:
-        """A reference to each layer's arrays. Ray can remake a lost one by its task."""
-        workers = self._runner.workers
-        task: Any = ray.remote(num_cpus=workers.cpus)(_load_layer)
-        layers: list[Any] = []
-        for layer in self._preparation.layout.layers:
-            # No more at once than there are workers, whose number was fitted to memory.
-            if (finished := len(layers) + 1 - workers.count) > 0:
-                ray.wait(layers, num_returns=finished, fetch_local=False)
-            layers.append(task.remote(self._shared, workers.cpus, layer, chosen, solved))
-        # Actors that started first could take every CPU from the tasks that they wait for.
-        ray.wait(layers, num_returns=len(layers), fetch_local=False)
-        return layers
+        """A reference to each layer's arrays. Ray remakes a lost one from the store, by its task.
+
+        The task asks for memory and no CPU, since the actors that wait for it hold them all.
+        """
+        fleet, layers = self._runner.fleet, self._preparation.layout.layers
+        weights = max(sum(map(math.prod, layer.shapes.values())) for layer in layers)
+        largest = max(node.memory for node in fleet.census.nodes)
+        memory = int(min(_PROCESS_BYTES + 4 * weights * _COPIES_OF_A_LAYER, largest / 2))
+        calls = [(Preparation.load_layer, self._shared, own, chosen, solved) for own in layers]
+        placed = dict(run_tasks(fleet, calls, num_cpus=0, memory=memory, max_retries=_REMAKINGS))
+        return [placed[index] for index in range(len(layers))]

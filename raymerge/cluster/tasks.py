@@ -1,60 +1,88 @@
-"""Running many calls as Ray tasks, as many at once as there are workers."""
+"""Running many calls at once, on as many workers as there are."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import ray
 import torch
 
-from raymerge.cluster.session import cluster_nodes
-from raymerge.progress import Progress, silence_libraries
-from raymerge.sizing import Workers
+from raymerge.cluster.depot import Site
+from raymerge.cluster.fleet import Fleet, prepare_process
+from raymerge.cluster.losses import TASK_RETRIES
+from raymerge.cluster.pool import ActorPool
+from raymerge.progress import Progress
 
 #: A function, and its arguments after the one that all the calls share.
 Call = tuple[Any, ...]
 
 
-def prepare_process(cpus: int) -> None:
-    silence_libraries()
-    # Rounding can depend on the thread count, and a reused process keeps its last task's.
-    torch.set_num_threads(cpus)
+def _work(cpus: int, site: Site | None, function: Callable[..., Any], *arguments: Any) -> Any:
+    prepare_process(cpus, site)
+    return function(*arguments)
 
 
-def _work(shared: Any, cpus: int, calls: Sequence[Call]) -> None:
-    prepare_process(cpus)
-    for function, *arguments in calls:
-        function(shared, *arguments)
+class _Caller:
+    def __init__(self, setup: tuple[int, Site | None]) -> None:
+        prepare_process(*setup)
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(*arguments)
+
+
+def caller_pool(fleet: Fleet) -> ActorPool:
+    """Actors that call any function, and keep their process between calls."""
+    return ActorPool(_Caller, (fleet.workers.cpus, fleet.site), fleet)
+
+
+@contextmanager
+def cancelling(running: Any) -> Iterator[None]:
+    """A run that stops leaves nothing running, even where Ray goes on."""
+    try:
+        yield
+    except BaseException:
+        for task in running:
+            ray.cancel(task, force=True)
+        raise
+
+
+def run_tasks(
+    fleet: Fleet, calls: Sequence[Call], **options: Any
+) -> Iterator[tuple[int, "ray.ObjectRef[Any]"]]:
+    """Each call's index and a reference to its result, as they finish."""
+    task: Any = ray.remote(_work).options(**options)
+    waiting = list(enumerate(calls))[::-1]
+    running: dict[Any, int] = {}
+    with cancelling(running):
+        while waiting or running:
+            # No more at once than there are workers, whose number was fitted to memory.
+            while waiting and len(running) < fleet.most:
+                index, call = waiting.pop()
+                running[task.remote(fleet.workers.cpus, fleet.site, *call)] = index
+            for finished in fleet.wait(list(running), fetch=False):
+                yield running.pop(finished), finished
 
 
 class TaskRunner:
-    def __init__(self, workers: Workers, progress: Progress) -> None:
-        self.workers, self.progress = workers, progress
-        self.device = torch.device("cuda" if workers.gpus else "cpu")
+    def __init__(self, fleet: Fleet, progress: Progress) -> None:
+        self.fleet, self.progress = fleet, progress
+        self.device = torch.device("cuda" if fleet.workers.gpus else "cpu")
 
     def for_calls(self, count: int) -> "TaskRunner":
-        """So few calls leave workers idle, so each gets as many of their cores as its node has."""
-        workers = self.workers
-        if workers.gpus:
-            return self
-        largest = max((node.cpus for node in cluster_nodes()), default=0)
-        cpus = max(workers.cpus, min(largest, workers.count * workers.cpus // max(count, 1)))
-        return TaskRunner(replace(workers, cpus=cpus), self.progress)
+        return TaskRunner(self.fleet.for_calls(count), self.progress)
 
     def stage(self, name: str, shared: Any, calls: Sequence[Call]) -> None:
         if not calls:
             return
-        workers = self.workers
-        task: Any = ray.remote(num_cpus=workers.cpus, num_gpus=workers.gpus)(_work)
-        # Ray ends a process after each task on a GPU, so there a task does a worker's whole share.
-        count = min(workers.count, len(calls)) if workers.gpus else len(calls)
-        waiting = [calls[start::count] for start in reversed(range(count))]
-        running: list[Any] = []
-        with self.progress.stage(name, count) as advance:
-            while waiting or running:
-                # No more at once than there are workers, whose number was fitted to memory.
-                while waiting and len(running) < workers.count:
-                    running.append(task.remote(shared, workers.cpus, waiting.pop()))
-                finished, running = ray.wait(running)
+        fleet, whole = self.fleet, [(function, shared, *rest) for function, *rest in calls]
+        with self.progress.stage(name, len(calls)) as advance:
+            if fleet.workers.gpus:
+                # Ray would start a new process for each task on a GPU.
+                with caller_pool(fleet) as pool:
+                    for _ in pool.map(whole):
+                        advance("")
+                return
+            options = {"num_cpus": fleet.workers.cpus, "max_retries": TASK_RETRIES}
+            for _, finished in run_tasks(fleet, whole, **options):
                 ray.get(finished)
                 advance("")

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -13,14 +12,19 @@ from raymerge.assembly.candidate import Candidate
 from raymerge.assembly.transfer import as_tensor
 from raymerge.checkpoints.layout import Layer
 from raymerge.cluster.answering import complete_answers
+from raymerge.cluster.depot import Site
+from raymerge.cluster.fleet import Fleet, prepare_process
+from raymerge.cluster.losses import TASK_RETRIES
 from raymerge.cluster.pool import ActorPool
 from raymerge.cluster.scorers import ScorerSetup
 from raymerge.cluster.shared_layers import read_on_demand
-from raymerge.cluster.tasks import TaskRunner, prepare_process
+from raymerge.cluster.tasks import TaskRunner, caller_pool, cancelling
 from raymerge.polishing import Polisher
 from raymerge.progress import Progress
 from raymerge.statistics.factor_cache import FactorCache
 from raymerge.statistics.store import Store
+from raymerge.storage.bucket import Place
+from raymerge.storage.places import writing_model
 from raymerge.teaching.course import Course
 from raymerge.teaching.notes import FILE
 from raymerge.two_sided.rounds import Iterate, Round, best_step
@@ -30,9 +34,12 @@ _LAYERS_A_WORKER = 8
 _MOST_WAVE_BYTES = 2 * 10**9
 
 
-def take_notes(course: Course, writers: ScorerSetup, runner: TaskRunner) -> Counter[str]:
+def take_notes(
+    course: Course, writers: ScorerSetup, fleet: Fleet, runner: TaskRunner
+) -> Counter[str]:
     missing = [index for index, entry in enumerate(course.note_entries) if not entry.has(FILE)]
-    answers = complete_answers([course.lessons[i] for i in missing], writers, runner.progress)
+    lessons = [course.lessons[index] for index in missing]
+    answers = complete_answers(lessons, writers, fleet, runner.progress)
     calls = [(Course.take_notes, *given) for given in zip(missing, answers, strict=True)]
     runner.stage("Experts on calibration rows", ray.put(course), calls)
     return Counter(computed=len(missing), reused=len(course.lessons) - len(missing))
@@ -49,7 +56,7 @@ def run_rounds(
         if step is not None and all(e.has(layer.name) for e in entries for layer in each.layers):
             reached, done = each.reached(start, step), each.number + 1
     # Actors, since Ray would start a new process for each task on a GPU.
-    with ActorPool(_RoundActor, runner.workers.cpus, runner.workers) as pool:
+    with caller_pool(runner.fleet) as pool:
         for each in rounds[done:]:
             step = _run_round(each, reached, pool, runner.progress, len(rounds))
             store.remember("steps", each.path.key, step)
@@ -62,27 +69,32 @@ def run_rounds(
 
 
 def run_polish(
-    polisher: Polisher, layers: list[Any], start: Candidate, folder: Path, runner: TaskRunner
-) -> None:
+    polisher: Polisher,
+    layers: list[Any],
+    start: Candidate,
+    place: Place,
+    runner: TaskRunner,
+    gives_up: Callable[[], bool],
+) -> bool:
     """One process trains, with the cores of all the workers that would fit on its node."""
-    workers = runner.for_calls(1).workers
-    task: Any = ray.remote(num_cpus=workers.cpus, num_gpus=workers.gpus)(_polish)
+    fleet = runner.fleet.for_calls(1)
+    cpus, gpus = fleet.workers.cpus, fleet.workers.gpus
+    task: Any = ray.remote(num_cpus=cpus, num_gpus=gpus, max_retries=TASK_RETRIES)(_polish)
     with runner.progress.stage("Polish", polisher.steps) as advance:
-        for loss in task.remote(polisher, workers.cpus, layers, start, folder):
-            advance(f"Loss {ray.get(loss):.4f}.")
-
-
-class _RoundActor:
-    def __init__(self, cpus: int) -> None:
-        prepare_process(cpus)
-
-    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return function(*arguments)
+        losses = task.remote(polisher, cpus, fleet.site, layers, start, place)
+        with cancelling([losses]):
+            while not gives_up():
+                if fleet.wait([losses]):
+                    if (loss := next(losses, None)) is None:
+                        return True
+                    advance(f"Loss {ray.get(loss):.4f}.")
+        ray.cancel(losses, force=True)
+        return False
 
 
 def _run_round(each: Round, start: Iterate, pool: ActorPool, progress: Progress, of: int) -> float:
     """Returns the step to take."""
-    shared, course = ray.put(each), each.course
+    shared, course, workers = ray.put(each), each.course, pool.fleet.most
     missing = [
         lesson
         for lesson, entry in enumerate(each.moment_entries)
@@ -93,16 +105,16 @@ def _run_round(each: Round, start: Iterate, pool: ActorPool, progress: Progress,
         return [result for _, result in pool.map([(function, shared, start, *p) for p in pieces])]
 
     with progress.stage(f"Round {each.number + 1} of {of}", 3) as advance:
-        run(Round.measure, zip(course.share_out(missing, pool.size)))
+        run(Round.measure, zip(course.share_out(missing, workers)))
         advance("Moments measured.")
-        if wave := _layers_a_wave(each, pool.size):
+        if wave := _layers_a_wave(each, pool.fleet.present):
             for first in range(0, len(each.layers), wave):
                 layers = each.layers[first : first + wave]
                 run(_solve_layer, [(layer, ray.put(_as_arrays(each, layer))) for layer in layers])
         else:
             run(_solve_layer_from_disk, zip(each.layers))
         advance("Solved.")
-        parts = run(Round.divergences, zip(course.share_out(range(len(course.lessons)), pool.size)))
+        parts = run(Round.divergences, zip(course.share_out(range(len(course.lessons)), workers)))
         found = sorted(item for part in parts for item in part.items())
         weights = [lesson.weight for lesson in course.lessons]
         means = [fmean(at_step, weights) for at_step in zip(*(kl for _, kl in found), strict=True)]
@@ -130,10 +142,16 @@ def _solve_layer_from_disk(each: Round, start: Iterate, layer: Layer) -> None:
 
 
 def _polish(
-    polisher: Polisher, cpus: int, layers: list[Any], start: Candidate, folder: Path
+    polisher: Polisher,
+    cpus: int,
+    site: Site | None,
+    layers: list[Any],
+    start: Candidate,
+    place: Place,
 ) -> Iterator[float]:
-    prepare_process(cpus)
+    prepare_process(cpus, site)
     course = polisher.course
     fetched = read_on_demand(layers)
     assembler = Assembler(course.layout, fetched, FactorCache(0), course.settings.device)
-    yield from polisher.polish(assembler.weights(start), folder)
+    with writing_model(place) as folder:
+        yield from polisher.polish(assembler.weights(start), folder)

@@ -4,120 +4,56 @@ import logging
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ray import tune
-from ray.tune.search import ConcurrencyLimiter, Searcher
+from ray.tune.search import Searcher
 
+from raymerge.cluster.autoscaling import asking_for
+from raymerge.cluster.fleet import Fleet
+from raymerge.cluster.recorder import Recorder
 from raymerge.cluster.scheduler import StrictAsha
 from raymerge.cluster.session import environment
 from raymerge.cluster.trial_actor import Problem, TrialActor
 from raymerge.errors import RaymergeError
+from raymerge.searching.dispatcher import Budget, Dispatcher
 from raymerge.searching.journal import Journal, Trial
+from raymerge.searching.lookahead import Lookahead
+from raymerge.searching.patience import Patience
 from raymerge.searching.searcher import BayesianSearcher
 
-_FAILURES_IN_A_ROW = 3
 _TUNE_ENVIRONMENT = {
     # The journal is the record, so Tune's own logs and snapshots would go unread.
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_GLOBAL_CHECKPOINT_S": "86400",
     # Tune would swallow Ctrl-C, and the run would go on to export as if it had finished.
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    # Tune would start one actor at a time. The searcher gives only trials that have room.
+    "TUNE_MAX_PENDING_TRIALS_PG": "4096",
     "RAY_AIR_NEW_OUTPUT": "0",
 }
-
-
-@dataclass(frozen=True)
-class Budget:
-    trials: int | None
-    seconds: float | None
-
-    def is_spent(self, trials: int, seconds: float) -> bool:
-        """However short the time, there is one trial."""
-        out_of_time = self.seconds is not None and seconds >= self.seconds and trials > 0
-        return out_of_time or (self.trials is not None and trials >= self.trials)
 
 
 class JournalSearcher(Searcher):
     """Asks BoTorch for each point. All that it knows, running trials included, is the journal."""
 
-    def __init__(
-        self, problem: Problem, journal: Journal, budget: Budget, clock: Callable[[], float]
-    ) -> None:
+    def __init__(self, dispatcher: Dispatcher, fleet: Fleet, recorder: Recorder) -> None:
         super().__init__(metric="score", mode="max")
-        seed = problem.setup.plan.job.search.seed
-        self._model = BayesianSearcher(problem.space, problem.objective, len(problem.rungs), seed)
-        self._journal, self._budget, self._clock = journal, budget, clock
-        self._ended_before = len(journal.ended)
-        self._interrupted = [t for t in journal.trials.values() if t.status == "running"]
-
-    @property
-    def failure(self) -> str | None:
-        """The latest error, once so many trials in a row have failed that the rest would too."""
-        ended = sorted(self._journal.ended, key=lambda trial: trial.ended_at or 0)
-        latest = ended[self._ended_before :][-_FAILURES_IN_A_ROW:]
-        enough = min(_FAILURES_IN_A_ROW, self._budget.trials or _FAILURES_IN_A_ROW)
-        return latest[-1].error if sum(t.status == "failed" for t in latest) >= enough else None
+        self._dispatcher, self._fleet, self._recorder = dispatcher, fleet, recorder
 
     def suggest(self, trial_id: str) -> Any:
-        trials, started = self._journal.trials, self._clock()
-        if self.failure or self._budget.is_spent(len(trials) - len(self._interrupted), started):
-            return Searcher.FINISHED
-        if self._interrupted:
-            trial = self._interrupted.pop(0)
-            number, point = trial.number, trial.point
-        elif suggested := self._model.suggest(list(trials.values())):
-            number, point = len(trials), suggested
-        else:
-            return Searcher.FINISHED
-        now = self._clock()
-        self._journal.append("suggested", trial=number, point=point, at=now, seconds=now - started)
-        return {"trial": number, "point": point}
+        with self._recorder.stopping_on_error():
+            if trial := self._dispatcher.next(self._fleet.present):
+                return {"trial": trial.number, "point": trial.point, "rungs": tuple(trial.rungs)}
+        # Tune never asks a finished searcher again, and a running trial may yet lose its worker.
+        return None if self._dispatcher.running else Searcher.FINISHED
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         """The recorder has put the result in the journal."""
 
     def save(self, checkpoint_path: str) -> None:
         """The journal is saved already."""
-
-
-class _Recorder(tune.Callback):
-    def __init__(
-        self,
-        journal: Journal,
-        rung_count: int,
-        clock: Callable[[], float],
-        on_ended: Callable[[Trial], None],
-    ) -> None:
-        self._journal, self._rung_count = journal, rung_count
-        self._clock, self._on_ended = clock, on_ended
-
-    def on_trial_result(
-        self, iteration: int, trials: Any, trial: Any, result: Any, **_: Any
-    ) -> None:
-        # Taken out, or Tune would hold a second copy of every mark. In a list, which Tune doesn't
-        # flatten into metrics.
-        for record in result.pop("rung", []):
-            self._journal.append("rung", trial=trial.config["trial"], at=self._clock(), **record)
-
-    def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
-        if failure := trial.last_result.get("failure"):
-            self._end(trial, status="failed", error=failure)
-        else:
-            reached = len(self._journal.trials[trial.config["trial"]].rungs)
-            self._end(trial, status="completed" if reached == self._rung_count else "stopped")
-
-    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
-        report = Path(trial.error_file).read_text(errors="replace") if trial.error_file else ""
-        last_lines = "\n".join(report.strip().splitlines()[-3:])
-        self._end(trial, status="failed", error=last_lines or "its worker was lost")
-
-    def _end(self, trial: Any, **fields: str) -> None:
-        self._journal.append("ended", trial=trial.config["trial"], at=self._clock(), **fields)
-        self._on_ended(self._journal.trials[trial.config["trial"]])
 
 
 @contextmanager
@@ -133,39 +69,51 @@ def _without_tune_logs() -> Iterator[None]:
 
 
 def run_trials(
-    problem: Problem, journal: Journal, budget: Budget, on_ended: Callable[[Trial], None]
+    problem: Problem,
+    fleet: Fleet,
+    journal: Journal,
+    budget: Budget,
+    on_ended: Callable[[Trial], None],
+    meanwhile: Callable[[], None],
 ) -> None:
+    """`meanwhile` is called several times a second."""
+    search, workers, rung_count = problem.search, fleet.workers, len(problem.rungs)
     origin = time.monotonic() - journal.search_seconds
-
-    def clock() -> float:
-        return time.monotonic() - origin
-
-    workers = problem.setup.workers
-    recorder = _Recorder(journal, len(problem.rungs), clock, on_ended)
-    searcher = JournalSearcher(problem, journal, budget, clock)
-    scheduler = StrictAsha(len(problem.rungs), problem.setup.plan.job.search.reduction)
-    scheduler.replay(journal.ended, problem.standing)
-    with (
-        tempfile.TemporaryDirectory(prefix="raymerge-tune-") as scratch,
-        environment(_TUNE_ENVIRONMENT),
-        _without_tune_logs(),
-    ):
+    searcher = BayesianSearcher(problem.space, problem.objective, rung_count, search.seed)
+    scheduler = StrictAsha(rung_count, search.reduction)
+    rows = [sum(map(len, rung.values())) for rung in problem.rungs]
+    with ExitStack() as stack:
+        points = stack.enter_context(Lookahead(searcher))
+        dispatcher = Dispatcher(
+            journal, points, budget, rung_count, lambda: time.monotonic() - origin, on_ended
+        )
+        dispatcher.resume(scheduler.replay(journal.reports, problem.standing))
+        patience = Patience(search.rung_timeout, rows, journal.trials.values())
+        recorder = Recorder(dispatcher, patience, fleet, meanwhile)
+        if fleet.site and fleet.bytes_each is None:
+            # Trials made to wait for these workers would be chosen with too little known.
+            count = min(workers.count, budget.trials or workers.count)
+            stack.enter_context(asking_for(count, workers.cpus, workers.gpus))
+        stack.enter_context(environment(_TUNE_ENVIRONMENT))
+        stack.enter_context(_without_tune_logs())
         tune.run(
             tune.with_parameters(TrialActor, problem=problem),
             name="search",
-            # Without a limiter, Tune would keep only one trial pending.
-            search_alg=ConcurrencyLimiter(searcher, max_concurrent=workers.count),
+            search_alg=JournalSearcher(dispatcher, fleet, recorder),
             scheduler=scheduler,
             callbacks=[recorder],
+            stop=recorder.stopper,
             num_samples=-1,
             resources_per_trial={"cpu": workers.cpus, "gpu": workers.gpus},
             reuse_actors=True,
             raise_on_failed_trial=False,
-            storage_path=scratch,
+            storage_path=stack.enter_context(tempfile.TemporaryDirectory(prefix="raymerge-tune-")),
             trial_dirname_creator=lambda trial: str(trial.trial_id),
             verbose=0,
         )
-    if searcher.failure:
+    if recorder.error:
+        raise recorder.error
+    if dispatcher.failure:
         raise RaymergeError(
-            f"The search stopped because its trials keep failing: {searcher.failure}"
+            f"The search stopped because its trials keep failing: {dispatcher.failure}"
         )

@@ -55,8 +55,8 @@ class VllmEngine:
         # The base may have no head to load, and every weight is replaced before any use.
         untied = {"hf_overrides": {"tie_word_embeddings": False}, "load_format": "dummy"}
         self._llm = LLM(
-            model=str(base.folder),
-            tokenizer=str(tokenizer.folder),
+            model=str(base.files),
+            tokenizer=str(tokenizer.files),
             dtype=settings.precision,
             max_model_len=longest,
             # The checkpoint's own sampling settings must not reach a score.

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, SupportsFloat
 from raymerge.errors import RaymergeError, choices_hint
 from raymerge.job_tasks import LmEval
 from raymerge.marking.libraries import library, lm_eval_contained
+from raymerge.storage.driver import reach
 from raymerge.tasks.example import Example, Reply
 from raymerge.tasks.marker import Marker
 from raymerge.tasks.metrics import before_stop, token_probability
@@ -87,6 +88,8 @@ def load_tasks(name: str) -> dict[str, Any]:
     manager_class = library("lm_eval.tasks").TaskManager
     try:
         if Path(name).is_absolute():
+            # With the files beside it, which hold its functions and what it includes.
+            name = str(reach(Path(name).parent) / Path(name).name)
             entry = library("lm_eval.tasks._index").TaskIndex.entry_from_path(Path(name))
             # Indexing lm-eval's own thousands of tasks is slow, and only a group can name them.
             is_group = entry is not None and entry.kind.name == "GROUP"

@@ -15,6 +15,7 @@ from raymerge.job_values import ROLES, DataSource, Grid
 from raymerge.plan import Plan
 from raymerge.polishing import Polisher
 from raymerge.sizing import moment_rank
+from raymerge.storage.downloads import lasting_name
 from raymerge.tasks.hub_data import pinned
 from raymerge.tasks.task import Task
 
@@ -65,18 +66,23 @@ def _task(task: Task, names: Mapping[Checkpoint, str]) -> dict[str, Any]:
             keys[use] = _data(source)
     if task.expert:
         keys["expert"] = names[task.expert]
+    for section, key in (("scorer", "function"), ("lm_eval", "task")):
+        if file := (keys.get(section) or {}).get(key):
+            keys[section][key] = lasting_name(file)
     if judging := task.marker.judging:
         keys["scorer"]["judge"] |= _source(judging.model)
     return keys
 
 
 def _data(source: DataSource) -> Any:
-    return str(source) if isinstance(source, Path) else pinned(source).model_dump(exclude_none=True)
+    if isinstance(source, Path):
+        return lasting_name(source)
+    return pinned(source).model_dump(exclude_none=True)
 
 
 def _source(checkpoint: Checkpoint) -> dict[str, Any]:
     revision = {"revision": checkpoint.revision} if checkpoint.revision else {}
-    return {"checkpoint": str(checkpoint), **revision}
+    return {"checkpoint": lasting_name(str(checkpoint)), **revision}
 
 
 def _polish(polisher: Polisher | None) -> dict[str, Any] | bool:

@@ -3,25 +3,25 @@
 import json
 from collections import Counter
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from rich.table import Table
 from rich.text import Text
 
-from raymerge.files import write_text
 from raymerge.job_tasks import Split
 from raymerge.searching.journal import Journal
 from raymerge.searching.selection import Choice
 from raymerge.searching.space import Space
+from raymerge.storage.bucket import Place
+from raymerge.storage.places import write_bytes
 
 RESULT_FORMAT = 1
 Result = dict[str, Any]
 _POLISH_SIDES = ("unpolished", "polished")
 
 
-def write_result(path: Path, result: Result) -> None:
-    write_text(path, json.dumps(result, indent=2, ensure_ascii=False) + "\n")
+def write_result(path: Place, result: Result) -> None:
+    write_bytes(path, (json.dumps(result, indent=2, ensure_ascii=False) + "\n").encode())
 
 
 def search_summary(journal: Journal, winner: Choice, space: Space) -> Result:

@@ -2,7 +2,8 @@
 
 import csv
 import io
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from statistics import fmean
 
@@ -12,6 +13,28 @@ from raymerge.searching.journal import Trial
 from raymerge.tasks.objective import Objective
 
 _COSTS = ("suggest_seconds", "assembly_seconds", "swap_seconds", "scoring_seconds")
+_IDLE_TO_BUSY = 30
+
+
+class Refresher:
+    """Rewrites a file after each change, but takes only a small share of the time for that."""
+
+    def __init__(self, write: Callable[[], None]) -> None:
+        self._write, self._is_stale, self._not_before = write, False, 0.0
+
+    def note_change(self) -> None:
+        self._is_stale = True
+        self.refresh_if_due()
+
+    def refresh_if_due(self) -> None:
+        if self._is_stale and time.monotonic() >= self._not_before:
+            self.refresh()
+
+    def refresh(self) -> None:
+        started = time.monotonic()
+        self._write()
+        self._is_stale = False
+        self._not_before = started + _IDLE_TO_BUSY * (time.monotonic() - started)
 
 
 def write_trials(

@@ -1,12 +1,12 @@
 """The append-only record of a run. All else about a search is rebuilt from it."""
 
 import json
-import os
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from raymerge.errors import RaymergeError
+from raymerge.storage.appending import append_at, read_whole
+from raymerge.storage.bucket import Place
 from raymerge.tasks.metrics import CLOSENESS_VERSION, Grades, Marks, join_grades
 
 JOURNAL_FORMAT = 1
@@ -40,7 +40,7 @@ def grades_in(record: Record) -> Grades:
 
 
 class Journal:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Place) -> None:
         self.path = path
         self.header: Record | None = None
         self.anchor: Record | None = None
@@ -49,7 +49,12 @@ class Journal:
         self.test_scorings = 0
         #: False if the run began under another definition. It then goes on by marks alone.
         self.uses_closeness = True
-        content = path.read_bytes() if path.exists() else b""
+        #: Each rung's trial, and the rungs that it had then reached, in the order of their results.
+        self.reports: list[tuple[Trial, int]] = []
+        content = read_whole(path)
+        # A machine that loses its power may keep a write's length, and not all of its content.
+        if b"\0" in content[(last_line := content.rfind(b"\n", 0, -1) + 1) :]:
+            content = content[:last_line]
         # A line with no end is a write that was cut short, and is dropped at the next append.
         self._whole_bytes = content.rfind(b"\n") + 1
         for number, line in enumerate(content[: self._whole_bytes].splitlines(), start=1):
@@ -67,11 +72,7 @@ class Journal:
 
     def append(self, event: str, **fields: Any) -> None:
         line = (json.dumps({"event": event, **fields}, separators=(",", ":")) + "\n").encode()
-        with self.path.open("ab") as file:
-            file.truncate(self._whole_bytes)
-            file.write(line)
-            file.flush()
-            os.fsync(file.fileno())
+        append_at(self.path, self._whole_bytes, line)
         self._whole_bytes += len(line)
         self._apply(json.loads(line))
 
@@ -88,7 +89,9 @@ class Journal:
             case "anchor":
                 self.anchor = record
             case "suggested":
-                # A trial that was interrupted is suggested again, and starts afresh.
+                # A trial that is suggested again starts afresh.
+                if earlier := self.trials.get(record["trial"]):
+                    self.reports = [own for own in self.reports if own[0] is not earlier]
                 self.trials[record["trial"]] = Trial(
                     record["trial"], record["point"], costs={"suggest_seconds": record["seconds"]}
                 )
@@ -96,6 +99,7 @@ class Journal:
                 trial = self.trials[record["trial"]]
                 grades = grades_in(record)
                 trial.rungs.append(grades if self.uses_closeness else Grades(grades.marks))
+                self.reports.append((trial, len(trial.rungs)))
                 trial.engine_id = record["engine_id"]
                 for name, cost in record["costs"].items():
                     trial.costs[name] = trial.costs.get(name, 0) + cost

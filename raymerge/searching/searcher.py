@@ -29,8 +29,13 @@ from raymerge.tasks.objective import Objective
 INITIAL_TRIALS = 8
 _FIT_ITERATIONS = 25
 _UNIFORM_CANDIDATES, _LOCAL_CANDIDATES, _LEADERS = 256, 768, 4
+_MOST_OBSERVED, _MOST_FAILURES = 200, 50
+# The candidates that are ranked again for a batch's later points, beyond its size.
+_SPARE = 96
 # Even if every trial so far has agreed on a task's rows, the next may not.
 _LEAST_ROW_VARIANCE = 1e-3
+
+Units = tuple[float, ...]
 
 
 class BayesianSearcher:
@@ -39,56 +44,92 @@ class BayesianSearcher:
         self._seed, self._size = seed, len(space.dimensions)
         self._fitted_kernel: dict[str, Any] | None = None
         self._observations: dict[tuple[int, int], tuple[float, dict[str, float]]] = {}
+        self._units: dict[tuple[float, ...], Units] = {}
 
     def suggest(self, trials: Sequence[Trial]) -> Point | None:
         """The next point, given all trials so far, running ones too. None if no new one is left."""
+        return next(iter(self.suggest_many(trials, 1)), None)
+
+    def suggest_many(self, trials: Sequence[Trial], count: int) -> list[Point]:
+        """From one fit. There may be fewer."""
         if not trials:
-            return self._space.start()
-        generator = torch.Generator().manual_seed(self._seed * 1_000_003 + len(trials))
-        tried = torch.stack([self._space.units(trial.point) for trial in trials])
+            return [self._space.start()]
+        tried = {self._units_of(trial) for trial in trials}
         observed = [trial for trial in trials if trial.rungs]
         if len(trials) < INITIAL_TRIALS or len(observed) < 2:
             sobol = torch.quasirandom.SobolEngine(self._size, scramble=True, seed=self._seed)
-            ranked = sobol.fast_forward(len(trials) - 1).draw(256, dtype=torch.float64)
+            drawn = sobol.fast_forward(len(trials) - 1).draw(256, dtype=torch.float64)
+            chosen = list(_untried(self._space.snap(drawn), tried)[:count])
         else:
             with warnings.catch_warnings():
                 # The fit is cut short on purpose: it goes on from there at the next suggestion.
                 warnings.simplefilter("ignore")
-                ranked = self._rank(trials, observed, generator)
-        for units in self._space.snap(ranked):
-            if not (tried == units).all(dim=1).any():
-                return self._space.point(units)
-        return None
+                chosen = self._most_promising(trials, self._telling(observed), tried, count)
+        return list(map(self._space.point, chosen))
 
-    def _rank(
-        self, trials: Sequence[Trial], observed: list[Trial], generator: torch.Generator
-    ) -> torch.Tensor:
-        """Candidates, by falling expected improvement."""
+    def _most_promising(
+        self, trials: Sequence[Trial], observed: list[Trial], tried: set[Units], count: int
+    ) -> list[torch.Tensor]:
+        """By expected improvement."""
+        generator = torch.Generator().manual_seed(self._seed * 1_000_003 + len(trials))
         model, least_noise = self._fit(observed)
         with torch.no_grad():
-            seen = torch.stack([self._space.units(trial.point) for trial in observed])
+            seen = self._stacked(observed)
             # The best score itself is partly luck, so improvement is over the best mean.
             believed = model.posterior(self._on_all_rows(seen)).mean.squeeze(-1)
-            candidates = self._candidates(seen[believed.argsort(descending=True)], generator)
-            best = believed.max()
-            if pending := [trial for trial in trials if trial.status == "running"]:
-                # Taking running trials to score as predicted sends the next one elsewhere.
-                inputs = self._on_all_rows(
-                    torch.stack([self._space.units(t.point) for t in pending])
-                )
-                expected = model.posterior(inputs).mean
-                noise = torch.full_like(expected, least_noise)
-                model = model.condition_on_observations(inputs, expected, noise=noise)
-                best = best.maximum(expected.max())
-            gains = LogExpectedImprovement(model, best)(self._on_all_rows(candidates).unsqueeze(1))
-        return candidates[gains.argsort(descending=True)]
+            leaders, best = seen[believed.argsort(descending=True)], believed.max()
+            candidates = _untried(self._candidates(leaders, generator), tried)
+            if failed := [t for t in trials if t.status == "failed"][-_MOST_FAILURES:]:
+                # Or the searcher would return to a place for the very reason that it has no score.
+                model, _ = self._imagine(model, self._stacked(failed), least_noise, believed.min())
+            pending = self._stacked([trial for trial in trials if trial.status == "running"])
+            chosen: list[torch.Tensor] = []
+            while len(chosen) < count and len(candidates):
+                if len(pending):
+                    # Taking running trials to score as predicted sends the next one elsewhere.
+                    model, expected = self._imagine(model, pending, least_noise)
+                    best = best.maximum(expected.max())
+                inputs = self._on_all_rows(candidates).unsqueeze(1)
+                ranked = LogExpectedImprovement(model, best)(inputs).argsort(descending=True)
+                pending, candidates = candidates[ranked[:1]], candidates[ranked[1 : count + _SPARE]]
+                chosen.append(pending[0])
+        return chosen
+
+    def _imagine(
+        self, model: Any, units: torch.Tensor, noise: float, score: torch.Tensor | None = None
+    ) -> tuple[Any, torch.Tensor]:
+        """The model as if these points had that score, or else the ones that it expects."""
+        inputs = self._on_all_rows(units)
+        expected = model.posterior(inputs).mean
+        scores = expected if score is None else score.expand_as(expected)
+        noises = torch.full_like(scores, noise)
+        return model.condition_on_observations(inputs, scores, noise=noises), scores
+
+    def _telling(self, observed: list[Trial]) -> list[Trial]:
+        """The best and the latest. A fit's time grows with the cube of their number."""
+        if len(observed) <= _MOST_OBSERVED:
+            return observed
+        half = _MOST_OBSERVED // 2
+        earlier = sorted(
+            observed[:-half], key=lambda t: (len(t.rungs), self._observe(t, len(t.rungs) - 1)[0])
+        )
+        return [*earlier[-half:], *observed[-half:]]
+
+    def _units_of(self, trial: Trial) -> Units:
+        values = tuple(trial.point.values())
+        if values not in self._units:
+            self._units[values] = tuple(self._space.units(trial.point).tolist())
+        return self._units[values]
+
+    def _stacked(self, trials: Sequence[Trial]) -> torch.Tensor:
+        return torch.tensor(list(map(self._units_of, trials)), dtype=torch.float64)
 
     def _fit(self, observed: list[Trial]) -> tuple[Any, float]:
         entries = [(trial, rung) for trial in observed for rung in range(len(trial.rungs))]
         rungs = torch.nn.functional.one_hot(
             torch.tensor([rung for _, rung in entries]), self._rung_count
         ).double()
-        units = torch.stack([self._space.units(trial.point) for trial, _ in entries])
+        units = self._stacked([trial for trial, _ in entries])
         row_variances = _row_variances(
             [trial.rungs[0] for trial in observed], self._objective.closeness_share
         )
@@ -157,6 +198,12 @@ class BayesianSearcher:
         moved = uniform(*centres.shape) < 0.2 + 0.8 * uniform(len(centres), 1)
         drawn = torch.cat([centres + steps * moved, uniform(_UNIFORM_CANDIDATES, self._size)])
         return self._space.snap(drawn)
+
+
+def _untried(candidates: torch.Tensor, tried: set[Units]) -> torch.Tensor:
+    """In their order, and each once."""
+    fresh = [own for own in dict.fromkeys(map(tuple, candidates.tolist())) if own not in tried]
+    return candidates.new_tensor(fresh)
 
 
 def _row_variances(first_rungs: list[Grades], closeness_share: float) -> dict[str, float]:

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +14,9 @@ from safetensors.torch import save_file
 
 from raymerge.checkpoints.reading import Checkpoint
 from raymerge.errors import RaymergeError
-from raymerge.files import replacing, write_text
+from raymerge.storage import places
+from raymerge.storage.bucket import Place, as_place
+from raymerge.storage.copies import local_store_folder
 
 STORE_FORMAT = 1
 
@@ -25,16 +26,11 @@ def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 
-def default_store_folder() -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("RAYMERGE_STORE") or cache / "raymerge").expanduser().absolute()
-
-
 @dataclass(frozen=True)
 class Entry:
     """Tensors under one key, in a file for each layer."""
 
-    folder: Path
+    folder: Place
 
     @property
     def key(self) -> str:
@@ -42,10 +38,17 @@ class Entry:
 
     def has(self, layer: str) -> bool:
         """Whether the layer's file is there and whole."""
+        path = self._path(layer)
+        if not places.is_here(path):
+            return places.size_of(path) is not None
         try:
-            with safe_open(self._path(layer), "pt"):
+            with safe_open(places.readable(path), "pt"):
                 return True
-        except (OSError, SafetensorError):
+        except SafetensorError:
+            # Other nodes only ask whether it is there.
+            places.remove(path)
+            return False
+        except OSError:
             return False
 
     def read(self, layer: str, name: str) -> torch.Tensor:
@@ -58,44 +61,55 @@ class Entry:
             return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
 
     def write(self, layer: str, tensors: Mapping[str, torch.Tensor]) -> None:
-        with replacing(self._path(layer)) as scratch:
+        with places.writing(self._path(layer)) as scratch:
             save_file({name: item.cpu().contiguous() for name, item in tensors.items()}, scratch)
 
     def size(self, layer: str) -> int:
-        return self._path(layer).stat().st_size
+        if (size := places.size_of(self._path(layer))) is None:
+            raise self._missing(layer)
+        return size
 
     def remove(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+        places.remove(self.folder)
 
     def _open(self, layer: str) -> Any:
         try:
-            return safe_open(self._path(layer), "pt")
+            return safe_open(places.readable(self._path(layer)), "pt")
         except FileNotFoundError:
-            raise RaymergeError(
-                f"{self._path(layer)} is missing. Run the command again; on a cluster, "
-                "set `store` to a folder that every node sees."
-            ) from None
+            raise self._missing(layer) from None
 
-    def _path(self, layer: str) -> Path:
+    def _missing(self, layer: str) -> RaymergeError:
+        return RaymergeError(f"{self._path(layer)} is missing. Run the command again.")
+
+    def _path(self, layer: str) -> Place:
         return self.folder / f"{layer}.safetensors"
 
 
+def store_root(named: Place | None, otherwise: Place | None = None) -> Place:
+    if named := named or (as_place(own) if (own := os.environ.get("RAYMERGE_STORE")) else None):
+        return named.absolute() if isinstance(named, Path) else named
+    return otherwise or local_store_folder()
+
+
 class Store:
-    def __init__(self, folder: Path | None) -> None:
-        self.folder = (folder or default_store_folder()) / f"v{STORE_FORMAT}"
+    def __init__(self, root: Place | None) -> None:
+        self.place = store_root(root) / f"v{STORE_FORMAT}"
+        #: On this machine, for what is cheap to make again. It is `place`, unless that is a bucket.
+        self.folder = (
+            self.place
+            if isinstance(self.place, Path)
+            else local_store_folder() / f"v{STORE_FORMAT}"
+        )
 
     def entry(self, kind: str, *dependencies: Any) -> Entry:
-        return Entry(self.folder / kind / digest(kind, *dependencies))
+        return Entry(self.place / kind / digest(kind, *dependencies))
 
     def recall(self, kind: str, key: str) -> Any:
         """A small JSON value, or None if it is absent or damaged."""
-        try:
-            return json.loads((self.folder / kind / f"{key}.json").read_bytes())
-        except (OSError, ValueError):
-            return None
+        return _recall(self.place / kind / f"{key}.json")
 
     def remember(self, kind: str, key: str, value: Any) -> None:
-        write_text(self.folder / kind / f"{key}.json", json.dumps(value, separators=(",", ":")))
+        _remember(self.place / kind / f"{key}.json", value)
 
     def fingerprint(self, checkpoint: Checkpoint) -> str:
         """A hash of the checkpoint's content, wherever it lies."""
@@ -105,9 +119,21 @@ class Store:
         status = path.stat()
         # The change time, unlike the modification time, can't be kept by a copy over the file.
         key = digest(str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        if known := self.recall("hashes", key):
+        note = self.folder / "hashes" / f"{key}.json"
+        if known := _recall(note):
             return str(known)
         with path.open("rb") as file:
             content_hash = hashlib.file_digest(file, "sha256").hexdigest()
-        self.remember("hashes", key, content_hash)
+        _remember(note, content_hash)
         return content_hash
+
+
+def _recall(place: Place) -> Any:
+    try:
+        return json.loads(places.read_bytes(place) or b"")
+    except (OSError, ValueError):
+        return None
+
+
+def _remember(place: Place, value: Any) -> None:
+    places.write_bytes(place, json.dumps(value, separators=(",", ":")).encode())

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from raymerge.errors import RaymergeError
+from raymerge.storage.driver import reach
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,10 @@ class Picture:
 def pixel_values(pictures: Sequence[Picture], device: torch.device) -> torch.Tensor:
     """The albums of one job all come from one image processor."""
     try:
-        files = {own: np.load(own, mmap_mode="r") for own in {p.album.file for p in pictures}}
+        albums = {picture.album.file for picture in pictures}
+        files = {own: np.load(reach(own), mmap_mode="r") for own in albums}
     except FileNotFoundError as error:
-        raise RaymergeError(
-            f"{error.filename} is missing. Run the command again; on a cluster, set `store` to a "
-            "folder that every node sees."
-        ) from None
+        raise RaymergeError(f"{error.filename} is missing. Run the command again.") from None
     album = pictures[0].album
     pixels = torch.from_numpy(np.stack([files[p.album.file][p.index] for p in pictures])).to(device)
     mean, deviation = (

@@ -1,0 +1,1 @@
+"""Searches on clusters of real Ray nodes, all on this machine."""

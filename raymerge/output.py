@@ -1,0 +1,78 @@
+"""Where a run's files go: a folder, or a bucket by way of a folder. One run at a time writes."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from raymerge.errors import RaymergeError
+from raymerge.storage import places
+from raymerge.storage.appending import join_parts
+from raymerge.storage.bucket import Place, S3Path
+from raymerge.storage.copies import place_for
+from raymerge.storage.lease import Lease
+
+JOURNAL, BILL = "journal.jsonl", "bill.json"
+
+
+@dataclass(frozen=True)
+class Output:
+    place: Place
+    #: Where the run writes. For a bucket, what is there is safe only once it is published.
+    folder: Path
+    lease: Lease | None = None
+
+    def publish(self, *names: str) -> None:
+        """In order, each as it is in `folder`. One that isn't there is removed."""
+        if not isinstance(self.place, S3Path):
+            return
+        for name in names:
+            if not (self.lease and self.lease.renew()):
+                raise _taken(self.place)
+            if (source := self.folder / name).is_file():
+                (self.place / name).upload(source)
+            else:
+                places.remove(self.place / name)
+                places.upload_folder(source, self.place / name)
+
+
+@contextmanager
+def claim(place: Place, say: Callable[[str], None]) -> Iterator[Output]:
+    if isinstance(place, S3Path):
+        yield from _claim_bucket(place, say)
+        return
+    try:
+        place.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(place / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise _taken(place) from None
+    except OSError as error:
+        raise RaymergeError(f"{place}: {error.strerror}. Choose another --out.") from None
+    with lock:
+        yield Output(place, place)
+
+
+def _claim_bucket(place: S3Path, say: Callable[[str], None]) -> Iterator[Output]:
+    lease, folder = Lease(place / ".lock"), place_for("outputs", place)
+    if not lease.acquire(say):
+        raise _taken(place)
+    try:
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        join_parts(place / JOURNAL)
+        yield Output(place, folder, lease)
+    finally:
+        # If the storage is away, the next start does both. The run's own error is the one to see.
+        with suppress(RaymergeError):
+            if lease.renew():
+                shutil.rmtree(folder, ignore_errors=True)
+                join_parts(place / JOURNAL)
+        with suppress(RaymergeError):
+            lease.release()
+
+
+def _taken(place: Place) -> RaymergeError:
+    return RaymergeError(f"Another run is writing to {place}. Wait, or choose another.")

@@ -1,0 +1,50 @@
+"""A file that only grows. A bucket can't append, so there each addition is a part of its own."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+from raymerge.errors import RaymergeError
+from raymerge.files import naming_a_full_disk
+from raymerge.storage.bucket import Place, S3Path
+from raymerge.storage.places import read_bytes, remove
+
+_REQUESTS_AT_ONCE = 16
+
+
+def read_whole(place: Place) -> bytes:
+    if not isinstance(place, S3Path):
+        return read_bytes(place) or b""
+    # Listed first: if they are joined meanwhile, the file has them.
+    names = sorted(filter(str.isdecimal, _parts(place).listing()))
+    content = bytearray(read_bytes(place) or b"")
+    names = [name for name in names if int(name) >= len(content)]
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
+        parts = threads.map(lambda name: read_bytes(_parts(place) / name), names)
+        for name, part in zip(names, parts, strict=True):
+            if int(name) == len(content):
+                content += part or b""
+    return bytes(content)
+
+
+def append_at(place: Place, offset: int, addition: bytes) -> None:
+    """It is safe when this returns. Whatever lay beyond `offset` in a local file is dropped."""
+    if isinstance(place, S3Path):
+        # Named by its offset, so that of two writers only one can go on from any point.
+        if not (_parts(place) / f"{offset:012}").write_over(None, addition):
+            raise RaymergeError(f"Another run is writing to {place.parent}. Let it finish.")
+        return
+    with naming_a_full_disk(place), place.open("ab") as file:
+        file.truncate(offset)
+        file.write(addition)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def join_parts(place: S3Path) -> None:
+    if _parts(place).listing():
+        place.write(read_whole(place))
+        remove(_parts(place))
+
+
+def _parts(place: S3Path) -> S3Path:
+    return place.parent / f"{place.name}.parts"

@@ -1,0 +1,16 @@
+"""Which files of a checkpoint's folder are worth sending anywhere."""
+
+from collections.abc import Collection
+from fnmatch import fnmatch
+
+_LEFTOVERS = (
+    "optimizer*", "scheduler*", "rng_state*", "scaler*", "training_args.bin", "consolidated*",
+    "*.h5", "*.msgpack", "*.onnx", "*.ot", "*.gguf", ".*",
+)  # fmt: skip
+
+
+def worth_sending(names: Collection[str]) -> list[str]:
+    """Less a trainer's state, and the weights in formats that wouldn't be read."""
+    has_safetensors = any(fnmatch(name, "model*.safetensors") for name in names)
+    unread = (*_LEFTOVERS, *(["pytorch_model*"] if has_safetensors else []))
+    return [name for name in names if not any(fnmatch(name, own) for own in unread)]
