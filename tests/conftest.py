@@ -1,13 +1,17 @@
 import os
 import shutil
+import uuid
+from contextlib import nullcontext
 
 import pytest
 import torch
 from hypothesis import settings
 
 import raymerge
+from benchmarks.cluster.s3_server import BUCKET, has_s3_server, s3_server
 from raymerge.cluster.session import ray_session
 from raymerge.progress import silence_libraries
+from raymerge.storage.bucket import S3Path
 from tests import suites
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -29,7 +33,21 @@ def private_store(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def cluster():
+def s3():
+    """The variables that lead to a real S3-compatible server, or none where there is no MinIO."""
+    with s3_server() if has_s3_server() else nullcontext({}) as variables:
+        yield variables
+
+
+@pytest.fixture
+def bucket(s3):
+    if not s3:
+        pytest.skip("needs minio on the PATH")
+    return S3Path(BUCKET, uuid.uuid4().hex)
+
+
+@pytest.fixture(scope="session")
+def cluster(s3):
     """One real Ray for the whole session, started the way that a user's run starts it."""
     with ray_session():
         yield

@@ -110,7 +110,7 @@ def test_the_searcher_beats_random_search_from_stopped_trials():
     assert 0.9 - fmean(found) < 0.7 * (0.9 - fmean(drawn))
 
 
-def test_a_running_trial_pushes_the_next_suggestion_away():
+def test_a_running_or_failed_trial_pushes_the_next_suggestion_away():
     space = make_space(search={"ridge": (1, 1)})
     rng, trials = random.Random(0), []
     for number, unit in enumerate((0.0, 0.05, 0.1, 0.15, 0.5, 0.85, 0.9, 0.95, 1.0)):
@@ -122,11 +122,13 @@ def test_a_running_trial_pushes_the_next_suggestion_away():
         return BayesianSearcher(space, OBJECTIVE, 1, seed=0).suggest([*trials, *more])
 
     first = suggest()
-    knowing = suggest(Trial(9, first, "running"))
-    # A failed trial is excluded too, but tells the model nothing.
-    unknowing = suggest(Trial(9, first, "failed"))
-    distances = [abs(point["scale.0"] - first["scale.0"]) for point in (knowing, unknowing)]
-    assert distances[0] > 2 * distances[1] > 0
+    # One that ended with no rung is excluded too, but tells the model nothing.
+    points = [suggest(Trial(9, first, status)) for status in ("failed", "running", "stopped")]
+    failed, running, unknown = (abs(point["scale.0"] - first["scale.0"]) for point in points)
+    assert failed > running > 2 * unknown > 0
+    batch = BayesianSearcher(space, OBJECTIVE, 1, seed=0).suggest_many(trials, 3)
+    assert batch[:2] == [first, points[1]]
+    assert batch[2] not in batch[:2]
 
 
 def test_the_searcher_ends_when_the_space_is_used_up():

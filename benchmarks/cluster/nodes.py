@@ -133,10 +133,11 @@ class Cluster:
                     found += [member] if title in " ".join(member.cmdline()) else []
         return found
 
-    def submit(self, working_directory: Path, *command: str) -> str:
+    def submit(self, working_directory: Path | None, *command: str) -> str:
         """By `ray job submit`, as the manual gives it. Gives the job's id."""
         job = f"job-{secrets.token_hex(4)}"
-        flags = ["--no-wait", f"--submission-id={job}", f"--address={self.url}", "--working-dir=."]
+        flags = ["--no-wait", f"--submission-id={job}", f"--address={self.url}"]
+        flags += ["--working-dir=."] if working_directory else []
         done = subprocess.run(
             [_RAY, "job", "submit", *flags, "--", *command],
             cwd=working_directory,

@@ -33,14 +33,16 @@ def s3_server() -> Iterator[dict[str, str]]:
         "AWS_SECRET_ACCESS_KEY": secret,
         "AWS_DEFAULT_REGION": "us-east-1",
         "AWS_EC2_METADATA_DISABLED": "true",
-        "no_proxy": ",".join(filter(None, [os.environ.get("no_proxy"), LOOPBACK])),  # noqa: SIM112
+        "no_proxy": ",".join(filter(None, [os.environ.get("no_proxy"), LOOPBACK])),
     }
     settings = {"MINIO_ROOT_USER": "raymerge", "MINIO_ROOT_PASSWORD": secret}
     # It would ask its makers for updates, and open a second port for its console.
     settings |= {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "PATH": os.environ["PATH"]}
     with tempfile.TemporaryDirectory() as folder, environment(variables):
         command = ["minio", "server", "--quiet", f"--address={address}", str(Path(folder, "data"))]
-        server = subprocess.Popen(command, env=settings | {"HOME": folder}, stderr=subprocess.DEVNULL)
+        server = subprocess.Popen(
+            command, env=settings | {"HOME": folder}, stderr=subprocess.DEVNULL
+        )
         try:
             wait_for(_make_bucket, "The start of MinIO", 120)
             yield variables

@@ -1,0 +1,56 @@
+"""A search submitted as a job, with one node added and another killed during its trials.
+
+python -m benchmarks.cluster.elastic ~/.cache/raymerge-benchmarks/text20.yaml --set rows.test=100
+"""
+
+import argparse
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks.cluster import audit
+from benchmarks.cluster.nodes import Cluster, wait_for
+from benchmarks.cluster.s3_server import BUCKET, s3_server
+from raymerge.storage.bucket import Place, S3Path
+
+
+def search_while_nodes_change(
+    cluster: Cluster, job: Path, out: Place, trials: int, flags: Sequence[str]
+) -> None:
+    """The cluster starts with no workers. Its first, which is killed, has made all the layers."""
+
+    def engines() -> list[str]:
+        assert not cluster.status(submission), cluster.log(submission)
+        return [own["engine_id"] for own in audit.records_of(out) if own["event"] == "rung"]
+
+    command = ["raymerge", "search", str(job), f"--out={out}", *flags]
+    submission = cluster.submit(None, *command, f"--set=search.trials={trials}")
+    first = cluster.add_worker()
+    wait_for(engines, "The first result", 3600)
+    cluster.add_worker()
+    wait_for(lambda: len(set(engines())) > 1, "A result from the second node")
+    cluster.kill_worker(first)
+    print(f"Killed the first node after {audit.count_of('ended', out)} trials.", flush=True)
+    print(audit.require_success(cluster, submission))
+    audit.require_each_trial_once(out, trials)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Submit a search, and change its nodes.")
+    parser.add_argument("job", type=Path)
+    parser.add_argument("--trials", type=int, default=24)
+    parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE")
+    options = parser.parse_args()
+    job, flags = options.job.resolve(), [f"--set={own}" for own in options.set]
+    out, started = S3Path(BUCKET, "elastic"), time.monotonic()
+    with s3_server() as variables, Cluster(variables, [job.parent]) as cluster:
+        cluster.start_head()
+        search_while_nodes_change(cluster, job, out, options.trials, flags)
+        print(f"The search took {time.monotonic() - started:.0f} s.")
+        audit.require_true_scores(cluster, job, out, flags)
+        audit.require_no_secrets(cluster, out)
+    print("Every check passed.")
+
+
+if __name__ == "__main__":
+    main()
