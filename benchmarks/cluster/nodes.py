@@ -52,7 +52,7 @@ def wait_for(look: Callable[[], Found | None], what: str, seconds: float = 900) 
     while not (found := look()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"{what} didn't happen in {seconds} s")
-        time.sleep(0.2)
+        time.sleep(0.5)
     return found
 
 
