@@ -15,9 +15,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import psutil
-import ray
 import requests
-import yaml
 
 LOOPBACK = "127.0.0.1"
 _RAY = str(Path(sys.executable).with_name("ray"))
@@ -28,6 +26,15 @@ _RAY_ON_LOOPBACK = (
     "settings = vars(scripts.ray_constants) | {'ENABLE_RAY_CLUSTER': True}; "
     "scripts.ray_constants = SimpleNamespace(**settings); scripts.main()"
 )
+_LAUNCHER_STEPS = (
+    "initialization",
+    "setup",
+    "head_setup",
+    "worker_setup",
+    "head_start_ray",
+    "worker_start_ray",
+)
+_RUNTIME_ENV = Path(__file__).parents[2] / "deploy" / "runtime-env.yaml"
 _FAKE_HEAD = "f" * 51 + "00000"
 # Each folder gets an empty one mounted over it, and then the command runs.
 _HIDE = 'while [ "$1" != -- ]; do mount -t tmpfs hidden "$1" || exit; shift; done; shift; exec "$@"'
@@ -137,7 +144,7 @@ class Cluster:
         """By `ray job submit`, as the manual gives it. Gives the job's id."""
         job = f"job-{secrets.token_hex(4)}"
         flags = ["--no-wait", f"--submission-id={job}", f"--address={self.url}"]
-        flags += ["--working-dir=."] if working_directory else []
+        flags += [f"--runtime-env={_RUNTIME_ENV}"] if working_directory else []
         done = subprocess.run(
             [_RAY, "job", "submit", *flags, "--", *command],
             cwd=working_directory,
@@ -206,14 +213,31 @@ class Cluster:
         return node
 
     def _autoscaling_config(self, most: int) -> Path:
-        example = Path(ray.__file__).parent / "autoscaler/_private/fake_multi_node/example.yaml"
-        config = yaml.safe_load(example.read_text())
-        config["provider"] |= {"gcs_address": self.address, "launch_multiple": True}
+        # As an external one, since Ray's wheel lacks the defaults that go with its own name.
+        provider = {
+            "type": "external",
+            "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
+            "gcs_address": self.address,
+            "launch_multiple": True,
+            "use_node_id_as_ip": True,
+            "disable_node_updaters": True,
+            "disable_launch_config_check": True,
+        }
         worker = {"resources": {"CPU": 1, "object_store_memory": 200_000_000}, "max_workers": most}
-        config["available_node_types"] = {
-            "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
-            "worker": worker | {"node_config": {}, "min_workers": 0},
+        config = {
+            "cluster_name": "test",
+            "provider": provider,
+            "auth": {},
+            "max_workers": most,
+            "idle_timeout_minutes": 0.1,
+            "head_node_type": "ray.head.default",
+            "available_node_types": {
+                "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
+                "worker": worker | {"node_config": {}, "min_workers": 0},
+            },
+            "file_mounts": {},
+            **{f"{own}_commands": [] for own in _LAUNCHER_STEPS},
         }
         path = self.folder / "autoscaling.yaml"
-        path.write_text(json.dumps(config | {"max_workers": most, "idle_timeout_minutes": 0.1}))
+        path.write_text(json.dumps(config))
         return path
