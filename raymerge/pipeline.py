@@ -144,7 +144,8 @@ def _checked_run(
     with ExitStack() as stack:
         if smoke:
             stack.callback(places.remove, store)
-        plan = check(as_begun(file, header), command, progress, settled_in(header))
+        begun = None if smoke else header
+        plan = check(as_begun(file, begun), command, progress, settled_in(begun))
         plan = with_few_steps(plan) if smoke else plan
         require_inputs_elsewhere(out, plan)
         output = stack.enter_context(claim(out, progress.say))

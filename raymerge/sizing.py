@@ -22,6 +22,7 @@ class Node:
     cpus: int
     gpus: int
     memory: int
+    id: str = ""
 
 
 @dataclass(frozen=True)

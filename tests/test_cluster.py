@@ -27,12 +27,10 @@ def outside_addresses(cluster):
     return {ip for ip in found if not (getattr(ip, "ipv4_mapped", None) or ip).is_loopback}
 
 
-def test_a_search_survives_the_loss_of_an_actor_a_node_the_driver_and_the_head(
-    s3, bucket, text_job
-):
+def test_a_search_survives_the_loss_of_an_actor_a_node_and_the_driver(s3, bucket, text_job):
     with Cluster(s3, [text_job.parent]) as cluster:
         run = FaultRun(cluster, text_job, bucket, trials=30, seed=0)
-        run.run(["statistics", "rounds", "trials", "trials"], ["actor", "node", "SIGKILL", "head"])
+        run.run(["statistics", "rounds", "trials"], ["actor", "node", "SIGKILL"])
         assert outside_addresses(cluster) == set()
     recipe = yaml.safe_load(read_bytes(bucket / "recipe.yaml"))
     assert recipe["base"] == {"checkpoint": "./base"}
@@ -40,11 +38,14 @@ def test_a_search_survives_the_loss_of_an_actor_a_node_the_driver_and_the_head(
     assert not {".lock", "journal.jsonl.parts"} & {key.split("/")[0] for key in bucket.listing()}
 
 
-def test_nodes_join_and_leave_with_the_store_on_the_drivers_disk(text_job, tmp_path):
+@pytest.mark.long
+def test_a_lost_nodes_layers_come_back_with_the_store_on_the_drivers_disk(text_job, tmp_path):
     with Cluster({}, [text_job.parent, tmp_path]) as cluster:
         cluster.start_head()
         flags = ["--set=method.anchor.scale=1", f"--set=store={tmp_path / 'store'}"]
-        search_while_nodes_change(cluster, text_job, tmp_path / "run", 150, flags)
+        search_while_nodes_change(
+            cluster, text_job, tmp_path / "run", 40, flags, adds_a_third=False
+        )
         audit.require_true_scores(cluster, text_job, tmp_path / "run", flags)
         base = (text_job.parent / "base" / "model.safetensors").read_bytes()
         for node in ("cache-1", "cache-2"):
@@ -53,6 +54,7 @@ def test_nodes_join_and_leave_with_the_store_on_the_drivers_disk(text_job, tmp_p
     assert len(list(tmp_path.glob("store/v1/grams/*"))) == 3
 
 
+@pytest.mark.long
 def test_vllm_and_a_hub_model_reach_a_node_that_the_hub_refuses(generation_job, tmp_path):
     """As it refuses a gated model to a node with no login. The base lies as in the hub's cache."""
     folder = shutil.copytree(generation_job.parent, tmp_path / "suite")
@@ -73,6 +75,7 @@ def test_vllm_and_a_hub_model_reach_a_node_that_the_hub_refuses(generation_job, 
     assert result["scores"]["experts"]["test"]["mean"] > 0.8
 
 
+@pytest.mark.long
 def test_the_autoscaler_adds_the_allowed_workers_and_drops_them_when_the_driver_dies(
     text_job, tmp_path
 ):

@@ -154,7 +154,9 @@ def test_gpu_hours_end_the_trials_then_the_polish_then_the_run(
 
     def search(limit):
         keys = {"search.trials": 99, "polish.steps": 4, "method.anchor.scale": 1}
-        keys |= {"resources.gpu_hours": limit, "resources.workers": 1}
+        keys |= {"resources.gpu_hours": limit, "resources.workers": 1, "precision": "auto"}
+        # The later starts are on other hardware, and must keep what `auto` chose.
+        monkeypatch.setattr("raymerge.engines.cpu_has_bfloat16", lambda: limit > 1)
         return raymerge.search(text_job, tmp_path, overrides=keys)
 
     monkeypatch.setattr(Census, "gpus", lambda _: 1)
@@ -166,18 +168,7 @@ def test_gpu_hours_end_the_trials_then_the_polish_then_the_run(
     assert (tight["search"]["trials"], tight["gpu_hours"], "polish" in tight) == (2, 2, False)
     ample = search(6)
     assert (ample["search"]["trials"], ample["gpu_hours"], "polish" in ample) == (5, 5, True)
-
-
-def test_a_resumed_search_keeps_the_precision_that_auto_chose(
-    cluster, text_job, tmp_path, monkeypatch
-):
-    overrides = {"precision": "auto", "method.anchor.scale": 1, "resources.workers": 1}
-    for trials, has_bfloat16 in ((1, False), (2, True)):
-        monkeypatch.setattr("raymerge.engines.cpu_has_bfloat16", lambda own=has_bfloat16: own)
-        result = raymerge.search(
-            text_job, tmp_path, overrides=overrides | {"search.trials": trials}
-        )
-        assert (result["precision"], result["search"]["trials"]) == ("float32", trials)
+    assert ample["precision"] == "float32"
 
 
 def test_smoke_takes_every_stage_afresh_and_leaves_the_real_run_alone(cluster, text_job, tmp_path):

@@ -84,9 +84,11 @@ def test_a_download_follows_its_source_and_is_fetched_once(bucket):
     assert sorted(os.listdir(folder)) == ["config.json", "model.safetensors"]
     fetched = (folder / "config.json").stat().st_ino
     assert (download(bucket, is_model=True) / "config.json").stat().st_ino == fetched
+    nested = download(bucket / "checkpoint-9/config.json")
     (bucket / "config.json").write(b"new")
     (bucket / "model.safetensors").unlink()
-    assert [file.read_bytes() for file in download(bucket, is_model=True).iterdir()] == [b"new"]
+    assert sorted(os.listdir(download(bucket, is_model=True))) == ["checkpoint-9", "config.json"]
+    assert [file.read_bytes() for file in (folder / "config.json", nested)] == [b"new", b"old"]
 
 
 def test_a_second_writer_is_refused_and_a_dead_one_is_replaced(bucket, monkeypatch):

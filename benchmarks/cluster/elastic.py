@@ -1,4 +1,4 @@
-"""A search submitted as a job, with one node added and another killed during its trials.
+"""A search submitted as a job, with one node killed and two added during its trials.
 
 python -m benchmarks.cluster.elastic ~/.cache/raymerge-benchmarks/text20.yaml --set rows.test=100
 """
@@ -15,9 +15,9 @@ from raymerge.storage.bucket import Place, S3Path
 
 
 def search_while_nodes_change(
-    cluster: Cluster, job: Path, out: Place, trials: int, flags: Sequence[str]
+    cluster: Cluster, job: Path, out: Place, trials: int, flags: Sequence[str], adds_a_third: bool
 ) -> None:
-    """The cluster starts with no workers. Its first, which is killed, has made all the layers."""
+    """The cluster starts with no workers. Its first holds the only layers when it is killed."""
 
     def engines() -> list[str]:
         assert not cluster.status(submission), cluster.log(submission)
@@ -27,10 +27,12 @@ def search_while_nodes_change(
     submission = cluster.submit(None, *command, f"--set=search.trials={trials}")
     first = cluster.add_worker()
     wait_for(engines, "The first result", 3600)
-    cluster.add_worker()
-    wait_for(lambda: len(set(engines())) > 1, "A result from the second node")
     cluster.kill_worker(first)
     print(f"Killed the first node after {audit.count_of('ended', out)} trials.", flush=True)
+    cluster.add_worker()
+    wait_for(lambda: len(set(engines())) > 1, "A result from the second node")
+    if adds_a_third:
+        cluster.add_worker()
     print(audit.require_success(cluster, submission))
     audit.require_each_trial_once(out, trials)
 
@@ -45,8 +47,11 @@ def main() -> None:
     out, started = S3Path(BUCKET, "elastic"), time.monotonic()
     with s3_server() as variables, Cluster(variables, [job.parent]) as cluster:
         cluster.start_head()
-        search_while_nodes_change(cluster, job, out, options.trials, flags)
+        search_while_nodes_change(cluster, job, out, options.trials, flags, adds_a_third=True)
         print(f"The search took {time.monotonic() - started:.0f} s.")
+        result = audit.result_of(out)
+        print(f"Trials ran on {result['search']['engines_started']} actors.")
+        print({name: own["test"].get("mean") for name, own in result["scores"].items()})
         audit.require_true_scores(cluster, job, out, flags)
         audit.require_no_secrets(cluster, out)
     print("Every check passed.")

@@ -66,7 +66,8 @@ def asking_for(count: int, cpus: int, gpus: float) -> Iterator[None]:
     def hold(wanted: list[dict[str, float]]) -> None:
         # If the actor was lost, the next renewal makes another.
         with suppress(RayError, ValueError):
-            ray.get(requests.remote().hold.remote(run, wanted), timeout=_EXPIRY_SECONDS)
+            if ray.is_initialized():
+                ray.get(requests.remote().hold.remote(run, wanted), timeout=_EXPIRY_SECONDS)
 
     def renew() -> None:
         hold(bundles)

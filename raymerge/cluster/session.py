@@ -87,10 +87,10 @@ def ray_session(
 
 
 def cluster_nodes() -> list[Node]:
-    resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    resources = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
     return [
-        Node(int(held.get("CPU", 0)), int(held.get("GPU", 0)), int(held.get("memory", 0)))
-        for held in resources
+        Node(int(held.get("CPU", 0)), int(held.get("GPU", 0)), int(held.get("memory", 0)), name)
+        for name, held in resources.items()
     ]
 
 

@@ -9,6 +9,7 @@ from raymerge.assembly.candidate import Candidate
 from raymerge.assembly.preparation import Preparation
 from raymerge.cluster.tasks import TaskRunner, run_tasks
 from raymerge.plan import Plan
+from raymerge.sizing import slots
 from raymerge.two_sided.rounds import Iterate
 
 _PROCESS_BYTES, _COPIES_OF_A_LAYER = 1.5e9, 12
@@ -63,8 +64,11 @@ class Stages:
         """
         fleet, layers = self._runner.fleet, self._preparation.layout.layers
         weights = max(sum(map(math.prod, layer.shapes.values())) for layer in layers)
-        largest = max(node.memory for node in fleet.census.nodes)
-        memory = int(min(_PROCESS_BYTES + 4 * weights * _COPIES_OF_A_LAYER, largest / 2))
+        # Left to itself, Ray would put them all on the head, which may be small.
+        nodes = [own for own in fleet.census.nodes if slots(fleet.workers, own)]
+        room = min(own.memory for own in nodes or fleet.census.nodes)
+        memory = int(min(_PROCESS_BYTES + 4 * weights * _COPIES_OF_A_LAYER, room / 2))
         calls = [(Preparation.load_layer, self._shared, own, chosen, solved) for own in layers]
-        placed = dict(run_tasks(fleet, calls, num_cpus=0, memory=memory, max_retries=_REMAKINGS))
+        options = {"num_cpus": 0, "memory": memory, "max_retries": _REMAKINGS}
+        placed = dict(run_tasks(fleet, calls, [own.id for own in nodes], **options))
         return [placed[index] for index in range(len(layers))]

@@ -1,11 +1,13 @@
 """Running many calls at once, on as many workers as there are."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from itertools import cycle
 from typing import Any
 
 import ray
 import torch
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raymerge.cluster.depot import Site
 from raymerge.cluster.fleet import Fleet, prepare_process
@@ -47,10 +49,14 @@ def cancelling(running: Any) -> Iterator[None]:
 
 
 def run_tasks(
-    fleet: Fleet, calls: Sequence[Call], **options: Any
-) -> Iterator[tuple[int, "ray.ObjectRef[Any]"]]:
-    """Each call's index and a reference to its result, as they finish."""
-    task: Any = ray.remote(_work).options(**options)
+    fleet: Fleet, calls: Sequence[Call], nodes: Sequence[str] = (), **options: Any
+) -> Generator[tuple[int, Any], None, None]:
+    """Each call's index and a reference to its result, as they finish.
+
+    Any `nodes` take the calls in turn, for as long as they live.
+    """
+    task: Any = ray.remote(_work)
+    places = cycle([NodeAffinitySchedulingStrategy(own, soft=True) for own in nodes] or [None])
     waiting = list(enumerate(calls))[::-1]
     running: dict[Any, int] = {}
     with cancelling(running):
@@ -58,7 +64,8 @@ def run_tasks(
             # No more at once than there are workers, whose number was fitted to memory.
             while waiting and len(running) < fleet.most:
                 index, call = waiting.pop()
-                running[task.remote(fleet.workers.cpus, fleet.site, *call)] = index
+                placed = task.options(scheduling_strategy=next(places), **options)
+                running[placed.remote(fleet.workers.cpus, fleet.site, *call)] = index
             for finished in fleet.wait(list(running), fetch=False):
                 yield running.pop(finished), finished
 
@@ -82,7 +89,9 @@ class TaskRunner:
                     for _ in pool.map(whole):
                         advance("")
                 return
-            options = {"num_cpus": fleet.workers.cpus, "max_retries": TASK_RETRIES}
-            for _, finished in run_tasks(fleet, whole, **options):
-                ray.get(finished)
-                advance("")
+            tasks = run_tasks(fleet, whole, num_cpus=fleet.workers.cpus, max_retries=TASK_RETRIES)
+            # Closed now, since a call to Ray after its end would start another.
+            with closing(tasks):
+                for _, finished in tasks:
+                    ray.get(finished)
+                    advance("")

@@ -4,7 +4,7 @@ import hashlib
 import os
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -50,9 +50,12 @@ def mirror(source: RemotePath, stamp: Stamp, target: Path) -> Path:
     return target
 
 
-def mirror_folder(source: RemotePath, files: Mapping[str, Stamp], target: Path) -> Path:
-    for name, stamp in files.items():
-        mirror(source / name, stamp, target / name)
+def mirror_folder(
+    source: RemotePath, files: Mapping[str, Stamp], target: Path, only: Iterable[str] | None = None
+) -> Path:
+    """Fetch `files`, or `only` those of them, and drop what the source no longer has."""
+    for name in files if only is None else only:
+        mirror(source / name, files[name], target / name)
     for held in list(target.rglob("[!.]*")):
         if held.is_file() and held.relative_to(target).as_posix() not in files:
             held.unlink(missing_ok=True)

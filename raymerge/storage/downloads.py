@@ -9,7 +9,6 @@ from raymerge.storage.model_files import worth_sending
 
 # Where Ray unpacks a job's working directory, until the job has ended.
 _RAY_WORKING_FOLDERS = ("runtime_resources", "working_dir_files")
-_MOST_SETTINGS_BYTES = 10**6
 
 
 def download(source: S3Path, is_model: bool = False, with_weights: bool = True) -> Path:
@@ -18,17 +17,14 @@ def download(source: S3Path, is_model: bool = False, with_weights: bool = True) 
     if stamp := source.stamp():
         return mirror(source, stamp, target)
     files = {k: own for k, own in source.listing().items() if not {"", ".."} & {*k.split("/")}}
-    if is_model:
-        names = [name for name in files if "/" not in name or name.startswith("heads/")]
-        files = {name: files[name] for name in worth_sending(names)}
     if not files:
         raise RaymergeError(f"there is nothing at {source}. Correct the name.")
-    if with_weights:
-        return mirror_folder(source, files, target)
-    for name, stamp in files.items():
-        if name.endswith((".json", ".py")) and stamp.size < _MOST_SETTINGS_BYTES:
-            mirror(source / name, stamp, target / name)
-    return target
+    names = list(files)
+    if is_model:
+        names = worth_sending([own for own in names if "/" not in own or own.startswith("heads/")])
+    if not with_weights:
+        names = [own for own in names if own.endswith((".json", ".py"))]
+    return mirror_folder(source, files, target, names)
 
 
 def lasting_name(path: str | Path) -> str:
