@@ -41,9 +41,8 @@ def reach(path: Path) -> Path:
     if _driver is None:
         return path
     if path not in _reached:
-        if path.parent in _reached:
-            return _reached[path.parent] / path.name
-        here = _fetch(_driver, path)
+        with_its_folder = path.parent in _reached and (_reached[path.parent] / path.name).is_file()
+        here = _reached[path.parent] / path.name if with_its_folder else _fetch(_driver, path)
         _reached[path] = _reached[here] = here
     return _reached[path]
 
