@@ -91,9 +91,17 @@ def begin(
     identity = _identity(plan, engine.name, store)
     # Trials are all that a changed job would spoil; until then a mistake can be corrected.
     if journal.header is None or not journal.trials:
-        fields = {"command": command, "identity": identity, "revisions": plan.hub_revisions}
-        fields |= {"engine": engine.name, "precision": engine.precision, "smoke": smoke}
-        journal.append("started", format=JOURNAL_FORMAT, closeness=CLOSENESS_VERSION, **fields)
+        journal.append(
+            "started",
+            format=JOURNAL_FORMAT,
+            closeness=CLOSENESS_VERSION,
+            command=command,
+            identity=identity,
+            revisions=plan.hub_revisions,
+            engine=engine.name,
+            precision=engine.precision,
+            smoke=smoke,
+        )
         return
     recorded = journal.header["identity"]
     keys = [*recorded, *(key for key in identity.keys() - recorded if key.endswith(_IF_SET))]
