@@ -1,6 +1,7 @@
-"""The `raymerge` command."""
+"""The `raymerge` command. Each imports what it needs when it runs, so that --help is quick."""
 
 import json
+import shlex
 import signal
 import sys
 from pathlib import Path
@@ -10,8 +11,6 @@ import typer
 
 import raymerge
 from raymerge.errors import without_secrets
-from raymerge.job_file import load_job, parse_overrides
-from raymerge.job_tasks import SPLITS
 from raymerge.storage.bucket import Place, as_place
 
 app = typer.Typer(
@@ -35,6 +34,39 @@ Address = Annotated[
 
 
 @app.command()
+def init(
+    base: Annotated[str | None, typer.Argument(help="The model that was fine-tuned.")] = None,
+    experts: Annotated[list[str] | None, typer.Argument(help="Its fine-tunes.")] = None,
+    mergekit: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Import this mergekit configuration.")
+    ] = None,
+    out: Annotated[Path, typer.Option(metavar="JOB", help="The file to write.")] = Path("job.yaml"),
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Let the checkpoints' Python files run.")
+    ] = False,
+) -> None:
+    """Write a commented job file for these checkpoints, each a folder or a hub name."""
+    from raymerge.job_values import Source
+    from raymerge.starting.mergekit import Draft, import_mergekit
+
+    if out.exists():
+        raise raymerge.RaymergeError(f"{out} would be overwritten. Choose another --out.")
+    if mergekit and not experts:
+        draft = import_mergekit(mergekit, base)
+    elif base and experts and all(experts) and not mergekit:
+        draft = Draft(Source(checkpoint=base), [Source(checkpoint=own) for own in experts])
+    else:
+        raise raymerge.RaymergeError("give a base and its experts, or else --mergekit FILE.")
+    from raymerge.starting.first_job import write_first_job
+
+    write_first_job(draft, out, trust_remote_code)
+    for notice in draft.notices:
+        print(notice, file=sys.stderr)
+    print(f"Wrote {out}. Add each task's data there, and then run:\n")
+    print(f"    raymerge search {shlex.quote(str(out))} --out run")
+
+
+@app.command()
 def search(
     job: JobPath,
     out: Out,
@@ -45,7 +77,7 @@ def search(
     ] = False,
 ) -> None:
     """Search for the best merge. The same command again resumes or extends the search."""
-    keys = parse_overrides(overrides or [])
+    keys = _keys(overrides)
     result = raymerge.search(job, out, overrides=keys, address=address, smoke=smoke)
     _show(result, as_place(out) / "smoke" if smoke else as_place(out))
     if smoke:
@@ -55,7 +87,7 @@ def search(
 @app.command()
 def merge(job: JobPath, out: Out, overrides: Overrides = None, address: Address = None) -> None:
     """Make one merge, with no search. A run's recipe.yaml is such a job."""
-    keys = parse_overrides(overrides or [])
+    keys = _keys(overrides)
     _show(raymerge.merge(job, out, overrides=keys, address=address), as_place(out))
 
 
@@ -73,8 +105,9 @@ def compare(
     address: Address = None,
 ) -> None:
     """Tune each method on validation rows, and show them in one table with their times."""
-    keys = parse_overrides(overrides or [])
-    load_job(job, keys)
+    from raymerge.job_file import load_job
+
+    load_job(job, keys := _keys(overrides))
     from rich.console import Console
 
     from raymerge.comparing import compare_methods, comparison_table
@@ -93,12 +126,30 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:
     """Score any checkpoint on the job's tasks."""
-    keys = parse_overrides(overrides or [])
+    keys = _keys(overrides)
     result = raymerge.evaluate(job, model, overrides=keys, address=address)
     if as_json:
         print(json.dumps(result, indent=2))
     else:
         _show(result)
+
+
+@app.command()
+def report(
+    out: Annotated[str, typer.Argument(metavar="DIR", help="A run's folder or s3:// URI.")],
+) -> None:
+    """Write DIR/report.html from what the run has so far."""
+    from raymerge.report.page import write_report
+
+    print(write_report(as_place(out)))
+
+
+@app.command()
+def schema() -> None:
+    """Print the job file's JSON Schema, for editors."""
+    from raymerge.starting.schema import job_schema
+
+    print(job_schema(), end="")
 
 
 @app.command()
@@ -114,7 +165,9 @@ def check(
     disk_gb: Annotated[float | None, typer.Option(min=1, help="Plan for this free disk.")] = None,
 ) -> None:
     """Plan a job's memory and disk, refuse it if it can't fit, and validate it."""
-    file = load_job(job, parse_overrides(overrides or []))
+    from raymerge.job_file import load_job
+
+    file = load_job(job, _keys(overrides))
     from raymerge.checking import check_job
 
     given = {"gpus": gpus, "gpu_gb": gpu_gb, "memory_gb": memory_gb, "disk_gb": disk_gb}
@@ -130,52 +183,22 @@ def demo(
     overrides: Overrides = None,
 ) -> None:
     """Train four small experts, and search for their best merge."""
-    keys = parse_overrides(overrides or [])
+    keys = _keys(overrides)
     from raymerge.demo.preparation import prepare_demo
 
     _show(raymerge.search(prepare_demo(out), out / "run", overrides=keys), out / "run")
 
 
+def _keys(overrides: list[str] | None) -> dict[str, Any]:
+    from raymerge.job_file import parse_overrides
+
+    return parse_overrides(overrides or [])
+
+
 def _show(result: dict[str, Any], out: Place | None = None) -> None:
-    from rich.console import Console
+    from raymerge.report.summary import show
 
-    from raymerge.report.result import score_table
-
-    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    for split in SPLITS:
-        if table := score_table(result["scores"], split):
-            console.print(table, "")
-    if summary := result.get("search"):
-        if summary["winner"] != "anchor":
-            console.print(f"Trial {summary['winner']} won, of {summary['trials']}.")
-        elif summary["trials"]:
-            console.print("No trial beat the anchor on validation rows, so it is the result.")
-        if summary["at_bounds"]:
-            console.print(
-                f"At the edge of their ranges: {', '.join(summary['at_bounds'])}. "
-                "A wider search.ridge or search.scale may do better."
-            )
-        if out and len(summary["front"]) > 1:
-            console.print(f"Recipes for {len(summary['front'])} trade-offs: {out / 'front'}")
-    if polish := result.get("polish"):
-        verdict = "kept" if polish["kept"] else "dropped: it didn't help on validation rows"
-        console.print(f"The polish, {polish['steps']} steps of training, was {verdict}.")
-    if posterior := result.get("posterior"):
-        for split in filter(posterior.get, SPLITS):
-            single, drawn = posterior[split]["merged"], posterior[split]["draws"]
-            console.print(
-                f"Calibration error on {split} rows: {single['calibration_error']:.4f}, and "
-                f"{drawn['calibration_error']:.4f} over {posterior['samples']} posterior draws."
-            )
-    if objective := result.get("objective"):
-        if not objective["labels"]:
-            console.print("Validation scores are agreement with the experts, not accuracy.")
-        if broken := objective["broken_floors"]:
-            console.print(f"Below their floors on validation rows: {', '.join(broken)}.")
-    if hours := result.get("gpu_hours"):
-        console.print(f"GPU-hours: {hours:.2f}")
-    if out:
-        console.print(f"Model: {out / 'model'}\nRecipe: {out / 'recipe.yaml'}")
+    show(result, out)
 
 
 def main() -> None:

@@ -23,7 +23,7 @@ from raymerge.storage.places import read_bytes
 
 COMPARISON_FORMAT = 1
 # The same for every method, or no part of making and tuning it.
-_UNTIMED_STAGES = re.compile(r"^Check$|^Export$|^Experts on validation|on test rows$")
+_UNTIMED_STAGES = re.compile(r"^Check$|^Export$|^(Experts|Base) on validation|on test rows$")
 
 
 def compare_methods(

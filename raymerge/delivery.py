@@ -8,10 +8,13 @@ from raymerge.checkpoints.export import export_model
 from raymerge.checkpoints.heads import is_classifier
 from raymerge.evaluation import Evaluation
 from raymerge.job_tasks import SPLITS
+from raymerge.output import REPORT
 from raymerge.posterior import DRAWS_FILE, sample_posterior
 from raymerge.report.model_card import model_card
+from raymerge.report.page import write_report
 from raymerge.report.recipe import recipe_of, write_recipe
 from raymerge.report.result import RESULT_FORMAT, Result, write_result
+from raymerge.report.uncertainty import errors, gain
 from raymerge.run import Polished, Run
 from raymerge.scorer import Model
 from raymerge.searching.front import pareto_front
@@ -37,7 +40,7 @@ def deliver(
             kept, models["merged"] = polished, models["polished"]
         polisher = polished.polisher
         details["polish"] = {"kept": bool(kept), "steps": polisher.steps, "rank": polisher.rank}
-    _export(run, evaluation, winner.candidate, kept)
+    details["heads"] = _export(run, evaluation, winner.candidate, kept)
     if run.plan.job.posterior:
         details["posterior"] = sample_posterior(run, evaluation, winner.candidate)
     return _report(run, evaluation, models, anchor.candidate) | details
@@ -57,16 +60,21 @@ def write_front(run: Run, anchor: Candidate) -> list[Result]:
 
 
 def publish(run: Run, result: Result) -> None:
-    """result.json is the last to arrive, so that where there is one, all else is whole."""
-    run.output.publish("result.json", "model", "recipe.yaml", "front", DRAWS_FILE)
+    """Where there is a result.json, all else is whole, but for the report that is made from it."""
+    run.output.publish("result.json", REPORT, "model", "recipe.yaml", "front", DRAWS_FILE)
     if bill := run.fleet.bill:
         bill.save()
         result["gpu_hours"] = bill.hours
+    result["wall_seconds"] = run.progress.wall_seconds
     write_result(run.out / "result.json", result)
     run.output.publish("result.json")
+    write_report(run.output.place)
 
 
-def _export(run: Run, evaluation: Evaluation, candidate: Candidate, kept: Polished | None) -> None:
+def _export(
+    run: Run, evaluation: Evaluation, candidate: Candidate, kept: Polished | None
+) -> list[str]:
+    """Gives the names of its heads."""
     plan, layout = run.plan, run.plan.layout
     heads = {task.name: task.head for task in plan.tasks if task.head}
     used = set(heads.values())
@@ -78,8 +86,8 @@ def _export(run: Run, evaluation: Evaluation, candidate: Candidate, kept: Polish
     card = model_card(plan, recipe_of(plan, candidate, polisher), list(heads))
     with run.progress.stage("Export"):
         # The last result describes the last model, so it mustn't outlive it.
-        (run.out / "result.json").unlink(missing_ok=True)
-        (run.out / DRAWS_FILE).unlink(missing_ok=True)
+        for name in ("result.json", REPORT, DRAWS_FILE):
+            (run.out / name).unlink(missing_ok=True)
         weights = (
             ((name, layout.read(kept.model, name, plan.base)) for name in layout.shapes)
             if kept
@@ -87,6 +95,7 @@ def _export(run: Run, evaluation: Evaluation, candidate: Candidate, kept: Polish
         )
         export_model(run.out / "model", weights, plan.base, layout, plan.tokenizer, heads, card)
         write_recipe(run.out / "recipe.yaml", plan, candidate, polisher)
+    return list(heads)
 
 
 def _report(
@@ -96,14 +105,16 @@ def _report(
     plan, objective = run.plan, run.objective
     if plan.tasks_with("test"):
         run.journal.append("tested")
+    correlations = [task.name for task in plan.tasks if task.spec.kind == "text-regression"]
     marks: dict[str, dict[str, Marks]] = {}
     for name, (model, validation) in models.items():
-        if any(task.spec.kind == "text-regression" for task in plan.tasks):
+        if correlations:
             # The search had a correlation for each rung, and their mean isn't that of all rows.
             validation = evaluation.whole(f"{name.title()} on validation rows", model, "validation")
         test = evaluation.whole(f"{name.title()} on test rows", model, "test")
         marks[name] = {"validation": validation, "test": test}
     marks["experts"] = {split: evaluation.experts(split) for split in SPLITS}
+    marks["base"] = {s: evaluation.whole(f"Base on {s} rows", plan.base, s) for s in SPLITS}
     chosen = marks["merged"]["validation"]
     return {
         "format": RESULT_FORMAT,
@@ -113,6 +124,15 @@ def _report(
         "scores": {
             name: {split: objective.summary(rows) for split, rows in by_split.items()}
             for name, by_split in marks.items()
+        },
+        "errors": {
+            name: {split: errors(rows, objective, correlations) for split, rows in own.items()}
+            for name, own in marks.items()
+        },
+        "gains": {
+            name: {split: gain(marks["merged"][split], own[split], objective) for split in SPLITS}
+            for name, own in marks.items()
+            if name != "merged"
         },
         "objective": {
             "name": objective.name,
@@ -124,6 +144,7 @@ def _report(
         "anchor": plan.anchors[anchor.anchor].name or "checkpoint",
         "anchor_options": plan.anchors[anchor.anchor].options,
         "anchor_scale": anchor.anchor_scale,
+        "family": plan.layout.family,
         "experts_merged": [expert.name for expert in plan.experts],
         "statistics": dict(run.statistics),
         "workers": vars(run.fleet.workers),

@@ -20,9 +20,19 @@ _BYTE_ORDER_MARKS = (
 )
 
 
-def read_text(path: Path) -> str:
+def require_at_most(most_bytes: int, size: int, path: Path) -> None:
+    if size > most_bytes:
+        raise RaymergeError(
+            f"{path} holds {size / 1e6:,.1f} MB, and the limit is {most_bytes / 1e6:,.0f}. "
+            "Name the right file, or a part of this one."
+        )
+
+
+def read_text(path: Path, most_bytes: int | None = None) -> str:
     """The file's text, with `\\n` for every line end."""
     try:
+        if most_bytes:
+            require_at_most(most_bytes, path.stat().st_size, path)
         content = path.read_bytes()
     except OSError as error:
         raise RaymergeError(f"{path}: {error.strerror}. Correct the path.") from None

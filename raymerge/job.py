@@ -172,6 +172,25 @@ class Resources(Section):
         return share
 
 
+class Trackers(Section):
+    """The arguments of each one's Tune callback."""
+
+    tensorboard: dict[str, Any] | None = None
+    wandb: dict[str, Any] | None = None
+    mlflow: dict[str, Any] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _normalise(cls, value: Any) -> Any:
+        """Here a key that is left empty turns its tracker on."""
+        if isinstance(value, str | list):
+            value = dict.fromkeys(map(str, [value] if isinstance(value, str) else value))
+        if not isinstance(value, dict):
+            return value
+        wanted = {name: own for name, own in value.items() if own is not False}
+        return {name: {} if own is None or own is True else own for name, own in wanted.items()}
+
+
 class Job(Section):
     format: int = JOB_FORMAT
     base: Source
@@ -189,6 +208,7 @@ class Job(Section):
     polish: Polish | None = None
     posterior: Posterior | None = None
     resources: Resources = Resources()
+    trackers: Trackers = Trackers()
     store: Location | None = None
     run_code: bool = False
     trust_remote_code: bool = False

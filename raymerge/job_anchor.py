@@ -160,8 +160,22 @@ def _require_components(value: Any) -> Any:
 
 
 class Only(Section):
-    layers: Annotated[list[int], Field(min_length=1), BeforeValidator(_as_indices)] | None = None
+    layers: (
+        Annotated[
+            list[int],
+            Field(min_length=1),
+            BeforeValidator(_as_indices, json_schema_input_type=int | str | list[int | str]),
+        ]
+        | None
+    ) = None
     components: (
-        Annotated[list[Component], Field(min_length=1), BeforeValidator(_require_components)] | None
+        Annotated[
+            list[Component],
+            Field(min_length=1),
+            BeforeValidator(
+                _require_components, json_schema_input_type=Component | list[Component]
+            ),
+        ]
+        | None
     ) = None
     rest: Literal["average", "base"] = "average"

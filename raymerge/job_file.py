@@ -12,9 +12,9 @@ import yaml
 from pydantic import ValidationError
 
 from raymerge.errors import RaymergeError, choices_hint
-from raymerge.files import read_text
 from raymerge.job import Job, Method
 from raymerge.job_values import HubData, Section
+from raymerge.yaml_file import read_yaml
 
 JobSource = str | os.PathLike[str] | Mapping[str, Any]
 Place = tuple[str | int, ...]
@@ -68,27 +68,19 @@ class _Origin:
         return ": ".join(filter(None, [f"{self.name}:{line}" if line else self.name, key]))
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, where YAML would keep the last in silence."""
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                problem = f"'{key.value}' is given twice"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return node
-
-
 def load_job(source: JobSource, overrides: Mapping[str, Any] | None = None) -> JobFile:
     if isinstance(source, Mapping):
         name, folder, root, content = "job", Path.cwd(), None, copy.deepcopy(dict(source))
     else:
         path = Path(source).expanduser()
         name, folder = str(path), path.absolute().parent
-        root, content = _parse(path)
+        root, content = read_yaml(path)
+        if not isinstance(content, dict):
+            raise RaymergeError(
+                f"{path}: a job is a YAML mapping. Start with `base:` and `tasks:`."
+            )
+        if "merge_method" in content:
+            raise RaymergeError(f"{path} is mergekit's. Import it: raymerge init --mergekit FILE.")
     overridden = [_override(content, key, value) for key, value in (overrides or {}).items()]
     origin = _Origin(name, root, tuple(overridden))
     try:
@@ -110,20 +102,6 @@ def parse_overrides(assignments: list[str]) -> dict[str, Any]:
         except (yaml.YAMLError, ValueError):
             raise RaymergeError(f"--set {assignment}: the value isn't YAML. Quote it.") from None
     return overrides
-
-
-def _parse(path: Path) -> tuple[yaml.Node | None, dict[str, Any]]:
-    text = read_text(path)
-    try:
-        root, content = yaml.compose(text, _Loader), yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise RaymergeError(f"{path}{line}: {error.problem}. Correct the YAML there.") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise RaymergeError(f"{path}: this can't be read as YAML: {error}") from None
-    if not isinstance(content, dict):
-        raise RaymergeError(f"{path}: a job is a YAML mapping. Start with `base:` and `tasks:`.")
-    return root, content
 
 
 def _override(content: dict[str, Any], key: str, value: Any) -> str:
@@ -180,7 +158,7 @@ def _explain(problem: Mapping[str, Any], origin: _Origin) -> str:
 
 
 def _keys_at(place: Place) -> list[str]:
-    if place and place[-1] in ("calibration", "validation", "test", "file"):
+    if place and place[-1] in ("calibration", "validation", "test", "file", "data"):
         return list(HubData.model_fields)
     section: type[Section] = Job
     for part in place:

@@ -15,7 +15,9 @@ from pydantic import (
 from raymerge.files import read_text
 from raymerge.job_values import (
     DataFile,
+    DataPart,
     Floor,
+    Fraction,
     PlainName,
     Positive,
     Seconds,
@@ -28,6 +30,7 @@ from raymerge.job_values import (
 Kind = Literal["text-classification", "text-regression", "image-classification", "generation"]
 Split = Literal["validation", "test"]
 SPLITS: tuple[Split, ...] = get_args(Split)
+USES = ("calibration", *SPLITS)
 ScorerName = Literal[
     "exact-match", "final-number", "math", "multiple-choice", "perplexity", "code",
     "instructions", "refusal", "over-refusal", "python",
@@ -138,6 +141,19 @@ class LmEval(Section):
         return str(existing_file(Path(task), info)) if is_file else task
 
 
+class Shares(Section):
+    calibration: Fraction = 0.5
+    validation: Fraction = 0.25
+    test: Fraction = 0.25
+    seed: NonNegativeInt = 0
+
+    @model_validator(mode="after")
+    def _check_sum(self) -> Self:
+        if abs((total := self.calibration + self.validation + self.test) - 1) > 0.011:
+            raise ValueError(f"{', '.join(USES)} add up to {total:g}. Give all three, to make 1")
+        return self
+
+
 class TaskSpec(Section):
     name: PlainName
     kind: Kind
@@ -145,6 +161,8 @@ class TaskSpec(Section):
     calibration: DataFile | None = None
     validation: DataFile | None = None
     test: DataFile | None = None
+    data: DataFile | None = None
+    split: Shares = Shares()
     columns: Columns = Columns()
     group: Text | None = None
     weight: Positive = 1.0
@@ -178,7 +196,7 @@ class TaskSpec(Section):
     def _path_as_text(cls, value: Any) -> Any:
         return str(value) if isinstance(value, Path) else value
 
-    @field_validator("classes", "templates", mode="before")
+    @field_validator("classes", "templates", mode="before", json_schema_input_type=str | list[Any])
     @classmethod
     def _read_lines(cls, value: Any, info: ValidationInfo) -> Any:
         if isinstance(value, list) and any(isinstance(item, bool) for item in value):
@@ -206,13 +224,32 @@ class TaskSpec(Section):
         return template
 
     @model_validator(mode="after")
+    def _split_data(self) -> Self:
+        """A use that has a file of its own leaves its share to the others."""
+        if self.data is None or isinstance(self.data, DataPart):
+            if "split" in self.model_fields_set:
+                raise ValueError("`split` divides a `data` file. Add one, or remove it")
+            return self
+        unset = [use for use in USES if use not in self.model_fields_set]
+        shares = {use: share for use in unset if (share := getattr(self.split, use))}
+        if not shares:
+            raise ValueError("nothing is left for `data` to give. Remove it")
+        start = 0.0
+        for use, share in shares.items():
+            end = start + share / sum(shares.values())
+            # Not as a key that was set, so that a recipe names the whole file.
+            object.__setattr__(self, use, DataPart(self.data, use, start, end, self.split.seed))
+            start = end
+        return self
+
+    @model_validator(mode="after")
     def _check_keys(self) -> Self:
         given = self.model_fields_set
         for kind, keys in _KIND_KEYS.items():
             for key in keys:
                 if key in given and not self.kind.endswith(kind):
                     raise ValueError(f"`{key}` belongs to {kind} tasks. Remove it")
-        for key in ("scorer", "template", "validation", "test"):
+        for key in ("scorer", "template", "validation", "test", "data"):
             if key in given and self.lm_eval:
                 raise ValueError(f"an `lm_eval` task has a `{key}` of its own. Remove this one")
         if self.shots and self.shots.file and self.lm_eval:
@@ -220,7 +257,7 @@ class TaskSpec(Section):
         if self.shots and self.shots.count and not self.lm_eval:
             if not (file := self.shots.file or self.calibration):
                 raise ValueError("shots need rows. Add `shots.file`, or a `calibration` file")
-            if file in (self.validation, self.test):
+            if file in (self.validation, self.test, self.data):
                 raise ValueError("these shots would give away answers. Take them from another file")
         return self
 

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -121,19 +122,21 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Floor = Annotated[Finite, Field(ge=0), AfterValidator(_require_share)]
-Seconds = Annotated[Positive, BeforeValidator(_as_seconds)]
+Seconds = Annotated[Positive, BeforeValidator(_as_seconds, json_schema_input_type=Positive | str)]
+_Block = float | dict[Role, float]
+_AS_GRID = BeforeValidator(as_grid, json_schema_input_type=_Block | list[_Block])
 RidgeGrid = Annotated[
     tuple[tuple[Annotated[float, Field(gt=0)], ...], ...],
     Field(min_length=1),
-    BeforeValidator(as_grid),
+    _AS_GRID,
 ]
-FiniteGrid = Annotated[
-    tuple[tuple[Finite, ...], ...], Field(min_length=1), BeforeValidator(as_grid)
-]
+FiniteGrid = Annotated[tuple[tuple[Finite, ...], ...], Field(min_length=1), _AS_GRID]
 Range = Annotated[tuple[Positive, Positive], AfterValidator(_require_order)]
 Text = Annotated[str, Field(min_length=1)]
 PlainName = Annotated[str, AfterValidator(_require_plain_name)]
-Location = Annotated[Place, PlainValidator(_as_place), PlainSerializer(str)]
+Location = Annotated[
+    Place, PlainValidator(_as_place, json_schema_input_type=str), PlainSerializer(str)
+]
 
 
 class Section(BaseModel):
@@ -171,10 +174,24 @@ class HubData(Section):
         return f"{' '.join(filter(None, [self.dataset, self.config]))} ({self.split})"
 
 
-DataSource = Path | HubData
+@dataclass(frozen=True)
+class DataPart:
+    """The rows of a task's `data` that lie between two shares of its seeded order."""
+
+    whole: Path | HubData
+    use: str
+    start: float
+    end: float
+    seed: int
+
+    def __str__(self) -> str:
+        return f"{self.whole} ({self.use} rows)"
 
 
-def _as_data_source(value: Any, info: ValidationInfo) -> DataSource:
+DataSource = Path | HubData | DataPart
+
+
+def _as_data_source(value: Any, info: ValidationInfo) -> Path | HubData:
     if isinstance(value, str | Path):
         path = _locate(Path(value), info)
         return path if path.is_dir() else _require_file(path)
@@ -186,7 +203,11 @@ def _as_data_source(value: Any, info: ValidationInfo) -> DataSource:
 
 
 def _as_plain(source: DataSource) -> Any:
-    return str(source) if isinstance(source, Path) else source.model_dump(exclude_none=True)
+    return source.model_dump(exclude_none=True) if isinstance(source, HubData) else str(source)
 
 
-DataFile = Annotated[DataSource, PlainValidator(_as_data_source), PlainSerializer(_as_plain)]
+DataFile = Annotated[
+    DataSource,
+    PlainValidator(_as_data_source, json_schema_input_type=str | HubData),
+    PlainSerializer(_as_plain),
+]

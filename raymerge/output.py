@@ -15,7 +15,7 @@ from raymerge.storage.bucket import Place, S3Path
 from raymerge.storage.copies import place_for
 from raymerge.storage.lease import Lease
 
-JOURNAL, BILL = "journal.jsonl", "bill.json"
+JOURNAL, BILL, REPORT, TRACKERS = "journal.jsonl", "bill.json", "report.html", "trackers"
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,11 @@ class Output:
             else:
                 places.remove(self.place / name)
                 places.upload_folder(source, self.place / name)
+
+    def add(self, folder: str) -> None:
+        """Publish its files beside those of earlier starts."""
+        if isinstance(self.place, S3Path):
+            places.upload_folder(self.folder / folder, self.place / folder)
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """The commands, each as its steps in order."""
 
-import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -59,7 +58,8 @@ def search(file: JobFile, out: Place, address: str | None, smoke: bool = False) 
         with run.scorers(setup) as evaluation:
             result = deliver(run, evaluation, winner, anchor, polished)
         front = write_front(run, anchor.candidate)
-        result["search"] = search_summary(run.journal, winner, run.space) | {"front": front}
+        summary = search_summary(run.journal, winner, run.space, run.objective)
+        result["search"] = summary | {"front": front}
         result |= {"smoke": True} if smoke else {}
         publish(run, result)
     return result
@@ -132,7 +132,7 @@ def check(file: JobFile, purpose: Purpose, progress: Progress, begun: Begun | No
 def _checked_run(
     file: JobFile, command: Purpose, out: Place, address: str | None, smoke: bool = False
 ) -> Iterator[Run]:
-    progress, started = Progress(), time.monotonic()
+    progress = Progress()
     # Statistics on the head's disk would be lost with the head.
     store = store_root(file.job.store, None if isinstance(out, Path) else out / "store")
     if smoke:
@@ -157,7 +157,7 @@ def _checked_run(
         fleet, settings = stack.enter_context(hardware)
         begin(journal, command, plan, settings, Store(store), smoke)
         limit = plan.job.resources.gpu_hours
-        bill = stack.enter_context(Bill(out / BILL, limit, fleet.census.gpus, started))
+        bill = stack.enter_context(Bill(out / BILL, limit, fleet.census.gpus, progress.started))
         yield Run(plan, output, journal, progress, replace(fleet, bill=bill), settings)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Literal
 
 from raymerge.anchor_choice import rival_anchors, settle_anchor
@@ -58,6 +59,7 @@ class Planner:
         self._require_data_for_purpose()
         with self.file.blaming("engine"):
             require_engine(job.engine, job.tasks[0].kind if job.tasks else None)
+        self._require_trackers()
         base = self._base = self._find(job.base.checkpoint, job.base.revision, "base")
         self._find_experts()
         anchor = None
@@ -152,6 +154,12 @@ class Planner:
             message = "it needs labelled `validation` rows of a classification task. Add some."
             raise self.file.error(("posterior",), message)
 
+    def _require_trackers(self) -> None:
+        for name in ("wandb", "mlflow"):
+            is_wanted = self.purpose == "search" and getattr(self.job.trackers, name) is not None
+            if is_wanted and not find_spec(name):
+                raise self.file.error(("trackers",), f"{name} isn't installed: pip install {name}.")
+
     def _require_data_for_purpose(self) -> None:
         tasks = self.job.tasks
         if self.purpose == "search" and not any(task.has_rows("validation") for task in tasks):
@@ -166,12 +174,6 @@ class Planner:
             )
         if self.purpose != "eval" and not self.job.experts and not any(t.expert for t in tasks):
             raise self.file.error((), "nothing to merge. Add `experts`, or an `expert` to a task.")
-        for index, task in enumerate(tasks):
-            if task.test and task.test == task.validation:
-                self.notices.append(
-                    f"{self.file.origin.describe(('tasks', index, 'test'))}: this is also the "
-                    "validation file, so its score will flatter whatever is chosen on it."
-                )
 
     def _find(self, name: str, revision: str | None, *place: str | int) -> Checkpoint:
         with self.file.blaming(*place):

@@ -3,13 +3,18 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import transformers
 from rich import progress as bars
 from rich.console import Console
 
+from raymerge.units import duration
+
 Advance = Callable[[str], None]
 _SECONDS_BETWEEN_LINES = 10
+# Several workers end their first steps at once, which would pass for a very fast pace.
+_STEPS_TO_SETTLE = 4
 
 
 def silence_libraries() -> None:
@@ -18,20 +23,51 @@ def silence_libraries() -> None:
     transformers.logging.disable_progress_bar()
 
 
+@dataclass
+class Pace:
+    steps: int | None
+    allowed: float | None
+    _done: int = 0
+    _first: float = 0
+
+    def step(self, elapsed: float) -> float | None:
+        """Gives the seconds that are left, if they can be told."""
+        self._done += 1
+        self._first = self._first or elapsed
+        guesses = [max(0, self.allowed - elapsed)] if self.allowed else []
+        if self.steps:
+            each = elapsed / self._done
+            if self._done > _STEPS_TO_SETTLE:
+                # The first step waited for workers to start.
+                each = (elapsed - self._first) / (self._done - 1)
+            guesses.append(max(0, self.steps - self._done) * each)
+        return min(guesses, default=None)
+
+
 class Progress:
     def __init__(self) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
         #: Wall time by stage.
         self.seconds: dict[str, float] = {}
+        self.started = time.monotonic()
+
+    @property
+    def wall_seconds(self) -> float:
+        return time.monotonic() - self.started
 
     def say(self, text: str) -> None:
         self._console.print(text, soft_wrap=True)
 
     @contextmanager
-    def stage(self, name: str, total: int | None = None, done: int = 0) -> Iterator[Advance]:
-        """Yields a function to call after each step, with a note to show."""
+    def stage(
+        self, name: str, total: int | None = None, done: int = 0, allowed: float | None = None
+    ) -> Iterator[Advance]:
+        """Yields a function to call after each step, with a note to show.
+
+        `allowed` is the stage's time limit in seconds, if it has one.
+        """
         started = last_line = time.monotonic()
-        last_note = ""
+        pace, last_note = Pace(total and total - done, allowed), ""
         display = bars.Progress(
             bars.SpinnerColumn(),
             bars.TextColumn(name),
@@ -49,6 +85,8 @@ class Progress:
         def advance(note: str) -> None:
             nonlocal done, last_line, last_note
             done, last_note = done + 1, note
+            if left := pace.step(time.monotonic() - started):
+                note = f"About {duration(left)} left. {note}"
             display.update(bar, completed=done, description=note)
             if not is_live and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
                 last_line = time.monotonic()

@@ -16,6 +16,7 @@ from raymerge.cluster.fleet import Fleet
 from raymerge.cluster.scorers import ScorerPool, ScorerSetup
 from raymerge.cluster.stages import Stages
 from raymerge.cluster.tasks import TaskRunner
+from raymerge.cluster.trackers import TrackerRelay
 from raymerge.cluster.trial_actor import Problem
 from raymerge.cluster.tuning import run_trials
 from raymerge.engines.protocol import EngineSettings
@@ -23,7 +24,7 @@ from raymerge.errors import RaymergeError
 from raymerge.evaluation import Evaluation, ReplyCache, row_sets
 from raymerge.grading import Grader
 from raymerge.methods import method_of
-from raymerge.output import Output
+from raymerge.output import TRACKERS, Output
 from raymerge.plan import Plan
 from raymerge.polishing import Polisher, usual_steps
 from raymerge.progress import Progress
@@ -122,7 +123,10 @@ class Run:
                 is_only_a_start=self.plan.job.method.is_two_sided,
             )
         name, scale = choice.candidate.anchor, choice.candidate.anchor_scale
-        self.journal.append("anchor", name=name, scale=scale, **vars(choice.grades))
+        value = self.objective.value(choice.marks)
+        self.journal.append(
+            "anchor", name=name, scale=scale, objective=value, **vars(choice.grades)
+        )
         score = self.objective.mean(choice.marks)
         self.progress.say(
             f"The anchor, {name} at scale {scale:g}, scores {score:.4f} on validation."
@@ -159,7 +163,8 @@ class Run:
         problem = Problem(setup, asked, self.space, anchor.candidate, rungs, grader, objective)
         completed = [objective.value(t.marks) for t in journal.ended if t.status == "completed"]
         start = objective.value(anchor.marks)
-        with self.progress.stage("Trials", budget.trials, len(journal.ended)) as advance:
+        allowed = asked.time and asked.time - journal.search_seconds
+        with self.progress.stage("Trials", budget.trials, len(journal.ended), allowed) as advance:
 
             def on_ended(trial: Trial) -> None:
                 table.note_change()
@@ -170,13 +175,15 @@ class Run:
                 advance(f"Best {max(completed, default=0):.4f}, anchor {start:.4f}.")
 
             try:
-                run_trials(problem, self.fleet, journal, budget, on_ended, table.refresh_if_due)
+                hooks = on_ended, table.refresh_if_due, self._trackers()
+                run_trials(problem, self.fleet, journal, budget, *hooks)
             except BaseException:
                 # The first error is the one to see.
                 with suppress(RaymergeError):
                     table.refresh()
                 raise
             table.refresh()
+        self.output.add(TRACKERS)
         if budget.is_out_of_money():
             self.progress.say("No more trials start: the rest of the GPU-hours is for finishing.")
 
@@ -247,6 +254,12 @@ class Run:
         elif model.change and self._last_round:
             sources = [self._last_round.path.key]
         return self._preparation.anchor_entries[model.anchor].key, asdict(model), sources
+
+    def _trackers(self) -> list[TrackerRelay]:
+        asked, say = self.plan.job.trackers, self.progress.say
+        if not asked.model_fields_set:
+            return []
+        return [TrackerRelay(asked, self.out / TRACKERS, self.journal, self.objective, say)]
 
     def _write_trials(self) -> None:
         tasks = [task.name for task in self.plan.tasks_with("validation")]

@@ -9,7 +9,7 @@ from raymerge.errors import RaymergeError
 from raymerge.job import Method
 from raymerge.job_file import JobFile
 from raymerge.job_tasks import SPLITS
-from raymerge.output import BILL, JOURNAL
+from raymerge.output import BILL, JOURNAL, REPORT, TRACKERS
 from raymerge.plan import Plan
 from raymerge.planner import Begun
 from raymerge.searching.journal import JOURNAL_FORMAT, Journal, Record
@@ -20,7 +20,9 @@ from raymerge.storage.downloads import lasting_name, ray_working_folder
 from raymerge.tasks.metrics import CLOSENESS_VERSION
 from raymerge.tasks.task import Task
 
-_OUTPUTS = ("model", "recipe.yaml", "result.json", "trials.csv", "front", "posterior.safetensors")
+_OUTPUTS = (
+    "model", "recipe.yaml", "result.json", "trials.csv", "front", "posterior.safetensors", REPORT,
+)  # fmt: skip
 # Keys that an identity has only if the job sets them.
 _IF_SET = (".scorer", "only", "search.options", ".head")
 
@@ -72,7 +74,7 @@ def forget_smoke_run(out: Place, header: Record) -> None:
     """Each begins afresh, since the job has often been corrected in between."""
     if not header.get("smoke"):
         raise RaymergeError(f"{out} holds a whole search. Choose another --out.")
-    for name in (*_OUTPUTS, BILL, JOURNAL):
+    for name in (*_OUTPUTS, BILL, TRACKERS, JOURNAL):
         places.remove(out / name)
 
 

@@ -16,7 +16,7 @@ from raymerge.generation_rows import GenerationRows
 from raymerge.job_file import JobFile
 from raymerge.job_tasks import SPLITS, Split, TaskSpec
 from raymerge.job_values import DataSource
-from raymerge.statistics.store import Store
+from raymerge.statistics.store import Store, digest
 from raymerge.tasks.encoding import Encoder, ImageEncoder, TextEncoder
 from raymerge.tasks.example import Example, Tokens
 from raymerge.tasks.images import Darkroom
@@ -38,8 +38,24 @@ class TaskPlanner:
     _generation: dict[str, GenerationRows] = field(default_factory=dict)
 
     def task(self, index: int, expert: Checkpoint | None) -> Task:
-        if self.layout.generates:
-            return self._generation_task(index, expert)
+        make = self._generation_task if self.layout.generates else self._task_with_a_head
+        task = make(index, expert)
+        self._notice_shared_rows(index, task)
+        return task
+
+    def _notice_shared_rows(self, index: int, task: Task) -> None:
+        place = self.file.origin.describe(("tasks", index, "test"))
+        flatters = "so its score will flatter whatever is chosen on"
+        validation, test = (list(map(_question, task.examples.get(own, ()))) for own in SPLITS)
+        if task.spec.test and task.spec.test == task.spec.validation:
+            self.notices.append(f"{place}: this is also the validation file, {flatters} it.")
+        elif count := sum(map(set(validation).__contains__, test)):
+            self.notices.append(
+                f"{place}: {count} of its {len(test)} rows are validation rows too, "
+                f"{flatters} those."
+            )
+
+    def _task_with_a_head(self, index: int, expert: Checkpoint | None) -> Task:
         job, spec = self.file.job, self.file.job.tasks[index]
         if self.layout.sees_images != (spec.kind == "image-classification"):
             message = f"{self.base} is a {self.layout.architecture}, which can't do {spec.kind}."
@@ -181,6 +197,13 @@ class TaskPlanner:
             with self.file.blaming(*place, "scorer", "judge"):
                 _require_fit_to_judge(judging, task)
         return task
+
+
+def _question(row: Example) -> str:
+    """What the model is given, whatever the label."""
+    if picture := row.tokens.get("picture"):
+        return picture.content_hash()
+    return digest(row.tokens, row.readings)
 
 
 def _require_fit_to_judge(judging: Judging, task: Task) -> None:

@@ -294,7 +294,7 @@ def test_a_sharded_export_loads_and_a_failed_one_keeps_the_last(text_job, tmp_pa
         raise OSError("No space left on device")
 
     export.export_model(tmp_path / "model", weights.items(), plan.base, plan.layout, None, {})
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(RaymergeError, match="its disk is full"):
         export.export_model(tmp_path / "model", failing(), plan.base, plan.layout, None, {})
     assert len(list((tmp_path / "model").glob("*.safetensors"))) > 2
     loaded = dict(AutoModel.from_pretrained(tmp_path / "model").named_parameters())

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 
+import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -25,6 +26,7 @@ tasks:
 method:
   ridge: 1e-4
 """
+ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(20))
 
 
 @pytest.fixture
@@ -59,6 +61,11 @@ def job(tmp_path):
         ("method:", "objective: {floor: 95}\nmethod:", r"objective.floor: .*0.95"),
         ("method:", "polish: {step: 5}\nmethod:", r"job.yaml:7: polish.step: .*mean 'steps'"),
         (JOB, "", "a job is a YAML mapping"),
+        ("base: base", 'base: "C:\\Users"', r"job.yaml:1: .*Windows path in single quotes"),
+        ("1e-4", "[" * 40 + "]" * 40, "job.yaml:8: this is nested over 32 deep"),
+        ("1e-4", "&a [*a]", "job.yaml:8: this contains itself"),
+        pytest.param("method:", f"{ALIASES}method:", "over 1,000,000 values", id="aliases"),
+        pytest.param("method:", "#" * 10**6, "the limit is 1", id="size"),
     ],
 )
 def test_a_wrong_job_is_refused_with_place_and_fix(job, old, new, message):
@@ -148,6 +155,34 @@ def test_rows_read_the_same_however_they_were_saved(tmp_path_factory, cells, for
     ]
 
 
+def test_a_workbook_reads_as_it_shows(tmp_path):
+    book, path = openpyxl.Workbook(), tmp_path / "a.xlsx"
+    book.active.append(["Notes on the data"])
+    sheet = book.create_sheet("Rows")
+    lines = [["My data"], [], [None, " Text", "LABEL "], [None, "NA", 1.0], [], [None, "007", 0]]
+    for line in [*lines, [None, 7, "Yes"], [None, "x", "#N/A"]]:
+        sheet.append(line)
+    sheet["B7"].number_format = "000"
+    book.save(path)
+    rows = read_rows(path, "text")
+    assert [(row.get("text"), row.get("label")) for row in rows] == [
+        ("NA", "1"), ("007", "0"), ("007", "Yes"), ("x", None),
+    ]  # fmt: skip
+    with pytest.raises(RaymergeError, match=r"a.xlsx, sheet Rows, row 8: 'label' is empty"):
+        rows[-1].require("label")
+    book.copy_worksheet(sheet)
+    book.save(path)
+    with pytest.raises(RaymergeError, match="the sheets Rows, Rows Copy all have"):
+        read_rows(path, "text")
+
+
+def test_a_file_past_the_limit_is_refused_unread(tmp_path):
+    with (tmp_path / "a.csv").open("wb") as file:
+        file.truncate(2 * 10**9)
+    with pytest.raises(RaymergeError, match=r"holds 2,000.0 MB, and the limit is 1,000"):
+        read_rows(tmp_path / "a.csv", "text")
+
+
 def test_parquet_is_read(tmp_path):
     pyarrow.parquet.write_table(
         pyarrow.table({"text": ["a"], "label": [1]}), tmp_path / "a.parquet"
@@ -165,6 +200,8 @@ def test_parquet_is_read(tmp_path):
         ("a.csv", 'text,label\n"a,b\nc,d\n', "Put the cell in quotes"),
         ("a.csv", "sentence,label\na,b\n", "no header with a column 'text'"),
         ("a.parquet", "text", "isn't a whole Parquet file"),
+        ("a.xlsx", "text", "isn't a whole xlsx file"),
+        ("a.jsonl", '{"text": ' + "[" * 100 + "]" * 100 + "}", "a.jsonl:1: nested over 100 deep"),
     ],
 )
 def test_a_broken_data_file_is_refused(tmp_path, name, content, message):

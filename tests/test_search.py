@@ -50,6 +50,8 @@ def test_the_exported_model_gives_the_reported_scores(text_run, text_job):
                 text_job.parent / "experts" / task
             )
             assert accuracy(model, tokenizer, rows) == scores["experts"][split]["tasks"][task]
+            model.bert = AutoModel.from_pretrained(text_job.parent / "base")
+            assert accuracy(model, tokenizer, rows) == scores["base"][split]["tasks"][task]
             model.bert = backbone
             assert accuracy(model, tokenizer, rows) == scores["merged"][split]["tasks"][task]
             loaded = raymerge.load_classifier(text_run / "model", task)

@@ -16,6 +16,7 @@ from raymerge.errors import RaymergeError
 from raymerge.sizing import Node
 
 LOOPBACK = "127.0.0.1"
+QUIET_WANDB = {"WANDB_ERROR_REPORTING": "false"}
 _DISK_LIMIT = "RAY_local_fs_capacity_threshold"
 
 
@@ -47,6 +48,7 @@ def loopback_settings() -> Iterator[dict[str, str]]:
                 "HOME": home,
                 "RAY_USAGE_STATS_ENABLED": "0",
                 ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
+                **QUIET_WANDB,
                 **_token_location(),
             }
         finally:

@@ -3,7 +3,7 @@
 import logging
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -75,6 +75,7 @@ def run_trials(
     budget: Budget,
     on_ended: Callable[[Trial], None],
     meanwhile: Callable[[], None],
+    callbacks: Sequence[Any] = (),
 ) -> None:
     """`meanwhile` is called several times a second."""
     search, workers, rung_count = problem.search, fleet.workers, len(problem.rungs)
@@ -101,7 +102,7 @@ def run_trials(
             name="search",
             search_alg=JournalSearcher(dispatcher, fleet, recorder),
             scheduler=scheduler,
-            callbacks=[recorder],
+            callbacks=[recorder, *callbacks],
             stop=recorder.stopper,
             num_samples=-1,
             resources_per_trial={"cpu": workers.cpus, "gpu": workers.gpus},

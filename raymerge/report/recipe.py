@@ -10,8 +10,8 @@ from raymerge.assembly.candidate import Blend, Candidate
 from raymerge.checkpoints.reading import Checkpoint
 from raymerge.files import write_text
 from raymerge.job import JOB_FORMAT
-from raymerge.job_tasks import SPLITS
-from raymerge.job_values import ROLES, DataSource, Grid
+from raymerge.job_tasks import USES
+from raymerge.job_values import ROLES, DataSource, Grid, HubData
 from raymerge.plan import Plan
 from raymerge.polishing import Polisher
 from raymerge.sizing import moment_rank
@@ -61,9 +61,8 @@ def recipe_of(plan: Plan, candidate: Candidate, polisher: Polisher | None) -> di
 def _task(task: Task, names: Mapping[Checkpoint, str]) -> dict[str, Any]:
     # Not less the defaults, since that of `max_new_tokens` depends on the scorer.
     keys = task.spec.model_dump(mode="json", exclude_unset=True)
-    for use in ("calibration", *SPLITS):
-        if source := getattr(task.spec, use):
-            keys[use] = _data(source)
+    for key in keys.keys() & {"data", *USES}:
+        keys[key] = _data(getattr(task.spec, key))
     if task.expert:
         keys["expert"] = names[task.expert]
     for section, key in (("scorer", "function"), ("lm_eval", "task")):
@@ -75,9 +74,9 @@ def _task(task: Task, names: Mapping[Checkpoint, str]) -> dict[str, Any]:
 
 
 def _data(source: DataSource) -> Any:
-    if isinstance(source, Path):
-        return lasting_name(source)
-    return pinned(source).model_dump(exclude_none=True)
+    if isinstance(source, HubData):
+        return pinned(source).model_dump(exclude_none=True)
+    return lasting_name(str(source))
 
 
 def _source(checkpoint: Checkpoint) -> dict[str, Any]:

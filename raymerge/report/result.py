@@ -9,11 +9,13 @@ from rich.table import Table
 from rich.text import Text
 
 from raymerge.job_tasks import Split
+from raymerge.report.uncertainty import gain
 from raymerge.searching.journal import Journal
 from raymerge.searching.selection import Choice
 from raymerge.searching.space import Space
 from raymerge.storage.bucket import Place
 from raymerge.storage.places import write_bytes
+from raymerge.tasks.objective import Objective
 
 RESULT_FORMAT = 1
 Result = dict[str, Any]
@@ -24,12 +26,15 @@ def write_result(path: Place, result: Result) -> None:
     write_bytes(path, (json.dumps(result, indent=2, ensure_ascii=False) + "\n").encode())
 
 
-def search_summary(journal: Journal, winner: Choice, space: Space) -> Result:
+def search_summary(journal: Journal, winner: Choice, space: Space, objective: Objective) -> Result:
     trials = journal.ended
     costs: Counter[str] = Counter()
     for trial in trials:
         costs.update(trial.costs)
+    first = journal.trials.get(0)
+    is_whole = first and first.status == "completed"
     return {
+        "gain": gain(winner.marks, first.marks, objective) if first and is_whole else {},
         "winner": winner.trial.number if winner.trial else "anchor",
         "at_bounds": space.at_bounds(winner.trial.point) if winner.trial else [],
         "trials": len(trials),

@@ -1,11 +1,9 @@
-"""Reading the rows of a JSON Lines, JSON, CSV, TSV or Parquet file, or of a hub data set."""
+"""Reading the rows of a JSON Lines, JSON, CSV, TSV, xlsx or Parquet file, or of a hub data set."""
 
 import ast
-import csv
-import io
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,10 +11,12 @@ from typing import Any
 
 from raymerge.errors import RaymergeError
 from raymerge.files import read_text
-from raymerge.job_values import DataSource
+from raymerge.job_values import DataPart, DataSource, HubData
 from raymerge.tasks.hub_data import hub_records
+from raymerge.tasks.splitting import rows_in
+from raymerge.tasks.tables import MOST_TEXT_BYTES, Records, csv_records, fold, workbook_records
 
-Records = Iterator[tuple[str, Any]]
+_MOST_LEVELS = 100
 
 
 class _Numeral(str):
@@ -31,9 +31,7 @@ class Row:
     categories: Mapping[str, list[str]] = field(default_factory=dict)
 
     def class_names(self, column: str) -> list[str]:
-        return next(
-            (own for key, own in self.categories.items() if _fold(key) == _fold(column)), []
-        )
+        return next((own for key, own in self.categories.items() if fold(key) == fold(column)), [])
 
     def has(self, column: str) -> bool:
         value = self.cell(column)
@@ -66,7 +64,7 @@ class Row:
         return {name: _with_numbers(value) for name, value in self.cells.items()}
 
     def cell(self, column: str) -> Any:
-        return self.cells.get(column, self.cells.get(_fold(column)))
+        return self.cells.get(column, self.cells.get(fold(column)))
 
     def get(self, column: str) -> str | None:
         """The cell as text, or None if it is absent or blank."""
@@ -82,7 +80,7 @@ class Row:
     def require(self, column: str) -> str:
         if (text := self.get(column)) is not None:
             return text
-        if _fold(column) in self.cells:
+        if fold(column) in self.cells:
             raise RaymergeError(f"{self.place}: '{column}' is empty. Fill it in or remove the row.")
         raise RaymergeError(
             f"{self.place}: no column '{column}' among {', '.join(self.cells):.200}. "
@@ -92,19 +90,29 @@ class Row:
 
 def read_rows(source: DataSource, key_column: str) -> list[Row]:
     """In a table, the header is the first line that has `key_column`."""
+    if isinstance(source, DataPart):
+        rows = read_rows(source.whole, key_column)
+        return rows_in(source, rows, [_key(row, key_column) for row in rows])
     records, categories = _records(source, key_column)
     rows = []
     for place, record in records:
         if not isinstance(record, dict):
             raise RaymergeError(f'{place}: a row must be an object, such as {{"text": "…"}}.')
-        cells = {_fold(key): value for key, value in record.items()} | record
+        cells = {fold(key): value for key, value in record.items()} | record
         rows.append(Row(place, cells, categories))
     if not rows:
         raise RaymergeError(f"{source} has no rows. Add some, or name another file.")
     return rows
 
 
-def _records(source: DataSource, key_column: str) -> tuple[Records, dict[str, list[str]]]:
+def _key(row: Row, column: str) -> str:
+    """The same for texts that differ only in letter case and spaces."""
+    is_text = not isinstance(row.cell(column), dict | list)
+    text = row.require(column) if is_text else json.dumps(row.cell(column), default=str)
+    return " ".join(text.casefold().split())
+
+
+def _records(source: Path | HubData, key_column: str) -> tuple[Records, dict[str, list[str]]]:
     if not isinstance(source, Path):
         records, categories = hub_records(source)
         return _numbered(source, records), categories
@@ -114,10 +122,12 @@ def _records(source: DataSource, key_column: str) -> tuple[Records, dict[str, li
         case ".jsonl" | ".ndjson" | ".json":
             return _json_records(source), {}
         case ".csv" | ".tsv":
-            return _table_records(source, key_column), {}
+            return csv_records(source, key_column), {}
+        case ".xlsx":
+            return workbook_records(source, key_column), {}
         case ".parquet":
             return _parquet_records(source)
-    raise RaymergeError(f"{source}: unknown file type. Use .jsonl, .json, .csv or .parquet.")
+    raise RaymergeError(f"{source}: unknown file type. Use .jsonl, .csv, .xlsx or .parquet.")
 
 
 def _numbered(source: DataSource, records: Iterable[Any]) -> Records:
@@ -132,12 +142,8 @@ def _with_numbers(value: Any) -> Any:
     return json.loads(value) if isinstance(value, _Numeral) else value
 
 
-def _fold(column: str) -> str:
-    return column.strip().casefold().replace(" ", "_")
-
-
 def _json_records(path: Path) -> Records:
-    text = read_text(path)
+    text = read_text(path, MOST_TEXT_BYTES)
     if text.lstrip().startswith("["):
         yield from _numbered(path, _parse_json(text, path, first_line=1))
         return
@@ -150,49 +156,25 @@ def _json_records(path: Path) -> Records:
 def _parse_json(text: str, path: Path, first_line: int) -> Any:
     try:
         # Numbers stay as they were typed, so that the answer 1.50 doesn't become 1.5.
-        return json.loads(text, parse_float=_Numeral, parse_int=_Numeral)
+        content = json.loads(text, parse_float=_Numeral, parse_int=_Numeral)
+        if text.count("[") + text.count("{") <= _MOST_LEVELS or _is_shallow(content):
+            return content
     except json.JSONDecodeError as error:
         raise RaymergeError(
             f"{path}:{first_line + error.lineno - 1}: invalid JSON at column {error.colno} "
             f"({error.msg}). Write one object on each line, or one list of objects."
         ) from None
     except RecursionError:
-        raise RaymergeError(f"{path}:{first_line}: nested too deeply. Use flat rows.") from None
+        pass
+    raise RaymergeError(f"{path}:{first_line}: nested over {_MOST_LEVELS} deep. Use flat rows.")
 
 
-def _table_records(path: Path, key_column: str) -> Records:
-    text = read_text(path)
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    start, delimiter, header = _find_header(text, path, key_column)
-    body = io.StringIO("\n".join(text.split("\n")[start:]))
-    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        for cells in reader:
-            place = f"{path}:{start + reader.line_num}"
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise RaymergeError(f"{place}: more cells than headings. Quote the cell's text.")
-            if any(cell.strip() for cell in cells):
-                yield place, dict.fromkeys(header) | dict(zip(header, cells, strict=False))
-    except csv.Error as error:
-        raise RaymergeError(
-            f"{path}:{start + reader.line_num}: {error}. "
-            "Put the cell in quotes, and double each quote inside it."
-        ) from None
-
-
-def _find_header(text: str, path: Path, key_column: str) -> tuple[int, str, list[str]]:
-    for number, line in enumerate(text.split("\n", 20)[:20], start=1):
-        for delimiter in "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|":
-            header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            names = [_fold(cell) for cell in header if cell.strip()]
-            if _fold(key_column) in names:
-                if len(set(names)) < len(names):
-                    raise RaymergeError(f"{path}:{number}: a heading is repeated. Rename one.")
-                return number, delimiter, header
-    raise RaymergeError(
-        f"{path}: no header with a column '{key_column}'. "
-        "Add one, or name the column under the task's `columns`."
-    )
+def _is_shallow(content: Any) -> bool:
+    level = [content] if isinstance(content, dict | list) else []
+    for _ in range(_MOST_LEVELS):
+        held = (own.values() if isinstance(own, dict) else own for own in level)
+        level = [item for items in held for item in items if isinstance(item, dict | list)]
+    return not level
 
 
 def _parquet_records(path: Path) -> tuple[Records, dict[str, list[str]]]:

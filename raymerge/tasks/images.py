@@ -12,15 +12,20 @@ from PIL import Image, ImageOps
 
 from raymerge.errors import RaymergeError
 from raymerge.files import replacing
-from raymerge.job_values import DataSource
+from raymerge.job_values import DataPart, DataSource
 from raymerge.tasks.data_files import Row, read_rows
 from raymerge.tasks.pictures import Album, Picture
+from raymerge.tasks.splitting import rows_in
 
 _SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 
 
 def read_image_rows(source: DataSource, image: str, label: str) -> list[Row]:
     """In a folder, an image's class is the name of the first folder on the way to it."""
+    if isinstance(source, DataPart):
+        rows = read_image_rows(source.whole, image, label)
+        # By their order, since most images of a large set are never read.
+        return rows_in(source, rows, list(map(str, range(len(rows)))))
     if not isinstance(source, Path) or not source.is_dir():
         return read_rows(source, image)
     rows = []
@@ -115,7 +120,8 @@ def _encoded(source: DataSource, row: Row, column: str) -> bytes:
     if isinstance(value, bytes):
         return value
     name = value.strip() if isinstance(value, str) and value.strip() else row.require(column)
-    path = (source.parent if isinstance(source, Path) else Path()) / name
+    file = source.whole if isinstance(source, DataPart) else source
+    path = (file.parent if isinstance(file, Path) else Path()) / name
     try:
         return (path if path.exists() else Path(str(path).replace("\\", "/"))).read_bytes()
     except (OSError, ValueError):

@@ -1,0 +1,76 @@
+"""report.html, from what a run's folder holds. The run may still be going."""
+
+import json
+from importlib import resources
+
+import jinja2
+
+from raymerge.errors import RaymergeError
+from raymerge.output import JOURNAL, REPORT
+from raymerge.report.charts import Axis
+from raymerge.report.course import SearchCourse
+from raymerge.report.findings import Estimate, Scores, time_by_stage
+from raymerge.report.importance import LEAST_TRIALS, influences
+from raymerge.report.result import RESULT_FORMAT, Result
+from raymerge.searching.journal import Journal
+from raymerge.storage.bucket import Place
+from raymerge.storage.places import read_bytes, write_bytes
+from raymerge.units import duration
+
+
+def write_report(out: Place) -> Place:
+    journal = Journal(out / JOURNAL)
+    if journal.header is None:
+        raise RaymergeError(f"{out} holds no run. Give the --out of a search or a merge.")
+    table = (read_bytes(out / "trials.csv") or b"").decode(errors="replace")
+    try:
+        course = SearchCourse.of(journal, table)
+    except (KeyError, TypeError, ValueError):
+        raise RaymergeError(
+            f"{out / 'trials.csv'} has been changed. Run the search again, which rewrites it."
+        ) from None
+    write_bytes(out / REPORT, render(out.name, _result_in(out), journal, course).encode())
+    return out / REPORT
+
+
+def render(name: str, result: Result | None, journal: Journal, course: SearchCourse) -> str:
+    splits = [Scores(result, split) for split in ("test", "validation") if result]
+    is_search = bool(journal.header and journal.header["command"] == "search")
+    pages = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_template),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.filters["duration"] = duration
+    return pages.get_template("report.html").render(
+        name=name,
+        result=result,
+        splits=[own for own in splits if own.rows],
+        course=course if is_search else None,
+        influences=influences(journal.ended),
+        least_trials=LEAST_TRIALS,
+        stages=time_by_stage(result) if result else [],
+        Axis=Axis,
+        Estimate=Estimate,
+    )
+
+
+def _template(name: str) -> str:
+    return (resources.files(__package__) / "templates" / name).read_text(encoding="utf-8")
+
+
+def _result_in(out: Place) -> Result | None:
+    if (content := read_bytes(path := out / "result.json")) is None:
+        return None
+    try:
+        result = dict(json.loads(content))
+        version = result["format"]
+    except (KeyError, TypeError, ValueError):
+        raise RaymergeError(f"{path} is damaged. Run its command again, to rewrite it.") from None
+    if version != RESULT_FORMAT:
+        raise RaymergeError(
+            f"{path} has format {version}, and this release reads format {RESULT_FORMAT}. "
+            "Upgrade raymerge."
+        )
+    return result

@@ -1,0 +1,75 @@
+"""What a command prints when it ends."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.console import Console
+
+from raymerge.job_tasks import SPLITS
+from raymerge.output import REPORT
+from raymerge.report.result import Result, score_table
+from raymerge.storage.bucket import Place
+
+_AUTO_CLASSES = {
+    "decoder": "AutoModelForCausalLM",
+    "seq2seq": "AutoModelForSeq2SeqLM",
+    "clip": "CLIPModel",
+}
+
+
+def show(result: Result, out: Place | None = None) -> None:
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    for split in SPLITS:
+        if table := score_table(result["scores"], split):
+            console.print(table, "")
+    for line in _remarks(result, out):
+        console.print(line)
+    if out:
+        console.print(f"Model: {out / 'model'}\nRecipe: {out / 'recipe.yaml'}")
+        console.print(f"Report: {out / REPORT}")
+        console.print("", *(f"    {own}" for own in loading_lines(result, out)), sep="\n")
+
+
+def loading_lines(result: Result, out: Place) -> list[str]:
+    """Python. A model in a bucket must be copied first."""
+    folder, first = str(out / "model"), []
+    if not isinstance(out, Path):
+        folder, first = "model", [f"# Copy {folder!r} to ./model first."]
+    if result["heads"]:
+        call = f"raymerge.load_classifier({folder!r}, {result['heads'][0]!r})"
+        return [*first, "import raymerge", f"model = {call}"]
+    loader = _AUTO_CLASSES.get(result["family"], "AutoModel")
+    call = f"{loader}.from_pretrained({folder!r})"
+    return [*first, f"from transformers import {loader}", f"model = {call}"]
+
+
+def _remarks(result: Result, out: Place | None) -> Iterator[str]:
+    if summary := result.get("search"):
+        if summary["winner"] != "anchor":
+            yield (f"Trial {summary['winner']} won, of {summary['trials']}.")
+        elif summary["trials"]:
+            yield ("No trial beat the anchor on validation rows, so it is the result.")
+        if summary["at_bounds"]:
+            yield (
+                f"At the edge of their ranges: {', '.join(summary['at_bounds'])}. "
+                "A wider search.ridge or search.scale may do better."
+            )
+        if out and len(summary["front"]) > 1:
+            yield (f"Recipes for {len(summary['front'])} trade-offs: {out / 'front'}")
+    if polish := result.get("polish"):
+        verdict = "kept" if polish["kept"] else "dropped: it didn't help on validation rows"
+        yield (f"The polish, {polish['steps']} steps of training, was {verdict}.")
+    if posterior := result.get("posterior"):
+        for split in filter(posterior.get, SPLITS):
+            single, drawn = posterior[split]["merged"], posterior[split]["draws"]
+            yield (
+                f"Calibration error on {split} rows: {single['calibration_error']:.4f}, and "
+                f"{drawn['calibration_error']:.4f} over {posterior['samples']} posterior draws."
+            )
+    if objective := result.get("objective"):
+        if not objective["labels"]:
+            yield ("Validation scores are agreement with the experts, not accuracy.")
+        if broken := objective["broken_floors"]:
+            yield (f"Below their floors on validation rows: {', '.join(broken)}.")
+    if hours := result.get("gpu_hours"):
+        yield (f"GPU-hours: {hours:.2f}")

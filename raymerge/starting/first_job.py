@@ -1,0 +1,133 @@
+"""`raymerge init`: a commented job, from the checkpoints' configs. It fetches no weights."""
+
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from raymerge.checkpoints.finding import Finder
+from raymerge.checkpoints.heads import is_classifier, labels_of
+from raymerge.checkpoints.reading import Checkpoint
+from raymerge.errors import RaymergeError
+from raymerge.files import write_text
+from raymerge.job_values import Source
+from raymerge.progress import silence_libraries
+from raymerge.starting.mergekit import Draft
+from raymerge.starting.schema import job_schema
+from raymerge.storage.bucket import is_uri
+
+SCHEMA_FILE = "raymerge.schema.json"
+_COLUMNS = {
+    "generation": "`prompt` and `answer`",
+    "image-classification": "`image` and `label`, or a folder of images for each class",
+}
+_UNTELLING_NAME = re.compile(r"checkpoint-\d+|final|best|last|model|output", re.IGNORECASE)
+_LABELS_SHOWN = 6
+_OPTIONS = """\
+# search: {time: 30m}       # or trials: 50
+# objective: {floor: 0.95}  # each task keeps 95% of its expert's score
+# trackers: [tensorboard]   # or wandb, mlflow"""
+
+
+def write_first_job(draft: Draft, path: Path, trusted: bool) -> None:
+    """Names are read from the working folder, and written as seen from the job's."""
+    silence_libraries()
+    finder = Finder(Path.cwd(), trusted, with_weights=False)
+    base = finder.find(draft.base.checkpoint, draft.base.revision)
+    experts: dict[str, tuple[Source, Checkpoint]] = {}
+    for source in draft.experts:
+        expert = finder.find(source.checkpoint, source.revision, base)
+        if expert == base or expert in (other for _, other in experts.values()):
+            raise RaymergeError(f"{expert} is given twice. Name the base, then each expert once.")
+        if not expert.config.model_type.startswith(base.config.model_type):
+            raise RaymergeError(
+                f"{expert} is a {expert.config.model_type} model, and the base is a "
+                f"{base.config.model_type}. Name the model that it was tuned from first."
+            )
+        experts[_name(source, expert, list(experts))] = source, expert
+    folder = path.resolve().parent
+
+    def written(source: Source, found: Checkpoint) -> str:
+        name = source.checkpoint
+        if not found.hub_name and not is_uri(name):
+            is_inside = found.folder.is_relative_to(folder)
+            name = f"./{found.folder.relative_to(folder).as_posix()}" if is_inside else str(found)
+        return _yaml({"checkpoint": name, "revision": source.revision} if source.revision else name)
+
+    lines = [f"# yaml-language-server: $schema={SCHEMA_FILE}"]
+    lines += [_comment(notice) for notice in draft.notices]
+    lines += ["", f"base: {written(draft.base, base)}"]
+    if named := draft.tokenizer:
+        found = finder.find(named.checkpoint, named.revision, base)
+        lines.append(f"tokenizer: {written(named, found)}")
+    lines += ["trust_remote_code: true"] * trusted + ["", "experts:"]
+    lines += [f"  {_yaml(name)}: {written(*own)}" for name, own in experts.items()]
+    lines += ["", *_tasks(base, {name: own for name, (_, own) in experts.items()}), ""]
+    if draft.method:
+        lines.append("# Remove this for the default method, which needs the data above.")
+        lines.append(f"method: {_yaml(draft.method)}")
+    write_text(folder / SCHEMA_FILE, job_schema())
+    write_text(path, "\n".join([*lines, _OPTIONS, ""]))
+
+
+def _tasks(base: Checkpoint, experts: dict[str, Checkpoint]) -> Iterator[str]:
+    kinds = {name: kind for name, own in experts.items() if (kind := _kind(base, own))}
+    for name in experts.keys() - kinds.keys():
+        yield f"# {name} has no head, so it is merged but has no task."
+    if not kinds:
+        return
+    columns = _COLUMNS.get(next(iter(kinds.values())), "`text` and `label`")
+    yield f"# Give each task a `data` file that its expert wasn't trained on: rows of {columns}."
+    yield "# It is split for you. Or name `calibration`, `validation` and `test` files."
+    yield "tasks:"
+    for name, kind in kinds.items():
+        yield from (f"  - name: {_yaml(name)}", f"    expert: {_yaml(name)}", f"    kind: {kind}")
+        yield f"    # data: {_yaml(f'data/{name}.jsonl')}"
+        if kind == "generation":
+            yield "    # scorer: exact-match   # or final-number, math, multiple-choice, perplexity"
+            yield "    # chat: true            # put prompts in the tokenizer's chat template"
+        elif kind.endswith("classification"):
+            yield f"    {_labels(experts[name])}"
+
+
+def _kind(base: Checkpoint, expert: Checkpoint) -> str | None:
+    if base.config.model_type == "clip":
+        return "image-classification"
+    if not is_classifier(expert):
+        return "generation" if expert.generates else None
+    if hasattr(base.config, "patch_size"):
+        return "image-classification"
+    return "text-regression" if len(labels_of(expert)) == 1 else "text-classification"
+
+
+def _labels(expert: Checkpoint) -> str:
+    labels = labels_of(expert)
+    if labels[0] == "LABEL_0":
+        return "# classes: [first, second]   # the names in order, unless labels are numbers from 0"
+    rest = f" and {len(labels) - _LABELS_SHOWN} more" if len(labels) > _LABELS_SHOWN else ""
+    return _comment(f"Its labels are {', '.join(labels[:_LABELS_SHOWN])}{rest}.")
+
+
+def _name(source: Source, expert: Checkpoint, taken: list[str]) -> str:
+    parts = Path(source.checkpoint if expert.hub_name else expert.folder).parts
+    telling = next((own for own in reversed(parts) if not _UNTELLING_NAME.fullmatch(own)), "")
+    stem = name = re.sub(r"[^\w.-]+", "-", telling)[:60].strip("-.") or "expert"
+    number = 1
+    while name.casefold() in map(str.casefold, taken):
+        name = f"{stem}-{(number := number + 1)}"
+    return name
+
+
+def _yaml(value: Any) -> str:
+    """On one line, with quotes where it needs them."""
+    listed = yaml.safe_dump(
+        [value], default_flow_style=True, allow_unicode=True, sort_keys=False, width=math.inf
+    )
+    return listed.strip()[1:-1]
+
+
+def _comment(text: str) -> str:
+    return "# " + "".join(letter if letter.isprintable() else " " for letter in text)

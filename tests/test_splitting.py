@@ -1,0 +1,70 @@
+"""One file as calibration, validation and test rows, and rows that two of them share."""
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from raymerge.assembly.candidate import Candidate
+from raymerge.errors import RaymergeError
+from raymerge.job_file import load_job
+from raymerge.job_tasks import USES
+from raymerge.report.recipe import as_yaml, recipe_of
+from raymerge.tasks.data_files import read_rows as read
+from tests.local import anchor_of, plan_of
+from tests.suites import read_rows, write_rows
+
+
+def parts_of(path, **keys):
+    task = {"name": "a", "kind": "text-classification", "data": str(path), **keys}
+    (spec,) = load_job({"base": "b", "tasks": [task]}).job.tasks
+    sources = {use: source for use in USES if (source := getattr(spec, use))}
+    return {use: sorted(row.get("text") for row in read(s, "text")) for use, s in sources.items()}
+
+
+@given(st.lists(st.integers(0, 60), min_size=30), st.randoms(use_true_random=False))
+def test_every_row_has_one_part_whatever_the_order(tmp_path_factory, numbers, rng):
+    rows = [{"text": f"{rng.choice(['row', 'ROW '])} {n}"} for n in [*numbers, *range(8)]]
+    parts = parts_of(path := write_rows(tmp_path_factory.getbasetemp() / "all.jsonl", rows))
+    assert sorted(text for own in parts.values() for text in own) == sorted(r["text"] for r in rows)
+    kinds = [{text.split()[1] for text in own} for own in parts.values()]
+    assert sum(map(len, kinds)) == len(set.union(*kinds))
+    rng.shuffle(rows)
+    assert parts_of(write_rows(path, rows)) == parts
+
+
+def test_shares_and_the_seed_are_followed(tmp_path):
+    path = write_rows(tmp_path / "all.jsonl", [{"text": f"row {n}"} for n in range(120)])
+    other = write_rows(tmp_path / "test.jsonl", [{"text": "apart"}])
+
+    def sizes(**keys):
+        return [len(own) for own in parts_of(path, **keys).values()]
+
+    assert sizes() == [60, 30, 30]
+    assert sizes(test=str(other)) == [80, 40, 1]
+    assert sizes(split={"calibration": 0.25, "validation": 0.75, "test": 0}) == [30, 90]
+    assert parts_of(path, split={"seed": 1}) != parts_of(path)
+    with pytest.raises(RaymergeError, match=r"split: .*add up to 1.25"):
+        sizes(split={"test": 0.5})
+    with pytest.raises(RaymergeError, match="leaves none for"):
+        parts_of(other)
+
+
+def test_a_recipe_splits_the_file_as_its_job_did(own_job):
+    job = yaml.safe_load(own_job.read_text())
+    for task in job["tasks"]:
+        task |= dict.fromkeys(USES) | {"data": task["calibration"], "split": {"seed": 5}}
+    own_job.write_text(yaml.safe_dump(job))
+    plan = plan_of(own_job)
+    recipe = own_job.with_name("recipe.yaml")
+    recipe.write_text(as_yaml(recipe_of(plan, Candidate(anchor_of(plan).anchor, 1.0), None)))
+    assert [task.examples for task in plan_of(recipe).tasks] == [t.examples for t in plan.tasks]
+
+
+def test_rows_in_both_validation_and_test_are_counted(own_job):
+    folder = own_job.parent / "low"
+    validation = read_rows(folder / "validation.jsonl")
+    fresh = [{"text": "w1 " * 9, "label": "low"}]
+    write_rows(folder / "test.jsonl", [row | {"label": "low"} for row in validation[:3]] + fresh)
+    (notice,) = [own for own in plan_of(own_job).notices if "tasks.0.test" in own]
+    assert "3 of its 4 rows are validation rows too" in notice
