@@ -16,7 +16,7 @@ from raymerge.checkpoints.heads import head_for_scoring
 from raymerge.checkpoints.walking import find_layout
 from raymerge.cluster.hardware import hardware_for
 from raymerge.cluster.scorers import ScorerPool, ScorerSetup
-from raymerge.cluster.session import ray_session
+from raymerge.cluster.session import Room, ray_session
 from raymerge.delivery import deliver, publish, write_front
 from raymerge.evaluation import Evaluation
 from raymerge.grading import Grader
@@ -161,8 +161,8 @@ def _checked_run(
         yield Run(plan, output, journal, progress, replace(fleet, bill=bill), settings)
 
 
-def _fit_here(plan: Plan, progress: Progress) -> int | None:
-    """Gives the object store's size. A shortage is only a warning here, since it is an estimate."""
+def _fit_here(plan: Plan, progress: Progress) -> Room:
+    """A shortage is only a warning here, since it is an estimate."""
     memory = MemoryPlan.of(plan, Machine.here(Store(plan.job.store).folder))
     for shortage in memory.shortages():
         progress.say(f"This job may not fit. {shortage}")
@@ -171,4 +171,4 @@ def _fit_here(plan: Plan, progress: Progress) -> int | None:
             f"The layers take {gb(memory.spilled)} and the object store holds "
             f"{gb(memory.object_store)}, so each trial reads them from disk."
         )
-    return memory.object_store_for_ray
+    return Room(memory.object_store_for_ray, memory.peak_memory < memory.machine.memory / 2)

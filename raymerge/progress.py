@@ -14,7 +14,7 @@ from raymerge.units import duration
 Advance = Callable[[str], None]
 _SECONDS_BETWEEN_LINES = 10
 # Several workers end their first steps at once, which would pass for a very fast pace.
-_STEPS_TO_SETTLE = 4
+_STEPS_TO_SETTLE, _SECONDS_TO_SETTLE = 4, 60
 
 
 def silence_libraries() -> None:
@@ -35,12 +35,12 @@ class Pace:
         self._done += 1
         self._first = self._first or elapsed
         guesses = [max(0, self.allowed - elapsed)] if self.allowed else []
-        if self.steps:
-            each = elapsed / self._done
-            if self._done > _STEPS_TO_SETTLE:
-                # The first step waited for workers to start.
-                each = (elapsed - self._first) / (self._done - 1)
+        if self.steps and self._done > _STEPS_TO_SETTLE:
+            # The first step waited for workers to start.
+            each = (elapsed - self._first) / (self._done - 1)
             guesses.append(max(0, self.steps - self._done) * each)
+        elif self.steps and elapsed > _SECONDS_TO_SETTLE:
+            guesses.append(max(0, self.steps - self._done) * elapsed / self._done)
         return min(guesses, default=None)
 
 

@@ -8,12 +8,12 @@ import numpy
 import ray
 
 from raymerge.cluster import shared_layers
-from raymerge.cluster.session import ray_session
+from raymerge.cluster.session import Room, ray_session
 from raymerge.errors import RaymergeError
 
 if __name__ == "__main__":
     disk = Path(os.environ["RAY_TMPDIR"])
-    with ray_session(object_store_bytes=lambda: 80_000_000):
+    with ray_session(fit=lambda: Room(80_000_000)):
         references = [ray.put(numpy.full(42_000_000, value, "int8")) for value in (1, 2)]
         # The last object is spilled only when another is read, and needs the room for that now.
         ray.get(references[0])

@@ -103,7 +103,7 @@ class FaultRun:
             self._submit()
 
     def _busy_workers(self) -> list[psutil.Process]:
-        titles = ("ray::_work", "ray::_polish", "ray::_Caller", "ray::_Scorer", "ray::TrialActor")
+        titles = ("ray::_work", "ray::_polish", "ray::Caller", "ray::_Scorer", "ray::TrialActor")
         return [process for title in titles for process in self._cluster.processes(title)]
 
     def _start_cluster(self) -> None:

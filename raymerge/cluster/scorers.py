@@ -9,8 +9,8 @@ import torch
 from raymerge.assembly.candidate import Candidate
 from raymerge.cluster.depot import Site
 from raymerge.cluster.fleet import Fleet, prepare_process
-from raymerge.cluster.pool import ActorPool
 from raymerge.cluster.shared_layers import read_on_demand
+from raymerge.cluster.warm_pool import pool_of
 from raymerge.engines.protocol import EngineSettings
 from raymerge.plan import Plan
 from raymerge.scorer import Outcome, Request, Scorer
@@ -46,13 +46,20 @@ class _ScorerActor:
         return getattr(self._scorer, method)(*arguments)
 
 
-class ScorerPool(ActorPool):
+class ScorerPool:
     def __init__(self, setup: ScorerSetup, fleet: Fleet) -> None:
-        super().__init__(_ScorerActor, setup, fleet)
+        self._setup = setup
+        self._pool = pool_of(_ScorerActor, setup, fleet, setup.settings.name != "vllm")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.__exit__()
 
     def score(self, requests: Sequence[Request]) -> Iterator[tuple[int, Outcome]]:
         """Each request's index and outcome, as they finish."""
-        return self.map([("score", request) for request in requests])
+        return self._pool.map([("score", request) for request in requests])
 
     def weights(self, candidate: Candidate) -> Iterator[tuple[str, torch.Tensor]]:
         """The candidate's tensors, from the same code and device that score it."""
@@ -60,5 +67,5 @@ class ScorerPool(ActorPool):
             yield from self.layer_weights(position, candidate).items()
 
     def layer_weights(self, position: int, candidate: Candidate) -> dict[str, torch.Tensor]:
-        ((_, tensors),) = self.map([("layer_weights", position, candidate)])
+        ((_, tensors),) = self._pool.map([("layer_weights", position, candidate)])
         return dict(tensors)

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import ray
 from ray._private import ray_constants
@@ -17,6 +18,8 @@ from raymerge.sizing import Node
 
 LOOPBACK = "127.0.0.1"
 QUIET_WANDB = {"WANDB_ERROR_REPORTING": "false"}
+# Ray would end a task's process a second after its stage, and the next stage would start another.
+_KEEPING_PROCESSES = {"RAY_idle_worker_killing_time_threshold_ms": "3600000"}
 _DISK_LIMIT = "RAY_local_fs_capacity_threshold"
 
 
@@ -55,14 +58,17 @@ def loopback_settings() -> Iterator[dict[str, str]]:
             ray_constants.ENABLE_RAY_CLUSTER = cluster_mode
 
 
+class Room(NamedTuple):
+    #: None leaves it to Ray.
+    object_store_bytes: int | None = None
+    for_idle_processes: bool = True
+
+
 @contextmanager
-def ray_session(
-    address: str | None = None, object_store_bytes: Callable[[], int | None] = lambda: None
-) -> Iterator[bool]:
+def ray_session(address: str | None = None, fit: Callable[[], Room] = Room) -> Iterator[bool]:
     """Use the caller's Ray if it is running, else the cluster that is named, else our own.
 
-    Yields whether it is our own, which no node will ever join. Only for our own is the object
-    store's size asked for.
+    Yields whether it is our own, which no node will ever join. Only for our own is `fit` called.
     """
     embedded = False
     with ExitStack() as stack:
@@ -72,7 +78,10 @@ def ray_session(
             if address and address != "local":
                 _join(address)
             else:
-                _start(stack.enter_context(loopback_settings()), object_store_bytes())
+                room = fit()
+                if room.for_idle_processes:
+                    stack.enter_context(environment(_KEEPING_PROCESSES))
+                _start(stack.enter_context(loopback_settings()), room.object_store_bytes)
                 embedded = True
             stack.callback(ray.shutdown)
         try:
@@ -86,6 +95,11 @@ def ray_session(
                 f"A Ray worker was lost: {str(error).strip().splitlines()[0]} Run the command "
                 "again to go on. If memory ran out, lower `resources.workers`."
             ) from error
+
+
+def keeps_processes() -> bool:
+    """Whether a task is likely to get a process that an earlier one has used."""
+    return _KEEPING_PROCESSES.items() <= os.environ.items()
 
 
 def cluster_nodes() -> list[Node]:

@@ -24,17 +24,14 @@ def _work(cpus: int, site: Site | None, function: Callable[..., Any], *arguments
     return function(*arguments)
 
 
-class _Caller:
+class Caller:
+    """An actor that calls any function, and keeps its process between calls."""
+
     def __init__(self, setup: tuple[int, Site | None]) -> None:
         prepare_process(*setup)
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
-
-
-def caller_pool(fleet: Fleet) -> ActorPool:
-    """Actors that call any function, and keep their process between calls."""
-    return ActorPool(_Caller, (fleet.workers.cpus, fleet.site), fleet)
 
 
 @contextmanager
@@ -85,7 +82,7 @@ class TaskRunner:
         with self.progress.stage(name, len(calls)) as advance:
             if fleet.workers.gpus:
                 # Ray would start a new process for each task on a GPU.
-                with caller_pool(fleet) as pool:
+                with ActorPool(Caller, (fleet.workers.cpus, fleet.site), fleet) as pool:
                     for _ in pool.map(whole):
                         advance("")
                 return

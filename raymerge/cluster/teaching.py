@@ -18,7 +18,8 @@ from raymerge.cluster.losses import TASK_RETRIES
 from raymerge.cluster.pool import ActorPool
 from raymerge.cluster.scorers import ScorerSetup
 from raymerge.cluster.shared_layers import read_on_demand
-from raymerge.cluster.tasks import TaskRunner, caller_pool, cancelling
+from raymerge.cluster.tasks import Caller, TaskRunner, cancelling
+from raymerge.cluster.warm_pool import pool_of
 from raymerge.polishing import Polisher
 from raymerge.progress import Progress
 from raymerge.statistics.factor_cache import FactorCache
@@ -55,8 +56,8 @@ def run_rounds(
         entries = (each.path, *each.moment_entries)
         if step is not None and all(e.has(layer.name) for e in entries for layer in each.layers):
             reached, done = each.reached(start, step), each.number + 1
-    # Actors, since Ray would start a new process for each task on a GPU.
-    with caller_pool(runner.fleet) as pool:
+    # A pool, since Ray would start a new process for each task on a GPU.
+    with pool_of(Caller, (runner.fleet.workers.cpus, runner.fleet.site), runner.fleet) as pool:
         for each in rounds[done:]:
             step = _run_round(each, reached, pool, runner.progress, len(rounds))
             store.remember("steps", each.path.key, step)
