@@ -27,7 +27,7 @@ class Estimate:
 
     @property
     def ends(self) -> tuple[float, float]:
-        return self.value - (self.margin or 0), self.value + (self.margin or 0)
+        return self.value - (self.margin or 0), min(100, self.value + (self.margin or 0))
 
     @property
     def tone(self) -> Tone:

@@ -42,7 +42,7 @@ def render(name: str, result: Result | None, journal: Journal, course: SearchCou
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters["duration"] = duration
+    pages.filters["duration"] = lambda seconds: duration(seconds).replace(" ", "\N{NO-BREAK SPACE}")
     return pages.get_template("report.html").render(
         name=name,
         result=result,

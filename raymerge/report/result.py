@@ -31,10 +31,11 @@ def search_summary(journal: Journal, winner: Choice, space: Space, objective: Ob
     costs: Counter[str] = Counter()
     for trial in trials:
         costs.update(trial.costs)
-    first = journal.trials.get(0)
-    is_whole = first and first.status == "completed"
+    # The first trial has the job's own settings, and may have been stopped short of some rows.
+    first = journal.trials[0].marks if 0 in journal.trials else {}
+    on_its_rows = {task: winner.marks[task][: len(own)] for task, own in first.items()}
     return {
-        "gain": gain(winner.marks, first.marks, objective) if first and is_whole else {},
+        "gain": gain(on_its_rows, first, objective),
         "winner": winner.trial.number if winner.trial else "anchor",
         "at_bounds": space.at_bounds(winner.trial.point) if winner.trial else [],
         "trials": len(trials),
