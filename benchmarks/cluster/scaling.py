@@ -12,6 +12,7 @@ from statistics import fmean, quantiles
 from typing import Any
 
 import psutil
+import torch
 
 from benchmarks.cluster.audit import records_of
 from benchmarks.cluster.waiting import WaitingScorer, waiting_problem
@@ -72,10 +73,15 @@ def report(problem: Problem, out: Path, workers: int) -> None:
         f"{quantiles(stalls, n=20)[-1]:.3f} s at the 95th percentile, {max(stalls):.3f} s at most"
     )
     searcher = BayesianSearcher(problem.space, problem.objective, len(problem.rungs), 0)
-    for name, count in (("A cold", 1), ("A warm", 1), ("A warm", workers // 3), ("A warm", 85)):
+    torch.set_num_threads(1)
+    for name, known, count in (
+        ("After a resume", trials[: len(trials) * 9 // 10], 1),
+        ("With the kernel fitted again", trials, 1),
+        *(("Between such fits", trials, count) for count in (1, workers // 3, 85)),
+    ):
         started = time.monotonic()
-        searcher.suggest_many(trials, count)
-        print(f"{name} fit, and {count} point(s) from it: {time.monotonic() - started:.2f} s")
+        searcher.suggest_many(known, count)
+        print(f"{name}, {count} point(s): {time.monotonic() - started:.2f} s")
 
 
 def main() -> None:

@@ -6,6 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Self
 
+import torch
+
 from raymerge.searching.journal import Trial
 from raymerge.searching.lattice import Point
 from raymerge.searching.searcher import BayesianSearcher
@@ -16,7 +18,9 @@ _WORKERS_A_POINT = 3
 
 class Lookahead:
     def __init__(self, searcher: BayesianSearcher) -> None:
-        self._searcher, self._thread = searcher, ThreadPoolExecutor(1)
+        self._searcher, self._torch_threads = searcher, torch.get_num_threads()
+        # Its matrices are small, and several threads would only wait for cores that workers hold.
+        self._thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,))
         self._ready: deque[Point] = deque()
         self._coming: Future[list[Point]] | None = None
 
@@ -25,6 +29,7 @@ class Lookahead:
 
     def __exit__(self, *_: object) -> None:
         self._thread.shutdown(cancel_futures=True)
+        torch.set_num_threads(self._torch_threads)
 
     def next(self, trials: Sequence[Trial], workers: int) -> Point | None:
         """None if no new point is left."""

@@ -28,6 +28,8 @@ from raymerge.tasks.objective import Objective
 
 INITIAL_TRIALS = 8
 _FIT_ITERATIONS = 25
+# For batches and long searches: the growth in trials between fits of the kernel, and their length.
+_REFIT_GROWTH, _REFIT_ITERATIONS = 1.1, 8
 _UNIFORM_CANDIDATES, _LOCAL_CANDIDATES, _LEADERS = 256, 768, 4
 _MOST_OBSERVED, _MOST_FAILURES = 200, 50
 # The candidates that are ranked again for a batch's later points, beyond its size.
@@ -38,11 +40,18 @@ _LEAST_ROW_VARIANCE = 1e-3
 Units = tuple[float, ...]
 
 
+class _Offsets(LinearKernel):  # type: ignore[misc]
+    def forward(self, *inputs: Any, **options: Any) -> Any:
+        """Added in its low-rank form, it would have the other kernel factored once more."""
+        return super().forward(*inputs, **options).to_dense()
+
+
 class BayesianSearcher:
     def __init__(self, space: Space, objective: Objective, rung_count: int, seed: int) -> None:
         self._space, self._objective, self._rung_count = space, objective, rung_count
         self._seed, self._size = seed, len(space.dimensions)
         self._fitted_kernel: dict[str, Any] | None = None
+        self._fitted_at = 0
         self._observations: dict[tuple[int, int], tuple[float, dict[str, float]]] = {}
         self._units: dict[tuple[float, ...], Units] = {}
 
@@ -72,7 +81,7 @@ class BayesianSearcher:
     ) -> list[torch.Tensor]:
         """By expected improvement."""
         generator = torch.Generator().manual_seed(self._seed * 1_000_003 + len(trials))
-        model, least_noise = self._fit(observed)
+        model, least_noise = self._fit(observed, self._iterations(len(trials), count))
         with torch.no_grad():
             seen = self._stacked(observed)
             # The best score itself is partly luck, so improvement is over the best mean.
@@ -124,7 +133,17 @@ class BayesianSearcher:
     def _stacked(self, trials: Sequence[Trial]) -> torch.Tensor:
         return torch.tensor(list(map(self._units_of, trials)), dtype=torch.float64)
 
-    def _fit(self, observed: list[Trial]) -> tuple[Any, float]:
+    def _iterations(self, trials: int, count: int) -> int:
+        """Of this fit of the kernel. With none, the model still takes in every observation."""
+        iterations = _FIT_ITERATIONS
+        if self._fitted_kernel and (count > 1 or trials > _MOST_OBSERVED):
+            if trials < _REFIT_GROWTH * self._fitted_at:
+                return 0
+            iterations = _REFIT_ITERATIONS
+        self._fitted_at = trials
+        return iterations
+
+    def _fit(self, observed: list[Trial], iterations: int) -> tuple[Any, float]:
         entries = [(trial, rung) for trial in observed for rung in range(len(trial.rungs))]
         rungs = torch.nn.functional.one_hot(
             torch.tensor([rung for _, rung in entries]), self._rung_count
@@ -153,16 +172,17 @@ class BayesianSearcher:
         )
         if self._fitted_kernel:
             model.covar_module.load_state_dict(self._fitted_kernel)
-        likelihood = ExactMarginalLogLikelihood(model.likelihood, model).train()
-        fit_gpytorch_mll_scipy(likelihood, options={"maxiter": _FIT_ITERATIONS})
-        self._fitted_kernel = model.covar_module.state_dict()
+        if iterations:
+            likelihood = ExactMarginalLogLikelihood(model.likelihood, model).train()
+            fit_gpytorch_mll_scipy(likelihood, options={"maxiter": iterations})
+            self._fitted_kernel = model.covar_module.state_dict()
         return model.eval(), float(noise.min())
 
     def _kernel(self) -> Any:
         smooth = get_covar_module_with_dim_scaled_prior(
             self._size, use_rbf_kernel=False, active_dims=range(self._size)
         )
-        offsets = LinearKernel(active_dims=range(self._size, self._size + self._rung_count))
+        offsets = _Offsets(active_dims=range(self._size, self._size + self._rung_count))
         offsets.variance = 4.0
         offsets.raw_variance.requires_grad_(False)
         return ScaleKernel(smooth, outputscale_prior=GammaPrior(2.0, 1.0)) + offsets
