@@ -202,7 +202,7 @@ class TaskPlanner:
 def _question(row: Example) -> str:
     """What the model is given, whatever the label."""
     if picture := row.tokens.get("picture"):
-        return picture.content_hash()
+        return str(picture.content_hash())
     return digest(row.tokens, row.readings)
 
 

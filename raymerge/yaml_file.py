@@ -63,7 +63,7 @@ def read_yaml(path: Path) -> tuple[yaml.Node | None, Any]:
     """Gives the nodes, which know their lines, and the content."""
     text = read_text(path, MOST_BYTES)
     try:
-        return yaml.compose(text, _Loader), yaml.load(text, _Loader)  # type: ignore[arg-type]
+        return yaml.compose(text, _Loader), yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         fix = "Correct the YAML there."

@@ -68,7 +68,7 @@ def _sheets(path: Path) -> dict[str, list[tuple[str, list[Any]]]]:
             sheets = {}
             for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
                 # Some programs state a wrong size, by which rows would be lost.
-                sheet.reset_dimensions()  # type: ignore[attr-defined]
+                sheet.reset_dimensions()
                 if sheet.sheet_state == "visible":
                     sheets[sheet.title] = [
                         (f"{path}, sheet {sheet.title}, row {number}", list(map(_value, cells)))
