@@ -236,6 +236,7 @@ class Cluster:
                 "worker": worker | {"node_config": {}, "min_workers": 0},
             },
             "file_mounts": {},
+            "cluster_synced_files": [],
             **{f"{own}_commands": [] for own in _LAUNCHER_STEPS},
         }
         path = self.folder / "autoscaling.yaml"
