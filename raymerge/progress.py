@@ -33,14 +33,13 @@ class Pace:
     def step(self, elapsed: float) -> float | None:
         """Gives the seconds that are left, if they can be told."""
         self._done += 1
-        self._first = self._first or elapsed
+        self._first = elapsed if self._done == 1 else self._first
         guesses = [max(0, self.allowed - elapsed)] if self.allowed else []
-        if self.steps and self._done > _STEPS_TO_SETTLE:
+        is_settled = self._done > _STEPS_TO_SETTLE or elapsed - self._first > _SECONDS_TO_SETTLE
+        if self.steps and is_settled:
             # The first step waited for workers to start.
             each = (elapsed - self._first) / (self._done - 1)
             guesses.append(max(0, self.steps - self._done) * each)
-        elif self.steps and elapsed > _SECONDS_TO_SETTLE:
-            guesses.append(max(0, self.steps - self._done) * elapsed / self._done)
         return min(guesses, default=None)
 
 
