@@ -69,6 +69,8 @@ def read_yaml(path: Path) -> tuple[yaml.Node | None, Any]:
         fix = "Correct the YAML there."
         if "double-quoted" in str(error.context) and "escape" in str(error.problem):
             fix = "Put a Windows path in single quotes, or write it with /."
+        if "'\\t'" in str(error.problem):
+            fix = "Indent with spaces."
         raise RaymergeError(f"{path}{line}: {error.problem}. {fix}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise RaymergeError(f"{path}: this can't be read as YAML: {error}") from None

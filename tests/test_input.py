@@ -51,7 +51,7 @@ def job(tmp_path):
         ("    kind: text-classification\n", "", r"job.yaml:3: tasks.0.kind: this is required"),
         ("name: sst2", "name: ../up", r"job.yaml:3: tasks.0.name: use up to"),
         ("method:", "base: other\nmethod:", r"job.yaml:7: 'base' is given twice"),
-        ("  ridge", "\tridge", r"job.yaml:8: .*Correct the YAML"),
+        ("  ridge", "\tridge", r"job.yaml:8: .*Indent with spaces"),
         ("method:", "format: 2\nmethod:", "Upgrade raymerge"),
         ("method:", "search: {scale: [2, 1]}\nmethod:", "lower bound first"),
         ("ridge: 1e-4", "{name: bmm, rounds: 2}", "`rounds` belongs to two-sided"),
@@ -216,6 +216,7 @@ def test_labels_are_names_or_ids():
 
     assert [index(label) for label in ("positive", " Positive", 1, "1.0", "0")] == [1, 1, 1, 1, 0]
     assert index("1.0", ("1", "2")) == 0
-    for label, labels in (("2", "ab"), ("-1", "ab"), ("0", "12")):
+    assert index(f"{1:.18e}") == 1  # As NumPy saves it.
+    for label, labels in (("2", "ab"), ("-1", "ab"), ("0.5", "ab"), ("0", "12")):
         with pytest.raises(RaymergeError, match=r"a.csv:2: the label"):
             index(label, labels)

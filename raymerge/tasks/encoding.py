@@ -100,8 +100,9 @@ def class_index(row: Row, column: str, labels: list[str], owner: str) -> int:
     text = row.require(column).strip()
     if text in labels:
         return labels.index(text)
-    if whole := re.fullmatch(r"(\d{1,9})(\.0*)?", text):
-        text = str(int(whole[1]))
+    is_numeral = re.fullmatch(r"\d{1,9}(\.\d*)?([eE]\+?0*\d)?", text)
+    if whole := is_numeral and float(text).is_integer():
+        text = str(int(float(text)))
     folded = [label.strip().casefold() for label in labels]
     if folded.count(text.casefold()) == 1:
         return folded.index(text.casefold())
