@@ -74,7 +74,7 @@ def _local_scorer(plan: Plan, anchor: Candidate) -> Scorer:
     for index, expert in enumerate(plan.experts):
         preparation.collect_grams(index, expert.calibration, cpu)
     for layer in plan.layout.layers:
-        preparation.build_anchor(anchor.anchor, layer, cpu)
+        preparation.build_anchor_layer(anchor.anchor, layer, cpu)
         preparation.sum_moments("activations", layer, cpu)
     layers = [preparation.load_layer(layer, anchor) for layer in plan.layout.layers]
     return Scorer(plan, choose_engine(plan.job, plan.layout, False)[0], layers)

@@ -61,7 +61,7 @@ def prepare_layers(plan, anchor_scale=1.0, device=CPU):
         preparation.collect_grams(index, plan.experts[index].calibration, device)
     for expert in range(len(work.surveys)):
         work.survey(expert, device)
-    work.build(plan.layout.layers, device)
+    assert len(list(work.build(device))) == work.steps
     for layer in plan.layout.layers:
         for kind in plan.gram_kinds:
             preparation.sum_moments(kind, layer, device)

@@ -65,7 +65,7 @@ def our_merge(job: dict[str, Any]) -> Weights:
         preparation.collect_grams(expert, plan.experts[expert].calibration, CPU)
     for expert in range(len(work.surveys)):
         work.survey(expert, CPU)
-    work.build(plan.layout.layers, CPU)
+    list(work.build(CPU))
     merged = Candidate(name, work.anchor.scale or method_of(work.anchor).usual_scale)
     layers = [preparation.load_layer(layer, merged) for layer in plan.layout.layers]
     weights = Assembler(plan.layout, layers, FactorCache(0), CPU).weights(merged)

@@ -2,7 +2,7 @@
 model's predictions on unlabelled rows (Yang et al., arXiv 2310.02575)."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +15,8 @@ from raymerge.methods.doge import doge_terms
 from raymerge.teaching.course import Course
 from raymerge.teaching.notes import Notes, is_regression
 from raymerge.teaching.student import Student
+
+USUAL_STEPS = 1000
 
 
 @dataclass(frozen=True)
@@ -35,13 +37,13 @@ def adamerging(
     vectors: TaskVectors,
     course: Course,
     cutoffs: Sequence[float],
-    steps: int = 1000,
+    steps: int = USUAL_STEPS,
     learning_rate: float = 1e-3,
     batch: int = 16,
     start: float | str = 0.3,
     seed: int = 0,
-) -> Iterator[tuple[Layer, dict[str, torch.Tensor]]]:
-    """It holds every expert's task vector at once."""
+) -> Generator[str, None, Iterator[tuple[Layer, dict[str, torch.Tensor]]]]:
+    """Yields a note after each step, and returns the layers. It holds all task vectors at once."""
     student, layers = course.student(trains=True), vectors.layout.layers
     mixtures, fixed = {}, {}
     for layer in layers:
@@ -67,11 +69,15 @@ def adamerging(
             if gradient is not None:
                 mixture.coefficients.grad = mixture.terms @ gradient.flatten()
         optimizer.step()
+        yield "Training its coefficients."
     if not all(own.coefficients.isfinite().all() for own in mixtures.values()):
         raise RaymergeError("AdaMerging diverged. Lower its `learning_rate`, or its `start`.")
-    for layer in layers:
+
+    def merged(layer: Layer) -> dict[str, torch.Tensor]:
         trained = {n: layer.orient(n, mixtures[n].delta) for n in layer.shapes if n in mixtures}
-        yield layer, {name: fixed[name] for name in layer.left_out} | trained
+        return {name: fixed[name] for name in layer.left_out} | trained
+
+    return ((layer, merged(layer)) for layer in layers)
 
 
 def _start(

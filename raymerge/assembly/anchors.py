@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import torch
 
-from raymerge.assembly.adamerging import adamerging
+from raymerge.assembly.adamerging import USUAL_STEPS, adamerging
 from raymerge.assembly.in_sequence import regmean_in_sequence
 from raymerge.assembly.task_vectors import TaskVectors
 from raymerge.checkpoints.layout import Layer
@@ -92,23 +92,33 @@ class AnchorWork:
                 layer.name, {name: layer.orient(name, found[name]) for name in layer.shapes}
             )
 
-    def build(self, layers: Sequence[Layer], device: torch.device) -> None:
-        """A method that works on the whole model writes all layers, whichever are asked for."""
-        for layer, merged in self._merged_layers(layers, device):
-            self.entry.write(layer.name, merged)
+    @property
+    def steps(self) -> int:
+        """How many notes `build` yields."""
+        trains = self.anchor.name == "adamerging"
+        training: int = self.anchor.options.get("steps", USUAL_STEPS) if trains else 0
+        return training + len(self.vectors.layout.layers)
 
-    def _merged_layers(
-        self, layers: Sequence[Layer], device: torch.device
-    ) -> Iterator[tuple[Layer, dict[str, torch.Tensor]]]:
+    def build(self, device: torch.device) -> Iterator[str]:
+        """Write all layers, and yield a note after each step."""
         options = self.anchor.options
+        layers: Iterator[tuple[Layer, dict[str, torch.Tensor]]]
         if self.anchor.name == "regmean++":
-            return regmean_in_sequence(self.vectors, self.rows, device, **options)
-        if self.anchor.name == "adamerging" and self.course:
-            return adamerging(self.vectors, self.course, self._cutoffs(), **options)
-        return (
-            (layer, {name: self._tensor(layer, name, device).cpu() for name in layer.shapes})
-            for layer in layers
-        )
+            layers = regmean_in_sequence(self.vectors, self.rows, device, **options)
+        elif self.anchor.name == "adamerging" and self.course:
+            layers = yield from adamerging(self.vectors, self.course, self._cutoffs(), **options)
+        else:
+            layers = ((own, self._merged(own, device)) for own in self.vectors.layout.layers)
+        for layer, merged in layers:
+            self.entry.write(layer.name, merged)
+            yield ""
+
+    def build_layer(self, layer: Layer, device: torch.device) -> None:
+        """For a method that isn't built whole."""
+        self.entry.write(layer.name, self._merged(layer, device))
+
+    def _merged(self, layer: Layer, device: torch.device) -> dict[str, torch.Tensor]:
+        return {name: self._tensor(layer, name, device).cpu() for name in layer.shapes}
 
     def _tensor(self, layer: Layer, name: str, device: torch.device) -> torch.Tensor:
         if not _is_ruled(self.anchor, layer, name):

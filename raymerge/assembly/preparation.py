@@ -1,6 +1,6 @@
 """The work that precedes assembly, in pieces of one expert or one layer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -87,8 +87,11 @@ class Preparation:
     def survey(self, anchor: str, expert: int, device: torch.device) -> None:
         self.anchors[anchor].survey(expert, device)
 
-    def build_anchor(self, anchor: str, layer: Layer, device: torch.device) -> None:
-        self.anchors[anchor].build([layer], device)
+    def build_anchor(self, anchor: str, device: torch.device) -> Iterator[str]:
+        return self.anchors[anchor].build(device)
+
+    def build_anchor_layer(self, anchor: str, layer: Layer, device: torch.device) -> None:
+        self.anchors[anchor].build_layer(layer, device)
 
     def load_layer(
         self, layer: Layer, chosen: Candidate | None, solved: Iterate | None = None

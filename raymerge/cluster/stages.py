@@ -43,19 +43,26 @@ class Stages:
         return {"computed": len(grams) + len(sums), "reused": needed - len(grams) - len(sums)}
 
     def build_anchors(self) -> None:
-        device, surveys, calls = self._runner.device, {}, []
-        for name, work in self._preparation.anchors.items():
-            missing = work.missing_layers
-            for expert, entry in enumerate(work.surveys if missing else ()):
-                if not work.is_surveyed(expert):
-                    surveys[entry.key] = (Preparation.survey, name, expert, device)
-            pieces = missing[:1] if work.anchor.is_built_whole else missing
-            calls += [(Preparation.build_anchor, name, layer, device) for layer in pieces]
-        self._runner.stage("Surveys of the experts", self._shared, list(surveys.values()))
-        if any(work.anchor.is_built_whole for work in self._preparation.anchors.values()):
-            self._runner.for_calls(len(calls)).stage("Anchor", self._shared, calls)
-            return
-        self._runner.stage("Anchor", self._shared, calls)
+        device, shared = self._runner.device, self._shared
+        works = {name: own for name, own in self._preparation.anchors.items() if own.missing_layers}
+        # By key, since the variants of one method share their surveys.
+        surveys = {
+            entry.key: (Preparation.survey, name, expert, device)
+            for name, work in works.items()
+            for expert, entry in enumerate(work.surveys)
+            if not work.is_surveyed(expert)
+        }
+        self._runner.stage("Surveys of the experts", shared, list(surveys.values()))
+        by_layer = [
+            (Preparation.build_anchor_layer, name, layer, device)
+            for name, work in works.items()
+            if not work.anchor.is_built_whole
+            for layer in work.missing_layers
+        ]
+        self._runner.stage("Anchor", shared, by_layer)
+        if whole := [name for name, work in works.items() if work.anchor.is_built_whole]:
+            calls = [(Preparation.build_anchor, shared, name, device) for name in whole]
+            self._runner.long_calls("Anchor", calls, sum(works[name].steps for name in whole))
 
     def place_layers(self, chosen: Candidate | None, solved: Iterate | None) -> list[Any]:
         """A reference to each layer's arrays. Ray remakes a lost one from the store, by its task.

@@ -24,6 +24,10 @@ def _work(cpus: int, site: Site | None, function: Callable[..., Any], *arguments
     return function(*arguments)
 
 
+def _work_in_steps(*call: Any) -> Iterator[str]:
+    yield from _work(*call)
+
+
 class Caller:
     """An actor that calls any function, and keeps its process between calls."""
 
@@ -35,7 +39,7 @@ class Caller:
 
 
 @contextmanager
-def cancelling(running: Any) -> Iterator[None]:
+def _cancelling(running: Any) -> Iterator[None]:
     """A run that stops leaves nothing running, even where Ray goes on."""
     try:
         yield
@@ -56,7 +60,7 @@ def run_tasks(
     places = cycle([NodeAffinitySchedulingStrategy(own, soft=True) for own in nodes] or [None])
     waiting = list(enumerate(calls))[::-1]
     running: dict[Any, int] = {}
-    with cancelling(running):
+    with _cancelling(running):
         while waiting or running:
             # No more at once than there are workers, whose number was fitted to memory.
             while waiting and len(running) < fleet.most:
@@ -71,9 +75,6 @@ class TaskRunner:
     def __init__(self, fleet: Fleet, progress: Progress) -> None:
         self.fleet, self.progress = fleet, progress
         self.device = torch.device("cuda" if fleet.workers.gpus else "cpu")
-
-    def for_calls(self, count: int) -> "TaskRunner":
-        return TaskRunner(self.fleet.for_calls(count), self.progress)
 
     def stage(self, name: str, shared: Any, calls: Sequence[Call]) -> None:
         if not calls:
@@ -92,3 +93,30 @@ class TaskRunner:
                 for _, finished in tasks:
                     ray.get(finished)
                     advance("")
+
+    def long_calls(
+        self,
+        name: str,
+        calls: Sequence[Call],
+        steps: int,
+        gives_up: Callable[[], bool] = lambda: False,
+    ) -> bool:
+        """A stage of a few generators, which yield a note after each step. False if given up."""
+        fleet = self.fleet.for_calls(len(calls))
+        cpus, gpus = fleet.workers.cpus, fleet.workers.gpus
+        remote = ray.remote(num_cpus=cpus, num_gpus=gpus, max_retries=TASK_RETRIES)
+        task: Any = remote(_work_in_steps)
+        waiting = list(calls)[::-1]
+        running: list[Any] = []
+        with self.progress.stage(name, steps) as advance, _cancelling(running):
+            while (waiting or running) and not gives_up():
+                while waiting and len(running) < fleet.most:
+                    running.append(task.remote(cpus, fleet.site, *waiting.pop()))
+                for notes in fleet.wait(running):
+                    if (note := next(notes, None)) is None:
+                        running.remove(notes)
+                    else:
+                        advance(ray.get(note))
+            for unfinished in running:
+                ray.cancel(unfinished, force=True)
+        return not waiting and not running

@@ -1,5 +1,6 @@
 """The teachers' notes, the two-sided rounds and the polish, on Ray."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from statistics import fmean
@@ -12,13 +13,11 @@ from raymerge.assembly.candidate import Candidate
 from raymerge.assembly.transfer import as_tensor
 from raymerge.checkpoints.layout import Layer
 from raymerge.cluster.answering import complete_answers
-from raymerge.cluster.depot import Site
-from raymerge.cluster.fleet import Fleet, prepare_process
-from raymerge.cluster.losses import TASK_RETRIES
+from raymerge.cluster.fleet import Fleet
 from raymerge.cluster.pool import ActorPool
 from raymerge.cluster.scorers import ScorerSetup
 from raymerge.cluster.shared_layers import read_on_demand
-from raymerge.cluster.tasks import Caller, TaskRunner, cancelling
+from raymerge.cluster.tasks import Caller, TaskRunner
 from raymerge.cluster.warm_pool import pool_of
 from raymerge.polishing import Polisher
 from raymerge.progress import Progress
@@ -29,6 +28,7 @@ from raymerge.storage.places import writing_model
 from raymerge.teaching.course import Course
 from raymerge.teaching.notes import FILE
 from raymerge.two_sided.rounds import Iterate, Round, best_step
+from raymerge.units import duration
 
 _LAYERS_A_WORKER = 8
 # Of moments in the object store at once.
@@ -59,7 +59,11 @@ def run_rounds(
     # A pool, since Ray would start a new process for each task on a GPU.
     with pool_of(Caller, (runner.fleet.workers.cpus, runner.fleet.site), runner.fleet) as pool:
         for each in rounds[done:]:
+            started = time.monotonic()
             step = _run_round(each, reached, pool, runner.progress, len(rounds))
+            if left := len(rounds) - 1 - each.number:
+                seconds = left * (time.monotonic() - started)
+                runner.progress.say(f"Rounds: about {duration(seconds)} left.")
             store.remember("steps", each.path.key, step)
             if reached.path:
                 # Nothing reads a round once the next has ended, and each is larger than the model.
@@ -78,19 +82,8 @@ def run_polish(
     gives_up: Callable[[], bool],
 ) -> bool:
     """One process trains, with the cores of all the workers that would fit on its node."""
-    fleet = runner.fleet.for_calls(1)
-    cpus, gpus = fleet.workers.cpus, fleet.workers.gpus
-    task: Any = ray.remote(num_cpus=cpus, num_gpus=gpus, max_retries=TASK_RETRIES)(_polish)
-    with runner.progress.stage("Polish", polisher.steps) as advance:
-        losses = task.remote(polisher, cpus, fleet.site, layers, start, place)
-        with cancelling([losses]):
-            while not gives_up():
-                if fleet.wait([losses]):
-                    if (loss := next(losses, None)) is None:
-                        return True
-                    advance(f"Loss {ray.get(loss):.4f}.")
-        ray.cancel(losses, force=True)
-        return False
+    call = _polish, polisher, layers, start, place
+    return runner.long_calls("Polish", [call], polisher.steps, gives_up)
 
 
 def _run_round(each: Round, start: Iterate, pool: ActorPool, progress: Progress, of: int) -> float:
@@ -142,17 +135,10 @@ def _solve_layer_from_disk(each: Round, start: Iterate, layer: Layer) -> None:
     each.solve(start, layer, each.read_moments(layer))
 
 
-def _polish(
-    polisher: Polisher,
-    cpus: int,
-    site: Site | None,
-    layers: list[Any],
-    start: Candidate,
-    place: Place,
-) -> Iterator[float]:
-    prepare_process(cpus, site)
+def _polish(polisher: Polisher, layers: list[Any], start: Candidate, place: Place) -> Iterator[str]:
     course = polisher.course
     fetched = read_on_demand(layers)
     assembler = Assembler(course.layout, fetched, FactorCache(0), course.settings.device)
     with writing_model(place) as folder:
-        yield from polisher.polish(assembler.weights(start), folder)
+        for loss in polisher.polish(assembler.weights(start), folder):
+            yield f"Loss {loss:.4f}."
