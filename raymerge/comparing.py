@@ -30,7 +30,8 @@ def compare_methods(
     job: Path, keys: Mapping[str, Any], asked: Sequence[str] | None, out: Place, address: str | None
 ) -> Result:
     """Writes compare.json after each method. One that can't be run is listed with the cause."""
-    progress, path = Progress(), out / "compare.json"
+    heard: set[str] = set()
+    progress, path = Progress(heard), out / "compare.json"
     names = asked or [*METHOD_OPTIONS, *installed_methods(), "bmm", "two-sided"]
     jobs = _jobs(job, keys, names)
     # Faults of the job itself show now, and once.
@@ -41,7 +42,7 @@ def compare_methods(
         for number, (name, file) in enumerate(jobs.items(), start=1):
             progress.say(f"\nMethod {number} of {len(jobs)}: {name}")
             try:
-                result = pipeline.search(file, out / name, address)
+                result = pipeline.search(file, out / name, address, heard=heard)
             except RaymergeError as error:
                 progress.say(f"{name} is left out: {error}")
                 compared["methods"][name] = {"error": str(error)}

@@ -47,8 +47,14 @@ from raymerge.tasks.metrics import Grades
 from raymerge.tasks.objective import Objective
 
 
-def search(file: JobFile, out: Place, address: str | None, smoke: bool = False) -> Result:
-    with _checked_run(file, "search", out, address, smoke) as run:
+def search(
+    file: JobFile,
+    out: Place,
+    address: str | None,
+    smoke: bool = False,
+    heard: set[str] | None = None,
+) -> Result:
+    with _checked_run(file, "search", out, address, Progress(heard), smoke) as run:
         run.prepare()
         anchor = run.choose_anchor()
         setup = run.solve(anchor.candidate)
@@ -66,7 +72,7 @@ def search(file: JobFile, out: Place, address: str | None, smoke: bool = False) 
 
 
 def merge(file: JobFile, out: Place, address: str | None) -> Result:
-    with _checked_run(file, "merge", out, address) as run:
+    with _checked_run(file, "merge", out, address, Progress()) as run:
         run.prepare()
         anchor = run.given_anchor()
         setup = run.solve(anchor)
@@ -124,15 +130,19 @@ def check(file: JobFile, purpose: Purpose, progress: Progress, begun: Begun | No
     with progress.stage("Check"):
         plan = make_plan(file, purpose, begun)
     for notice in plan.notices:
-        progress.say(notice)
+        progress.give_notice(notice)
     return plan
 
 
 @contextmanager
 def _checked_run(
-    file: JobFile, command: Purpose, out: Place, address: str | None, smoke: bool = False
+    file: JobFile,
+    command: Purpose,
+    out: Place,
+    address: str | None,
+    progress: Progress,
+    smoke: bool = False,
 ) -> Iterator[Run]:
-    progress = Progress()
     # Statistics on the head's disk would be lost with the head.
     store = store_root(file.job.store, None if isinstance(out, Path) else out / "store")
     if smoke:

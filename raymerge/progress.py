@@ -44,7 +44,9 @@ class Pace:
 
 
 class Progress:
-    def __init__(self) -> None:
+    def __init__(self, heard: set[str] | None = None) -> None:
+        """`heard` has the notices that were given already, and gains those given here."""
+        self._heard = set() if heard is None else heard
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
         #: Wall time by stage.
         self.seconds: dict[str, float] = {}
@@ -56,6 +58,11 @@ class Progress:
 
     def say(self, text: str) -> None:
         self._console.print(text, soft_wrap=True)
+
+    def give_notice(self, text: str) -> None:
+        if text not in self._heard:
+            self._heard.add(text)
+            self.say(text)
 
     @contextmanager
     def stage(

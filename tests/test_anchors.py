@@ -250,8 +250,11 @@ def test_a_users_method_is_found_by_its_entry_point(text_job, installed, tmp_pat
 def test_compare_tunes_each_method_and_its_recipes_give_its_models(cluster, text_job, tmp_path):
     methods = ["ties", "{name: adamerging, start: doge, steps: 2}"]
     command = ["compare", str(text_job), "--out", str(tmp_path), "--set", "resources.workers=1"]
+    command += ["--set", "tasks.0.max_length=4"]
     ran = CliRunner().invoke(app, command + [f"--method={own}" for own in methods])
     assert ran.exit_code == 0, ran.output
+    notices = [line for line in ran.stderr.splitlines() if "rows are cut" in line]
+    assert len(notices) == len(set(notices)) > 0
     rows = json.loads((tmp_path / "compare.json").read_text())["methods"]
     assert list(rows) == ["ties", "adamerging"]
     for name, row in rows.items():
