@@ -80,6 +80,15 @@ def test_a_choice_is_named_by_text_letter_or_index(task_of, answer, choices):
     assert task.examples["validation"][0].answer == 1
 
 
+@pytest.mark.parametrize(
+    ("answer", "choices"),
+    [("1.00", ["w6", "w7"]), ("1e+00", ["w6", "w7"]), ("3.0", [2, 3]), ("0.0", ["w6", 0])],
+)
+def test_a_number_names_the_same_choice_however_it_was_saved(task_of, answer, choices):
+    rows = [{"prompt": "w5", "choices": choices, "answer": answer}]
+    assert task_of(rows, scorer="multiple-choice").examples["validation"][0].answer == 1
+
+
 def test_an_index_is_refused_where_the_choices_are_numbers(task_of):
     with pytest.raises(RaymergeError, match=r"v\.jsonl:1: the answer '1' isn't a choice"):
         task_of([{"prompt": "w5", "choices": [2, 3], "answer": 1}], scorer="multiple-choice")

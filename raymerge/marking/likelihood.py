@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from raymerge.errors import RaymergeError, choices_hint
 from raymerge.job_tasks import Columns
-from raymerge.tasks.data_files import Row
+from raymerge.tasks.data_files import Row, whole_number
 from raymerge.tasks.example import Answer, Example, Reply
 from raymerge.tasks.marker import Marker
 from raymerge.tasks.metrics import token_probability
@@ -32,12 +32,15 @@ class MultipleChoice(Marker):
         if answer in choices:
             return choices.index(answer)
         spellings = [list(map(str.casefold, choices)), list(string.ascii_lowercase[: len(choices)])]
-        # Where the choices are themselves numbers, an index would shift the answers in silence.
-        if not all(choice.isdecimal() for choice in choices):
-            spellings += [[f"{at}{end}" for at in range(len(choices))] for end in ("", ".0")]
         for names in spellings:
             if answer.casefold() in names:
                 return names.index(answer.casefold())
+        if (number := whole_number(answer)) is not None:
+            if str(number) in choices:
+                return choices.index(str(number))
+            # Where the choices are themselves numbers, an index would shift the answers in silence.
+            if number < len(choices) and not all(map(str.isdecimal, choices)):
+                return number
         raise RaymergeError(
             f"{row.place}: the answer '{answer:.60}' isn't a choice, a choice's letter or its "
             f"index from 0. {choices_hint(answer, choices)}"

@@ -3,6 +3,7 @@
 import ast
 import json
 import math
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -86,6 +87,12 @@ class Row:
             f"{self.place}: no column '{column}' among {', '.join(self.cells):.200}. "
             "Rename the column, or name it under the task's `columns`."
         )
+
+
+def whole_number(text: str) -> int | None:
+    """From 0 up, however a spreadsheet or NumPy wrote it: `1`, `1.00` or `1e+00`."""
+    is_numeral = re.fullmatch(r"\d{1,9}(\.\d*)?([eE]\+?0*\d)?", text)
+    return int(float(text)) if is_numeral and float(text).is_integer() else None
 
 
 def read_rows(source: DataSource, key_column: str) -> list[Row]:

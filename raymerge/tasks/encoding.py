@@ -1,7 +1,6 @@
 """From the files of a task with a head to the model's inputs and the right answers."""
 
 import random
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from typing import Any, TypeVar
 from raymerge.errors import RaymergeError, choices_hint
 from raymerge.job_tasks import Columns, TaskSpec
 from raymerge.job_values import DataSource
-from raymerge.tasks.data_files import Row, read_rows
+from raymerge.tasks.data_files import Row, read_rows, whole_number
 from raymerge.tasks.example import Answer, Example, Tokens
 from raymerge.tasks.images import Darkroom, read_image_rows
 from raymerge.tasks.regression import target
@@ -100,15 +99,14 @@ def class_index(row: Row, column: str, labels: list[str], owner: str) -> int:
     text = row.require(column).strip()
     if text in labels:
         return labels.index(text)
-    is_numeral = re.fullmatch(r"\d{1,9}(\.\d*)?([eE]\+?0*\d)?", text)
-    if whole := is_numeral and float(text).is_integer():
-        text = str(int(float(text)))
+    if (number := whole_number(text)) is not None:
+        text = str(number)
     folded = [label.strip().casefold() for label in labels]
     if folded.count(text.casefold()) == 1:
         return folded.index(text.casefold())
     # Where the names are themselves numbers, an index would shift the labels in silence.
-    if whole and int(text) < len(labels) and not any(label.isdecimal() for label in labels):
-        return int(text)
+    if number is not None and number < len(labels) and not any(map(str.isdecimal, labels)):
+        return number
     if isinstance(flag := row.cell(column), bool) and len(labels) == 2:
         return int(flag)
     hint = choices_hint(text, labels)
