@@ -20,7 +20,7 @@ from benchmarks.train_experts import DEFAULT_CACHE, SUITES, WITH_ANSWERS
 from raymerge.checkpoints.reading import Checkpoint
 from raymerge.cluster.session import ray_session
 from raymerge.job_file import load_job, parse_overrides
-from raymerge.planner import make_plan
+from raymerge.planning.planner import make_plan
 from raymerge.report.result import Result
 
 _SOLVE_ONLY = {"search.trials": 1, "polish": False}

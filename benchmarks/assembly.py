@@ -35,7 +35,7 @@ from raymerge.engines.vllm_engine import ENVIRONMENT
 from raymerge.job_file import load_job
 from raymerge.job_values import ROLES, Grid
 from raymerge.plan import Plan
-from raymerge.planner import make_plan
+from raymerge.planning.planner import make_plan
 from raymerge.progress import silence_libraries
 from raymerge.scorer import Scorer
 from raymerge.statistics.factor_cache import FactorCache

@@ -24,7 +24,7 @@ from raymerge.capacity.machine import Machine
 from raymerge.capacity.memory_plan import MemoryPlan, gb
 from raymerge.checking import describe
 from raymerge.job_file import load_job, parse_overrides
-from raymerge.planner import make_plan
+from raymerge.planning.planner import make_plan
 from raymerge.progress import silence_libraries
 
 _SECONDS_BETWEEN_SAMPLES = 0.1

@@ -15,8 +15,8 @@ from raymerge.capacity.memory_plan import MemoryPlan
 from raymerge.checking import describe
 from raymerge.estimate import Rates, estimate_seconds
 from raymerge.job_file import load_job
+from raymerge.planning.sketch import sketch_plan
 from raymerge.progress import silence_libraries
-from raymerge.sketch import sketch_plan
 
 JOBS = Path(__file__).parent.parent / "jobs"
 _LLAMA: dict[str, Any] = {

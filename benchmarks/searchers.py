@@ -23,7 +23,7 @@ from raymerge.assembly.candidate import Candidate
 from raymerge.cluster.scheduler import StrictAsha, standing
 from raymerge.job import Job, Search
 from raymerge.job_file import load_job
-from raymerge.planner import make_plan
+from raymerge.planning.planner import make_plan
 from raymerge.progress import silence_libraries
 from raymerge.searching.journal import Trial
 from raymerge.searching.lattice import Point

@@ -11,10 +11,10 @@ from raymerge.estimate import Rates, estimate_seconds
 from raymerge.job_file import JobFile
 from raymerge.job_tasks import SPLITS
 from raymerge.plan import Plan
-from raymerge.planner import Purpose
+from raymerge.planning.planner import Purpose
+from raymerge.planning.sketch import sketch_plan
 from raymerge.polishing import usual_steps
 from raymerge.progress import Progress, silence_libraries
-from raymerge.sketch import sketch_plan
 from raymerge.statistics.store import Store
 
 

@@ -17,7 +17,8 @@ from raymerge.job_values import HubData, Section
 from raymerge.yaml_file import read_yaml
 
 JobSource = str | os.PathLike[str] | Mapping[str, Any]
-Place = tuple[str | int, ...]
+#: The keys and indices that lead to a value in a job.
+KeyPath = tuple[str | int, ...]
 #: The key that a section's shorthand stands for, where it isn't `checkpoint`.
 _SHORTHAND_KEYS = dict.fromkeys(("method", "anchor", "objective", "scorer"), "name") | {
     "lm_eval": "task"
@@ -32,7 +33,7 @@ class JobFile:
     folder: Path
     origin: "_Origin"
 
-    def error(self, place: Place, message: str) -> RaymergeError:
+    def error(self, place: KeyPath, message: str) -> RaymergeError:
         return RaymergeError(f"{self.origin.describe(place)}: {message}")
 
     @contextmanager
@@ -50,7 +51,7 @@ class _Origin:
     root: yaml.Node | None
     overridden: tuple[str, ...]
 
-    def describe(self, place: Place) -> str:
+    def describe(self, place: KeyPath) -> str:
         key = ".".join(map(str, place))
         if any(f"{key}.".startswith(f"{override}.") for override in self.overridden):
             return f"{self.name}: {key} (overridden)"
@@ -137,7 +138,7 @@ def _override(content: dict[str, Any], key: str, value: Any) -> str:
 
 
 def _explain(problem: Mapping[str, Any], origin: _Origin) -> str:
-    place: Place = problem["loc"]
+    place: KeyPath = problem["loc"]
     if place[:2] in (("method", "ridge"), ("method", "scale"), ("method", "reach")):
         place = place[:2]
     match problem["type"]:
@@ -157,7 +158,7 @@ def _explain(problem: Mapping[str, Any], origin: _Origin) -> str:
     return f"{origin.describe(place)}: {message}"
 
 
-def _keys_at(place: Place) -> list[str]:
+def _keys_at(place: KeyPath) -> list[str]:
     if place and place[-1] in ("calibration", "validation", "test", "file", "data"):
         return list(HubData.model_fields)
     section: type[Section] = Job

@@ -24,7 +24,7 @@ from raymerge.job_file import JobFile
 from raymerge.job_tasks import SPLITS
 from raymerge.output import BILL, JOURNAL, claim
 from raymerge.plan import Plan
-from raymerge.planner import Begun, Purpose, make_plan
+from raymerge.planning.planner import Begun, Purpose, make_plan
 from raymerge.progress import Progress, silence_libraries
 from raymerge.report.result import RESULT_FORMAT, Result, search_summary
 from raymerge.run import Run

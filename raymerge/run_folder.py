@@ -11,7 +11,7 @@ from raymerge.job_file import JobFile
 from raymerge.job_tasks import SPLITS
 from raymerge.output import BILL, JOURNAL, REPORT, TRACKERS
 from raymerge.plan import Plan
-from raymerge.planner import Begun
+from raymerge.planning.planner import Begun
 from raymerge.searching.journal import JOURNAL_FORMAT, Journal, Record
 from raymerge.statistics.store import Store, digest
 from raymerge.storage import places

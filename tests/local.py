@@ -12,7 +12,7 @@ from raymerge.engines.protocol import EngineSettings
 from raymerge.grading import Grader, Questionnaire
 from raymerge.job_file import load_job
 from raymerge.on_demand import OnDemand
-from raymerge.planner import make_plan
+from raymerge.planning.planner import make_plan
 from raymerge.scorer import Request, Scorer
 from raymerge.statistics.factor_cache import FactorCache
 from raymerge.statistics.grams import collect_grams

@@ -13,8 +13,8 @@ from raymerge.checking import check_job
 from raymerge.errors import RaymergeError
 from raymerge.job_file import load_job
 from raymerge.marking.libraries import library
-from raymerge.planner import Begun, make_plan
-from raymerge.sketch import sketch_plan
+from raymerge.planning.planner import Begun, make_plan
+from raymerge.planning.sketch import sketch_plan
 from tests.local import marks_of, plan_of
 from tests.suites import SMOL, read_rows
 
@@ -140,7 +140,7 @@ def test_the_configs_give_the_layout_that_the_weights_do(text_job, generation_jo
 
 
 def test_a_run_that_chose_among_anchors_keeps_them(text_job, monkeypatch):
-    monkeypatch.setattr("raymerge.anchor_choice._MOST_WEIGHTS_FOR_SEVERAL", 1)
+    monkeypatch.setattr("raymerge.planning.anchor_choice._MOST_WEIGHTS_FOR_SEVERAL", 1)
     file = load_job(text_job, {"method": "two-sided"})
     assert len(make_plan(file, "search").anchors) == 1
     assert len(make_plan(file, "search", Begun(chooses_anchor=True)).anchors) == 3

@@ -28,7 +28,7 @@ from raymerge.assembly.preparation import Preparation
 from raymerge.engines.protocol import EngineSettings
 from raymerge.job_file import load_job
 from raymerge.methods import method_of
-from raymerge.planner import make_plan
+from raymerge.planning.planner import make_plan
 from raymerge.progress import silence_libraries
 from raymerge.statistics.factor_cache import FactorCache
 from raymerge.statistics.store import Store, digest

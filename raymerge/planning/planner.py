@@ -1,12 +1,10 @@
-"""The check: a job becomes a plan only if its checkpoints and data are fit for the work."""
+"""A job becomes a plan only if its checkpoints and data are fit for the work."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Literal
 
-from raymerge.anchor_choice import rival_anchors, settle_anchor
-from raymerge.checkpoint_check import check_checkpoints
 from raymerge.checkpoints.finding import Finder
 from raymerge.checkpoints.heads import head_tensors, is_classifier
 from raymerge.checkpoints.layout import Layout
@@ -16,15 +14,17 @@ from raymerge.checkpoints.walking import find_layout
 from raymerge.engines import require_engine
 from raymerge.errors import choices_hint
 from raymerge.job import Method, Polish
-from raymerge.job_file import JobFile, Place
+from raymerge.job_file import JobFile, KeyPath
 from raymerge.job_values import beside_job
-from raymerge.lessons import CalibrationFile, read_lessons
 from raymerge.methods import method_of
 from raymerge.plan import Expert, Lesson, Plan
+from raymerge.planning.anchor_choice import rival_anchors, settle_anchor
+from raymerge.planning.checkpoint_check import check_checkpoints
+from raymerge.planning.lessons import CalibrationFile, read_lessons
+from raymerge.planning.task_planner import TaskPlanner
+from raymerge.planning.tokenizer_choice import choose_image_processor, choose_tokenizer
 from raymerge.protocol import paper_protocol
-from raymerge.task_planning import TaskPlanner
 from raymerge.tasks.task import Task
-from raymerge.tokenizer_choice import choose_image_processor, choose_tokenizer
 
 Purpose = Literal["search", "merge", "eval"]
 
@@ -49,7 +49,7 @@ class Planner:
     def __init__(self, file: JobFile, purpose: Purpose, begun: Begun) -> None:
         self.file, self.job, self.purpose, self.begun = file, file.job, purpose, begun
         self.experts: dict[Checkpoint, Expert] = {}
-        self.places: dict[Checkpoint, Place] = {}
+        self.places: dict[Checkpoint, KeyPath] = {}
         self.by_name: dict[str, Checkpoint] = {}
         self.notices: list[str] = []
         self._base: Checkpoint | None = None

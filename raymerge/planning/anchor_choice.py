@@ -10,7 +10,7 @@ from raymerge.checkpoints.layout import Layout
 from raymerge.errors import choices_hint
 from raymerge.job import Job
 from raymerge.job_anchor import METHOD_OPTIONS, Anchor
-from raymerge.job_file import JobFile, Place
+from raymerge.job_file import JobFile, KeyPath
 from raymerge.methods import method_of
 from raymerge.methods.ace import USUAL_EPSILONS
 
@@ -60,7 +60,7 @@ def rival_anchors(
 
 
 def _variants(file: JobFile, usual: Anchor, grid: dict[str, Any]) -> dict[str, Anchor]:
-    place: Place = ("search", "options")
+    place: KeyPath = ("search", "options")
     defaults = method_of(usual).defaults
     known = METHOD_OPTIONS.get(usual.name or "", defaults)
     for option in grid.keys() - known:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from raymerge.checkpoints.reading import Checkpoint
-from raymerge.job_file import JobFile, Place
+from raymerge.job_file import JobFile, KeyPath
 from raymerge.job_tasks import TaskSpec
 from raymerge.job_values import DataSource
 from raymerge.plan import Lesson
-from raymerge.task_planning import TaskPlanner
+from raymerge.planning.task_planner import TaskPlanner
 from raymerge.tasks.example import Example
 from raymerge.tasks.objective import task_shares
 from raymerge.tasks.task import Task
@@ -20,7 +20,7 @@ from raymerge.tasks.task import Task
 class CalibrationFile:
     #: None for an lm-eval task's own rows.
     path: DataSource | None
-    place: Place
+    place: KeyPath
     teacher: Checkpoint
     #: None if the file is an expert's own.
     spec: TaskSpec | None

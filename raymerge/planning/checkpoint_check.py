@@ -6,14 +6,14 @@ from raymerge.checkpoints.compatibility import is_the_base, require_descendant
 from raymerge.checkpoints.layout import Layout
 from raymerge.checkpoints.reading import Checkpoint, load_tokenizer
 from raymerge.checkpoints.vocabulary import Vocabulary, extra_token_rows
-from raymerge.job_file import JobFile, Place
+from raymerge.job_file import JobFile, KeyPath
 
 
 def check_checkpoints(
     file: JobFile,
     base: Checkpoint,
     layout: Layout,
-    places: Mapping[Checkpoint, Place],
+    places: Mapping[Checkpoint, KeyPath],
     tokenizer: Checkpoint | None,
 ) -> list[str]:
     """Gives what the user should hear."""
@@ -34,7 +34,7 @@ def _check_tokenizers(
     file: JobFile,
     base: Checkpoint,
     layout: Layout,
-    places: Mapping[Checkpoint, Place],
+    places: Mapping[Checkpoint, KeyPath],
     chosen: Checkpoint,
 ) -> list[str]:
     rows, notices = min(layout.token_tables.values()), []

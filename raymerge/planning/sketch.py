@@ -12,8 +12,8 @@ from raymerge.job_tasks import SPLITS, TaskSpec
 from raymerge.job_values import DataSource
 from raymerge.marking.refusal import Refusal
 from raymerge.plan import Plan
-from raymerge.planner import Begun, Planner, Purpose
-from raymerge.task_planning import TaskPlanner
+from raymerge.planning.planner import Begun, Planner, Purpose
+from raymerge.planning.task_planner import TaskPlanner
 from raymerge.tasks.example import Example, Tokens
 from raymerge.tasks.marker import Marker
 from raymerge.tasks.task import Task

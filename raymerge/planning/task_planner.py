@@ -12,10 +12,10 @@ from raymerge.checkpoints.reading import Checkpoint, load_tokenizer
 from raymerge.checkpoints.zero_shot import HeadMaker
 from raymerge.engines.judge import JudgePrompts
 from raymerge.errors import RaymergeError
-from raymerge.generation_rows import GenerationRows
 from raymerge.job_file import JobFile
 from raymerge.job_tasks import SPLITS, Split, TaskSpec
 from raymerge.job_values import DataSource
+from raymerge.planning.generation_rows import GenerationRows
 from raymerge.statistics.store import Store, digest
 from raymerge.tasks.encoding import Encoder, ImageEncoder, TextEncoder
 from raymerge.tasks.example import Example, Tokens
