@@ -13,7 +13,7 @@ from raymerge.job_tasks import SPLITS
 from raymerge.plan import Plan
 from raymerge.planning.planner import Purpose
 from raymerge.planning.sketch import sketch_plan
-from raymerge.polishing import usual_steps
+from raymerge.polishing import polish_steps
 from raymerge.progress import Progress, silence_libraries
 from raymerge.statistics.store import Store
 
@@ -92,5 +92,5 @@ def _describe_polish(plan: Plan) -> str:
     if plan.polish is None:
         return "none"
     rank = sizing.polish_rank(plan)
-    steps = plan.polish.steps or usual_steps(plan.lessons)
+    steps = polish_steps(plan)
     return f"{steps} steps, on {f'changes of rank {rank}' if rank else 'whole weights'}"

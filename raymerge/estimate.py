@@ -12,7 +12,7 @@ from raymerge.capacity.memory_plan import MemoryPlan
 from raymerge.evaluation import row_sets
 from raymerge.job_tasks import Split
 from raymerge.plan import Plan
-from raymerge.polishing import STEP_ROWS, usual_steps
+from raymerge.polishing import STEP_ROWS, polish_steps
 from raymerge.tasks.batches import token_count
 from raymerge.two_sided.rounds import HELD_OUT_ROWS, PROBED_STEPS, ROUND_ROWS, SOLVER_STEPS
 
@@ -120,6 +120,5 @@ def _teaching_operations(plan: Plan, forward: float, products: float) -> float:
         solve = (SOLVER_STEPS + 1) * 2 * products * (dense_terms + 1)
         total += method.rounds * (a_token * sum(lengths) + solve)
     if plan.polish:
-        steps = plan.polish.steps or usual_steps(lessons)
-        total += steps * (STEP_ROWS * sum(lengths) * 3 * forward + 2 * products)
+        total += polish_steps(plan) * (STEP_ROWS * sum(lengths) * 3 * forward + 2 * products)
     return total

@@ -10,7 +10,7 @@ import torch
 
 from raymerge.checkpoints.export import export_model
 from raymerge.errors import RaymergeError
-from raymerge.plan import Lesson
+from raymerge.plan import Plan
 from raymerge.tasks.batches import token_count
 from raymerge.teaching.course import Course
 from raymerge.teaching.low_rank import LowRankChange
@@ -136,9 +136,11 @@ class Polisher:
         ]
 
 
-def usual_steps(lessons: Sequence[Lesson]) -> int:
-    """Two passes over the longest lesson, within limits."""
-    passes = 2 * math.ceil(max(len(lesson.rows) for lesson in lessons) / STEP_ROWS)
+def polish_steps(plan: Plan) -> int:
+    """The job's, or else two passes over the longest lesson, within limits."""
+    if plan.polish and plan.polish.steps:
+        return plan.polish.steps
+    passes = 2 * math.ceil(max(len(lesson.rows) for lesson in plan.lessons) / STEP_ROWS)
     return min(max(passes, _LEAST_STEPS), _MOST_STEPS)
 
 

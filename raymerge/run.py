@@ -26,7 +26,7 @@ from raymerge.grading import Grader
 from raymerge.methods import method_of
 from raymerge.output import TRACKERS, Output
 from raymerge.plan import Plan
-from raymerge.polishing import Polisher, usual_steps
+from raymerge.polishing import Polisher, polish_steps
 from raymerge.progress import Progress
 from raymerge.report.trials import Refresher, write_trials
 from raymerge.scorer import Model
@@ -205,8 +205,7 @@ class Run:
         if plan.polish is None:
             return None
         rank, seed = sizing.polish_rank(plan), plan.job.search.seed
-        steps = plan.polish.steps or usual_steps(plan.lessons)
-        options = steps, plan.polish.learning_rate, rank, seed
+        options = polish_steps(plan), plan.polish.learning_rate, rank, seed
         polisher = Polisher(self._course, *options, self._last_round)
         measured = self._last_round and self._last_round.path.key
         entry = self.store.entry(

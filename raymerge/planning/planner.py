@@ -46,6 +46,8 @@ def make_plan(file: JobFile, purpose: Purpose, begun: Begun | None = None) -> Pl
 
 
 class Planner:
+    _reads_weights = True
+
     def __init__(self, file: JobFile, purpose: Purpose, begun: Begun) -> None:
         self.file, self.job, self.purpose, self.begun = file, file.job, purpose, begun
         self.experts: dict[Checkpoint, Expert] = {}
@@ -98,12 +100,6 @@ class Planner:
             job, base, layout, list(self.experts.values()), tasks, tokenizer, anchors, anchor,
             gram_kinds, lessons, limit, polish, list(dict.fromkeys(self.notices)),
         )  # fmt: skip
-
-    def _open(self, name: str, revision: str | None) -> Checkpoint:
-        finder = Finder(self.file.folder, self.job.trust_remote_code)
-        checkpoint = finder.find(name, revision, self._base)
-        _ = checkpoint.config, checkpoint.tensors
-        return checkpoint
 
     def _layout(self, base: Checkpoint, others: list[Checkpoint]) -> Layout:
         return find_layout(base, self._generates(), others)
@@ -176,8 +172,11 @@ class Planner:
             raise self.file.error((), "nothing to merge. Add `experts`, or an `expert` to a task.")
 
     def _find(self, name: str, revision: str | None, *place: str | int) -> Checkpoint:
+        finder = Finder(self.file.folder, self.job.trust_remote_code, self._reads_weights)
         with self.file.blaming(*place):
-            checkpoint = self._open(name, revision or self.begun.revisions.get(name))
+            checkpoint = finder.find(name, revision or self.begun.revisions.get(name), self._base)
+            # Read now, so that a fault is blamed on this place.
+            _ = checkpoint.config, self._reads_weights and checkpoint.tensors
         self.places.setdefault(checkpoint, place)
         return checkpoint
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from raymerge.checkpoints.finding import Finder
 from raymerge.checkpoints.layout import Layout
 from raymerge.checkpoints.reading import Checkpoint
 from raymerge.checkpoints.walking import layout_from_config
@@ -27,11 +26,7 @@ def sketch_plan(file: JobFile, purpose: Purpose) -> Plan:
 
 
 class _Sketcher(Planner):
-    def _open(self, name: str, revision: str | None) -> Checkpoint:
-        finder = Finder(self.file.folder, self.job.trust_remote_code, with_weights=False)
-        checkpoint = finder.find(name, revision, self._base)
-        _ = checkpoint.config
-        return checkpoint
+    _reads_weights = False
 
     def _layout(self, base: Checkpoint, others: list[Checkpoint]) -> Layout:
         return layout_from_config(base, self._generates(), others)

@@ -46,19 +46,19 @@ def loading_lines(result: Result, out: Place) -> list[str]:
 def _remarks(result: Result, out: Place | None) -> Iterator[str]:
     if summary := result.get("search"):
         if summary["winner"] != "anchor":
-            yield (f"Trial {summary['winner']} won, of {summary['trials']}.")
+            yield f"Trial {summary['winner']} won, of {summary['trials']}."
         elif summary["trials"]:
-            yield ("No trial beat the anchor on validation rows, so it is the result.")
+            yield "No trial beat the anchor on validation rows, so it is the result."
         if summary["at_bounds"]:
             yield (
                 f"At the edge of their ranges: {', '.join(summary['at_bounds'])}. "
                 "A wider search.ridge or search.scale may do better."
             )
         if out and len(summary["front"]) > 1:
-            yield (f"Recipes for {len(summary['front'])} trade-offs: {out / 'front'}")
+            yield f"Recipes for {len(summary['front'])} trade-offs: {out / 'front'}"
     if polish := result.get("polish"):
         verdict = "kept" if polish["kept"] else "dropped: it didn't help on validation rows"
-        yield (f"The polish, {polish['steps']} steps of training, was {verdict}.")
+        yield f"The polish, {polish['steps']} steps of training, was {verdict}."
     if posterior := result.get("posterior"):
         for split in filter(posterior.get, SPLITS):
             single, drawn = posterior[split]["merged"], posterior[split]["draws"]
@@ -68,8 +68,8 @@ def _remarks(result: Result, out: Place | None) -> Iterator[str]:
             )
     if objective := result.get("objective"):
         if not objective["labels"]:
-            yield ("Validation scores are agreement with the experts, not accuracy.")
+            yield "Validation scores are agreement with the experts, not accuracy."
         if broken := objective["broken_floors"]:
-            yield (f"Below their floors on validation rows: {', '.join(broken)}.")
+            yield f"Below their floors on validation rows: {', '.join(broken)}."
     if hours := result.get("gpu_hours"):
-        yield (f"GPU-hours: {hours:.2f}")
+        yield f"GPU-hours: {hours:.2f}"
