@@ -37,6 +37,11 @@ def test_each_stage_improves_on_the_last(default_run):
     assert result["objective"]["broken_floors"] == []
 
 
+def test_eval_gives_the_reported_scores_from_the_same_job(default_run, text_job):
+    scores = raymerge.evaluate(text_job, default_run / "model", overrides=KEYS)["scores"]
+    assert scores["model"] == result_of(default_run)["scores"]["merged"]
+
+
 def test_the_recipe_gives_the_polished_model_from_an_empty_store(default_run, tmp_path):
     resources = {"workers": 1, "cpus": 1, "gpus": 0}
     overrides = {"store": str(tmp_path / "store"), "resources": resources}

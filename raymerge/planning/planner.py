@@ -82,10 +82,10 @@ class Planner:
             has_several = self.begun.chooses_anchor
             anchors = rival_anchors(self.file, job, usual, layout, has_several, self.notices)
         tokenizer = self._check_checkpoints(base, layout, others)
-        gram_kinds, merges = self._choose_gram_kinds(), self.purpose != "eval"
-        calibrates = merges and ("activations" in gram_kinds or method_of(usual).needs_grams)
-        distils = merges and (job.method.is_two_sided or polish is not None)
-        teaches = distils or (merges and usual.learns)
+        gram_kinds = self._choose_gram_kinds()
+        calibrates = "activations" in gram_kinds or method_of(usual).needs_grams
+        distils = job.method.is_two_sided or polish is not None
+        teaches = distils or usual.learns
         limit = job.rows.calibration or self._usual_rows(layout, distils)
         tasks, lessons = [], []
         if job.tasks or calibrates or teaches:
@@ -223,7 +223,10 @@ class Planner:
         job = self.job
         if job.preset and job.method.name != "bmm":
             raise self.file.error(("preset",), "the paper's method is bmm. Remove one of the two.")
-        if self.purpose == "eval" or not job.method.is_two_sided:
+        if self.purpose == "eval":
+            # Nothing is merged, so the workers needn't have room for the job's method.
+            return Method.model_validate("average")
+        if not job.method.is_two_sided:
             return job.method
         if "method" not in job.model_fields_set:
             if not self._calibration_files(base):
@@ -255,7 +258,7 @@ class Planner:
     def _choose_gram_kinds(self) -> tuple[str, ...]:
         method = self.job.method
         solves = method.name == "bmm" if self.purpose == "search" else method.solves
-        if self.purpose == "eval" or method.is_two_sided or not solves:
+        if method.is_two_sided or not solves:
             return ()
         if method.statistics == "mixed":
             return ("activations", "data-free")
