@@ -42,7 +42,7 @@ class Grader:
     references: Mapping[str, Mapping[int, Reply]] = field(default_factory=dict)
 
     def ask_rung(self, rungs: Sequence[RowSet], rung: int) -> Questionnaire:
-        """A generator's closeness costs a pass of its own, so the largest rung has none."""
+        """A generator's closeness can cost a pass of its own, so the largest rung has none."""
         shown = {
             name: [self._good_answer(name, row) for row in rows]
             for name, rows in rungs[rung].items()

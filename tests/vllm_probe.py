@@ -9,12 +9,16 @@ import json
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
+
+import pytest
 
 from raymerge.checkpoints.export import export_model
 from raymerge.checkpoints.reading import Checkpoint
 from raymerge.engines import start_engine
 from raymerge.engines.protocol import EngineSettings
 from raymerge.scorer import Scorer
+from raymerge.tasks.example import Reading
 from raymerge.tasks.prompts import with_answer
 from tests.local import anchor_of, candidate_of, plan_of, prepare_layers
 
@@ -30,6 +34,19 @@ def observe(engine, task):
     prompts = [{"prompt_token_ids": row["input_ids"]} for row in rows]
     sampling = SamplingParams(temperature=0, max_tokens=4, logprobs=0)
     results = engine._llm.generate(prompts, sampling, use_tqdm=False)
+    # Every other row is shown the start of its own reply.
+    echoes = [
+        Reading([*row["input_ids"], *own], len(own))
+        for row, result in zip(rows, results, strict=True)
+        for own in [result.outputs[0].token_ids[:2]]
+    ]
+    mixed = [own if at % 2 else echoes[at] for at, own in enumerate(shown)]
+    with mock.patch.object(engine, "_read", wraps=engine._read) as read:
+        beside_replies = engine.answer([(task, rows)], mixed).likelihoods
+    assert read.call_args.args[0] == mixed[1::2]
+    for own, alone in zip(beside_replies, engine.answer([], mixed).likelihoods, strict=True):
+        assert own.by_token == pytest.approx(alone.by_token, abs=1e-3)
+        assert own.is_greedy == alone.is_greedy
     return {
         "texts": [reply.answer for reply in replies],
         "logprobs": [result.outputs[0].cumulative_logprob for result in results],

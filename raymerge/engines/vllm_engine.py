@@ -1,7 +1,7 @@
 """Greedy generation on one vLLM engine, whose weights are swapped in place."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -88,7 +88,7 @@ class VllmEngine:
             raise RuntimeError("vLLM kept its prefix cache after a swap of weights.")
 
     def answer(self, questions: Questions, readings: Sequence[Reading] = ()) -> Answers:
-        """All in one batch, so that no task's last rows leave the device idle."""
+        """All tasks in one batch, so that no task's last rows leave the device idle."""
         from vllm import SamplingParams
 
         prompts: list[Any] = []
@@ -99,26 +99,38 @@ class VllmEngine:
                 max_tokens=task.spec.max_new_tokens,
                 stop=list(task.stop),
                 stop_token_ids=self._ends,
+                logprobs=0 if readings else None,
             )
             prompts += [{"prompt_token_ids": row["input_ids"]} for row in rows]
             sampling += [greedy] * len(rows)
-        prompts += [{"prompt_token_ids": reading.ids} for reading in readings]
+        results = self._llm.generate(prompts, sampling, use_tqdm=False) if prompts else []
+        written = {tuple(result.prompt_token_ids): result.outputs[0] for result in results}
+        texts = (decode(self._tokenizer, own.outputs[0].token_ids, self._ends) for own in results)
+        replies = [[Reply(next(texts)) for _ in rows] for _, rows in questions]
+        known = [_as_written(reading, written) for reading in readings]
+        read = self._read([own for own, found in zip(readings, known, strict=True) if not found])
+        return Answers(replies, [found or next(read) for found in known])
+
+    def _read(self, readings: Sequence[Reading]) -> Iterator[Likelihood]:
+        from vllm import SamplingParams
+
+        prompts: list[Any] = [{"prompt_token_ids": reading.ids} for reading in readings]
         # vLLM gives a prompt's log-probabilities only if it generates a token too.
         read = SamplingParams(temperature=0.0, max_tokens=1, prompt_logprobs=0, detokenize=False)
-        sampling += [read] * len(readings)
-        results = iter(self._llm.generate(prompts, sampling, use_tqdm=False))
-
-        def reply(result: Any) -> Reply:
-            return Reply(decode(self._tokenizer, result.outputs[0].token_ids, self._ends))
-
-        replies = [[reply(next(results)) for _ in rows] for _, rows in questions]
-        return Answers(replies, list(map(_likelihood, readings, results)))
+        results = self._llm.generate(prompts, read, use_tqdm=False)
+        for reading, result in zip(readings, results, strict=True):
+            scored = range(len(reading.ids) - reading.scored, len(reading.ids))
+            found = [result.prompt_logprobs[at][reading.ids[at]] for at in scored]
+            yield Likelihood([own.logprob for own in found], all(own.rank == 1 for own in found))
 
 
-def _likelihood(reading: Reading, result: Any) -> Likelihood:
-    scored = range(len(reading.ids) - reading.scored, len(reading.ids))
-    found = [result.prompt_logprobs[at][reading.ids[at]] for at in scored]
-    return Likelihood([each.logprob for each in found], all(each.rank == 1 for each in found))
+def _as_written(reading: Reading, written: Mapping[tuple[int, ...], Any]) -> Likelihood | None:
+    """Where the model has just written those very tokens, they need no pass of their own."""
+    start = len(reading.ids) - reading.scored
+    output, tokens = written.get(tuple(reading.ids[:start])), reading.ids[start:]
+    if output is None or list(output.token_ids[: len(tokens)]) != tokens:
+        return None
+    return Likelihood([output.logprobs[at][own].logprob for at, own in enumerate(tokens)], True)
 
 
 class WorkerExtension:
