@@ -160,7 +160,9 @@ class Planner:
         tasks = self.job.tasks
         if self.purpose == "search" and not any(task.has_rows("validation") for task in tasks):
             raise self.file.error(
-                ("tasks",), "a search needs a `validation` file. Add one, or use `raymerge merge`."
+                ("tasks",),
+                "a search needs a `validation` file, or a `data` file to split. Give one to each "
+                "task, or use `raymerge merge`.",
             )
         if self.purpose == "eval" and not any(
             task.has_rows("validation") or task.test for task in tasks
