@@ -21,11 +21,12 @@ import psutil
 from benchmarks import wide_llama
 from benchmarks.train_experts import DEFAULT_CACHE
 from raymerge.capacity.machine import Machine
-from raymerge.capacity.memory_plan import MemoryPlan, gb
+from raymerge.capacity.memory_plan import MemoryPlan
 from raymerge.checking import describe
 from raymerge.job_file import load_job, parse_overrides
 from raymerge.planning.planner import make_plan
 from raymerge.progress import silence_libraries
+from raymerge.units import gb
 
 _SECONDS_BETWEEN_SAMPLES = 0.1
 

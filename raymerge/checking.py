@@ -5,7 +5,7 @@ from typing import Any
 
 from raymerge import pipeline, sizing
 from raymerge.capacity.machine import Machine
-from raymerge.capacity.memory_plan import MemoryPlan, gb
+from raymerge.capacity.memory_plan import MemoryPlan
 from raymerge.errors import RaymergeError
 from raymerge.estimate import Rates, estimate_seconds
 from raymerge.job_file import JobFile
@@ -16,6 +16,7 @@ from raymerge.planning.sketch import sketch_plan
 from raymerge.polishing import polish_steps
 from raymerge.progress import Progress, silence_libraries
 from raymerge.statistics.store import Store
+from raymerge.units import gb
 
 
 def check_job(
@@ -51,8 +52,8 @@ def check_job(
 def describe(memory: MemoryPlan) -> Iterator[str]:
     plan, machine, settings, needs = memory.plan, memory.machine, memory.settings, memory.needs
     layout = plan.layout
-    millions = layout.parameter_count / 1e6
-    yield f"Model: {layout.architecture}, {layout.depth} layers, {millions:.1f}M parameters"
+    count = layout.parameter_count
+    yield f"Model: {layout.architecture}, {layout.depth} layers, {count:,} parameters"
     yield f"Experts: {', '.join(expert.name for expert in plan.experts)}"
     yield f"Method: {plan.job.method.name}. Statistics: {_describe_statistics(plan)}"
     yield f"Polish: {_describe_polish(plan)}"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from raymerge.bill import Bill
 from raymerge.capacity.machine import Machine
-from raymerge.capacity.memory_plan import MemoryPlan, gb
+from raymerge.capacity.memory_plan import MemoryPlan
 from raymerge.checkpoints.compatibility import require_same_structure
 from raymerge.checkpoints.finding import Finder
 from raymerge.checkpoints.heads import head_for_scoring
@@ -45,6 +45,7 @@ from raymerge.storage import places
 from raymerge.storage.bucket import Place
 from raymerge.tasks.metrics import Grades
 from raymerge.tasks.objective import Objective
+from raymerge.units import gb
 
 
 def search(

@@ -10,6 +10,7 @@ from raymerge.engines import choose_engine
 from raymerge.engines.protocol import EngineSettings
 from raymerge.plan import Plan
 from raymerge.sizing import Node, Workers, size_workers
+from raymerge.units import gb
 
 # The driver with Tune and BoTorch, Ray's own processes, and a worker that waits for a task.
 _BACKGROUND_BYTES = 1.1e9
@@ -17,10 +18,6 @@ _BACKGROUND_BYTES = 1.1e9
 _RAY_SHARE, _SHM_SHARE = 0.3, 0.95
 # Room for what Ray's allocator wastes, and for the page cache.
 _STORE_SLACK, _USABLE_MEMORY = 1.1, 0.9
-
-
-def gb(size: float) -> str:
-    return f"{size / 1e9:.1f} GB"
 
 
 @dataclass(frozen=True)

@@ -48,10 +48,8 @@ class Darkroom:
     folder: Path
 
     def develop(self, source: DataSource, rows: Sequence[Row], column: str) -> list[Picture]:
-        processor, content = (
-            self.processor,
-            hashlib.sha256(self.processor.to_json_string().encode()),
-        )
+        processor = self.processor
+        content = hashlib.sha256(processor.to_json_string().encode())
         for row in rows:
             content.update(hashlib.sha256(_encoded(source, row, column)).digest())
         path = self.folder / f"{content.hexdigest()[:32]}.npy"
