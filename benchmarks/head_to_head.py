@@ -25,6 +25,13 @@ Record = dict[str, Any]
 _SUITE = "generation5"
 # It reads no calibration rows, so it has no more data than mergekit has.
 _DATA_FREE = {"name": "bmm", "anchor": {"name": "average", "scale": 1}, "statistics": "data-free"}
+# The default, cut to fit mergekit's time. Its candidates need no solve, so they can come fastest.
+_TWO_SIDED = {
+    "method": {"name": "two-sided", "rounds": 1},
+    "polish": False,
+    "rows.calibration": 512,
+    "search.first_rung": 2,
+}
 
 
 def merge_once(job: Path, keys: Keys, out: Path) -> Record:
@@ -104,9 +111,11 @@ def main() -> None:
         return {"method": dict(_DATA_FREE), "store": store} | untested | given
 
     timed = {"search.time": 60 * options.minutes}
+    two_sided = keys("two-sided") | _TWO_SIDED | {"search.time": 60 * options.minutes / 3}
     records = {
         "merge": recorded(runs / "merge", partial(merge_once, job, keys("merge"))),
         "search": recorded(runs / "search", partial(search, job, keys("search") | timed)),
+        "two-sided": recorded(runs / "two-sided", partial(search, job, two_sided)),
     }
     name, seconds = f"mergekit-{options.genome}", max(own["wall"] for own in records.values())
     rival = partial(search_with_mergekit, job, keys(name), options.genome, seconds)
