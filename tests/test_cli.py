@@ -59,7 +59,14 @@ def test_a_local_search_stays_on_loopback_and_ctrl_c_ends_it_cleanly(suite, requ
     # Ray leaves settings in the environment of the process that starts it.
     environment = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")}
     with (tmp_path / "log").open("w") as log:
-        process = psutil.Popen([*COMMAND, "search", str(job), *flags], stderr=log, env=environment)
+        process = psutil.Popen(
+            [*COMMAND, "search", str(job), *flags],
+            stderr=log,
+            env=environment,
+            # A shell's background job ignores Ctrl-C, and so would its children.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+    request.addfinalizer(lambda: process.poll() is None and process.terminate())
     addresses, deadline = set(), time.monotonic() + 900
     try:
         while not (out / "trials.csv").exists() or (out / "trials.csv").read_text().count("\n") < 4:
