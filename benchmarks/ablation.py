@@ -68,7 +68,7 @@ def run_arm(job: Path, out: Path, arm: Arm, keys: dict[str, Any]) -> Result:
     if arm.reads_answers and job.with_suffix(WITH_ANSWERS).exists():
         job = job.with_suffix(WITH_ANSWERS)
     started = time.monotonic()
-    result = raymerge.search(job, out, overrides=arm.keys | keys)
+    result = raymerge.search(job, out, overrides=arm.keys | keys | {"resources.keep_rounds": True})
     testing = sum(spent for stage, spent in result["seconds"].items() if "test rows" in stage)
     return result | {"wall": time.monotonic() - started - testing if is_timed else None}
 

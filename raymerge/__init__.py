@@ -38,13 +38,21 @@ def search(
 
 
 def merge(
-    job: _Path | _Keys, out: _Path, *, overrides: _Keys | None = None, address: str | None = None
+    job: _Path | _Keys,
+    out: _Path,
+    *,
+    overrides: _Keys | None = None,
+    address: str | None = None,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Make the one merge that the job's `method` describes. Otherwise as `search`."""
+    """Make the one merge that the job's `method` describes. Otherwise as `search`.
+
+    `overwrite` allows it to replace a model that another job made in `out`.
+    """
     file, place = _load(job, overrides), _place(out)
     from raymerge import pipeline
 
-    return pipeline.merge(file, place, address)
+    return pipeline.merge(file, place, address, overwrite)
 
 
 def evaluate(

@@ -59,11 +59,15 @@ def init(
         raise raymerge.RaymergeError("give a base and its experts, or else --mergekit FILE.")
     from raymerge.starting.first_job import write_first_job
 
-    write_first_job(draft, out, trust_remote_code)
+    can_search = write_first_job(draft, out, trust_remote_code)
     for notice in draft.notices:
         print(notice, file=sys.stderr)
-    print(f"Wrote {out}. Add each task's data there, and then run:\n")
-    print(f"    raymerge search {shlex.quote(str(out))} --out run")
+    job = shlex.quote(str(out))
+    if draft.method or not can_search:
+        print(f"Wrote {out}. To make its model, run:\n\n    raymerge merge {job} --out merged")
+    else:
+        print(f"Wrote {out}. Add each task's data there, and then run:\n")
+        print(f"    raymerge search {job} --out run")
 
 
 @app.command()
@@ -85,10 +89,19 @@ def search(
 
 
 @app.command()
-def merge(job: JobPath, out: Out, overrides: Overrides = None, address: Address = None) -> None:
+def merge(
+    job: JobPath,
+    out: Out,
+    overrides: Overrides = None,
+    address: Address = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace a model that another job made in DIR.")
+    ] = False,
+) -> None:
     """Make one merge, with no search. A run's recipe.yaml is such a job."""
     keys = _keys(overrides)
-    _show(raymerge.merge(job, out, overrides=keys, address=address), as_place(out))
+    result = raymerge.merge(job, out, overrides=keys, address=address, overwrite=overwrite)
+    _show(result, as_place(out))
 
 
 @app.command()
@@ -142,6 +155,20 @@ def report(
     from raymerge.report.page import write_report
 
     print(write_report(as_place(out)))
+
+
+@app.command()
+def store(
+    folder: Annotated[
+        str | None,
+        typer.Argument(metavar="[DIR]", help="A job's `store`, if it isn't the default one."),
+    ] = None,
+    clean: Annotated[bool, typer.Option("--clean", help="Free what no live run holds.")] = False,
+) -> None:
+    """List the store's entries by size and last use."""
+    from raymerge.report.store_table import show_store
+
+    show_store(as_place(folder) if folder else None, clean)
 
 
 @app.command()

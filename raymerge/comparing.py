@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,8 @@ from raymerge.errors import RaymergeError
 from raymerge.job_anchor import METHOD_OPTIONS, installed_methods
 from raymerge.job_file import JobFile, load_job
 from raymerge.job_tasks import SPLITS
+from raymerge.plan import Plan
+from raymerge.planning.sketch import sketch_plan
 from raymerge.progress import Progress
 from raymerge.report.result import Result, write_result
 from raymerge.storage.bucket import Place
@@ -38,11 +40,11 @@ def compare_methods(
     pipeline.check(_job_with(job, keys, "average"), "search", progress)
     earlier = _earlier_rows(path)
     compared: Result = {"format": COMPARISON_FORMAT, "methods": {}}
-    with ray_session(address):
+    with ray_session(address, lambda: pipeline.room_for(_sketches(jobs), progress)) as is_own:
         for number, (name, file) in enumerate(jobs.items(), start=1):
             progress.say(f"\nMethod {number} of {len(jobs)}: {name}")
             try:
-                result = pipeline.search(file, out / name, address, heard=heard)
+                result = pipeline.search(file, out / name, address, heard=heard, on_own_ray=is_own)
             except RaymergeError as error:
                 progress.say(f"{name} is left out: {error}")
                 compared["methods"][name] = {"error": str(error)}
@@ -94,6 +96,13 @@ def _jobs(job: Path, keys: Mapping[str, Any], methods: Sequence[str]) -> dict[st
     return jobs
 
 
+def _sketches(jobs: Mapping[str, JobFile]) -> Iterator[Plan]:
+    for file in jobs.values():
+        # A method that can't be run is reported in its turn.
+        with suppress(RaymergeError):
+            yield sketch_plan(file, "search")
+
+
 def _job_with(job: Path, keys: Mapping[str, Any], method: Any) -> JobFile:
     """Less the job's keys that belong to its own method. Only `two-sided` keeps its polish."""
     own = {"method": method, "preset": None, "posterior": None, "search.options": None}
@@ -103,7 +112,7 @@ def _job_with(job: Path, keys: Mapping[str, Any], method: Any) -> JobFile:
 
 def _row(result: Result, earlier: Result) -> Result:
     chosen = {**result["anchor_options"], "scale": result["anchor_scale"]}
-    if result["method"] != result["anchor"]:
+    if result["search"]["method"] != result["anchor"]:
         chosen = {"anchor": result["anchor"], "trial": result["search"]["winner"]}
     if "polish" in result:
         chosen["polish"] = "kept" if result["polish"]["kept"] else "dropped"

@@ -1,6 +1,5 @@
 """The last steps of a run: judge the polish, export the model, and score it on test rows."""
 
-import shutil
 from dataclasses import replace
 
 from raymerge.assembly.candidate import Candidate
@@ -12,7 +11,7 @@ from raymerge.output import REPORT
 from raymerge.posterior import DRAWS_FILE, sample_posterior
 from raymerge.report.model_card import model_card
 from raymerge.report.page import write_report
-from raymerge.report.recipe import recipe_of, write_recipe
+from raymerge.report.recipe import method_keys, recipe_of, write_recipe
 from raymerge.report.result import RESULT_FORMAT, Result, write_result
 from raymerge.report.uncertainty import errors, gain
 from raymerge.run import Polished, Run
@@ -26,8 +25,8 @@ def deliver(
     run: Run, evaluation: Evaluation, winner: Choice, anchor: Choice, polished: Polished | None
 ) -> Result:
     models: dict[str, tuple[Model, Marks]] = {
-        "merged": (winner.candidate, winner.marks),
-        "anchor": (anchor.candidate, anchor.marks),
+        "merged": (winner.candidate, run.marks_of(evaluation, winner)),
+        "anchor": (anchor.candidate, run.marks_of(evaluation, anchor)),
     }
     details: Result = {}
     kept = None
@@ -35,33 +34,35 @@ def deliver(
         marks = evaluation.whole("Polished on validation rows", polished.model, "validation")
         models |= {"unpolished": models["merged"], "polished": (polished.model, marks)}
         if run.plan.polish.keep == "always" or (
-            merit(marks, run.objective) > merit(winner.marks, run.objective)
+            merit(marks, run.objective) > merit(models["unpolished"][1], run.objective)
         ):
             kept, models["merged"] = polished, models["polished"]
         polisher = polished.polisher
         details["polish"] = {"kept": bool(kept), "steps": polisher.steps, "rank": polisher.rank}
+    details["method"] = method_keys(run.plan, winner.candidate)["name"]
     details["heads"] = _export(run, evaluation, winner.candidate, kept)
     if run.plan.job.posterior:
         details["posterior"] = sample_posterior(run, evaluation, winner.candidate)
     return _report(run, evaluation, models, anchor.candidate) | details
 
 
-def write_front(run: Run, anchor: Candidate) -> list[Result]:
+def write_front(run: Run, evaluation: Evaluation, anchor: Candidate) -> list[Result]:
     """A recipe for each trial on the trade-off front, and their entries in result.json."""
-    shutil.rmtree(run.out / "front", ignore_errors=True)
     entries = []
-    for trial in pareto_front(run.journal.ended):
-        recipe = f"front/trial-{trial.number}.yaml"
-        candidate = replace(anchor, change=run.space.change(trial.point))
-        write_recipe(run.out / recipe, run.plan, candidate, None)
-        scores = run.objective.summary(trial.marks)
-        entries.append({"trial": trial.number, "recipe": recipe, "validation": scores})
+    with run.output.replacing("front") as folder:
+        for trial in pareto_front(run.journal.ended):
+            name = f"trial-{trial.number}.yaml"
+            candidate = replace(anchor, change=run.space.change(trial.point))
+            write_recipe(folder / name, run.plan, candidate, None)
+            marks = run.marks_of(evaluation, Choice(candidate, trial.grades))
+            scores = run.objective.summary(marks)
+            entries.append({"trial": trial.number, "recipe": f"front/{name}", "validation": scores})
     return entries
 
 
 def publish(run: Run, result: Result) -> None:
     """Where there is a result.json, all else is whole, but for the report that is made from it."""
-    run.output.publish("result.json", REPORT, "model", "recipe.yaml", "front", DRAWS_FILE)
+    run.output.publish(DRAWS_FILE)
     if bill := run.fleet.bill:
         bill.save()
         result["gpu_hours"] = bill.hours
@@ -88,13 +89,16 @@ def _export(
         # The last result describes the last model, so it mustn't outlive it.
         for name in ("result.json", REPORT, DRAWS_FILE):
             (run.out / name).unlink(missing_ok=True)
+            run.output.publish(name)
         weights = (
             ((name, layout.read(kept.model, name, plan.base)) for name in layout.shapes)
             if kept
             else evaluation.pool.weights(candidate)
         )
-        export_model(run.out / "model", weights, plan.base, layout, plan.tokenizer, heads, card)
-        write_recipe(run.out / "recipe.yaml", plan, candidate, polisher)
+        with run.output.replacing("model") as folder:
+            export_model(folder, weights, plan.base, layout, plan.tokenizer, heads, card)
+        with run.output.replacing("recipe.yaml") as path:
+            write_recipe(path, plan, candidate, polisher)
     return list(heads)
 
 
@@ -105,12 +109,8 @@ def _report(
     plan, objective = run.plan, run.objective
     if plan.tasks_with("test"):
         run.journal.append("tested")
-    correlations = [task.name for task in plan.tasks if task.spec.kind == "text-regression"]
     marks: dict[str, dict[str, Marks]] = {}
     for name, (model, validation) in models.items():
-        if correlations:
-            # The search had a correlation for each rung, and their mean isn't that of all rows.
-            validation = evaluation.whole(f"{name.title()} on validation rows", model, "validation")
         test = evaluation.whole(f"{name.title()} on test rows", model, "test")
         marks[name] = {"validation": validation, "test": test}
     marks["experts"] = {split: evaluation.experts(split) for split in SPLITS}
@@ -120,13 +120,13 @@ def _report(
         "format": RESULT_FORMAT,
         "engine": run.settings.name,
         "precision": run.settings.precision,
-        "method": plan.job.method.name,
+        "tasks": [task.name for task in plan.tasks],
         "scores": {
             name: {split: objective.summary(rows) for split, rows in by_split.items()}
             for name, by_split in marks.items()
         },
         "errors": {
-            name: {split: errors(rows, objective, correlations) for split, rows in own.items()}
+            name: {split: errors(rows, objective, plan.correlations) for split, rows in own.items()}
             for name, own in marks.items()
         },
         "gains": {

@@ -19,6 +19,7 @@ from raymerge.scorer import Model, Request
 from raymerge.searching.rungs import rung_rows
 from raymerge.statistics.store import Store, digest
 from raymerge.tasks.example import Reply
+from raymerge.tasks.marker import Judging
 from raymerge.tasks.metrics import Grades, Marks
 
 
@@ -36,6 +37,11 @@ def row_sets(plan: Plan, split: Split) -> Sequence[RowSet]:
     return rung_rows(counts, plan.job.search)
 
 
+def judge_key(judging: Judging, store: Store) -> object:
+    model = judging.model
+    return store.fingerprint(model), store.tokenizer_fingerprint(model), judging.settings
+
+
 class ReplyCache:
     def __init__(
         self, plan: Plan, settings: EngineSettings, store: Store, key_of: Callable[[Model], object]
@@ -50,9 +56,13 @@ class ReplyCache:
         )
         if settings.shards > 1:
             self._engine += (settings.shards,)
-        if plan.layout.generates and plan.tokenizer and plan.tokenizer != plan.base:
-            # It has a say in which tokens end a reply.
-            self._engine += (store.fingerprint(plan.tokenizer),)
+        if plan.layout.generates and plan.tokenizer and plan.tasks:
+            self._engine += (store.decoding_fingerprint(plan.base, plan.tokenizer),)
+        self._judges = {
+            task.name: judge_key(judging, store)
+            for task in plan.tasks
+            if (judging := task.marker.judging)
+        }
 
     def key(self, request: Request) -> str:
         asked, questions = request.asked, []
@@ -62,8 +72,8 @@ class ReplyCache:
             examples = [task.examples[asked.split][row] for row in rows]
             tokens = [row.readings or row.tokens for row in examples]
             question: list[object] = [name, head, task.stop, task.spec.max_new_tokens, tokens]
-            if judging := task.marker.judging:
-                question += [self._store.fingerprint(judging.model), judging.settings]
+            if name in self._judges:
+                question += [self._judges[name], [row.details for row in examples]]
             questions.append(question)
         split = (asked.split, "probabilities") if asked.with_probabilities else asked.split
         return digest(self._engine, self._key_of(request.model), split, questions, asked.shown)

@@ -36,6 +36,8 @@ TWO_SIDED_KEYS = frozenset({"rounds", "moments", "rank", "reach", "emphasis"})
 
 class ExpertSource(Source):
     calibration: DataFile | None = None
+    #: For an adapter that wasn't trained on the base: what its own model is to the base.
+    trained_on: Literal["ancestor", "fine-tune"] | None = None
 
 
 class Method(Section):
@@ -62,8 +64,7 @@ class Method(Section):
         if is_plain_method(value.get("name")):
             # A plain merge is BMM's anchor, left as it is.
             return {"name": value["name"], "anchor": value, "ridge": math.inf}
-        if value and "name" not in value and not TWO_SIDED_KEYS & value.keys():
-            # Job format 1 promises that these keys, with no name, describe BMM.
+        if "name" not in value and BMM_KEYS & value.keys() and not TWO_SIDED_KEYS & value.keys():
             return {"name": "bmm", **value}
         return value
 
@@ -82,6 +83,15 @@ class Method(Section):
         if self.rank and self.moments == "dense":
             raise ValueError("`rank` belongs to compact moments. Remove it, or remove `moments`")
         return self
+
+    @property
+    def is_default(self) -> bool:
+        """Whether no name or key chooses the method, so that the job's data does."""
+        return not self.model_fields_set & {"name", *TWO_SIDED_KEYS}
+
+    @property
+    def is_plain(self) -> bool:
+        return self.name not in ("bmm", "two-sided")
 
     @property
     def is_two_sided(self) -> bool:
@@ -146,6 +156,10 @@ class Posterior(Section):
         return {"samples": value} if isinstance(value, int) else value
 
 
+class Export(Section):
+    dtype: Literal["auto", "base", "float32", "bfloat16", "float16"] = "auto"
+
+
 class RowLimits(Section):
     calibration: PositiveInt | None = None
     validation: PositiveInt | None = None
@@ -161,6 +175,7 @@ class Resources(Section):
     gram_memory_gb: Positive = 8.0
     factor_cache_gb: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 2.0
     gpu_memory_share: Annotated[float, Field(gt=0, lt=1)] = 0.6
+    keep_rounds: bool = False
 
     @field_validator("gpus")
     @classmethod
@@ -200,6 +215,8 @@ class Job(Section):
     experts: dict[PlainName, ExpertSource] = Field(default_factory=dict)
     tasks: list[TaskSpec] = Field(default_factory=list)
     rows: RowLimits = RowLimits()
+    #: The side that keeps a row which is in both.
+    shared_rows: Literal["test", "train"] = "test"
     preset: Literal["paper"] | None = None
     method: Method = Method()
     only: Only | None = None
@@ -207,6 +224,7 @@ class Job(Section):
     search: Search = Search()
     polish: Polish | None = None
     posterior: Posterior | None = None
+    export: Export = Export()
     resources: Resources = Resources()
     trackers: Trackers = Trackers()
     store: Location | None = None
@@ -218,7 +236,9 @@ class Job(Section):
         if isinstance(value, dict) and isinstance(value.get("posterior"), bool):
             value = value | {"posterior": {} if value["posterior"] else None}
         if isinstance(value, dict) and value.get("preset") == "paper":
-            return {"method": "bmm", **value}
+            method = value.get("method", {})
+            is_nameless = isinstance(method, dict) and method.get("name") is None
+            return value | {"method": method | {"name": "bmm"}} if is_nameless else value
         return value
 
     def floor_of(self, task: TaskSpec) -> float | None:

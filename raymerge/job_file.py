@@ -13,7 +13,10 @@ from pydantic import ValidationError
 
 from raymerge.errors import RaymergeError, choices_hint
 from raymerge.job import Job, Method
-from raymerge.job_values import HubData, Section
+from raymerge.job_anchor import is_plain_method
+from raymerge.job_tasks import USES
+from raymerge.job_values import DataPart, HubData, Section
+from raymerge.migration import is_first_recipe, with_first_defaults
 from raymerge.yaml_file import read_yaml
 
 JobSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -34,7 +37,15 @@ class JobFile:
     origin: "_Origin"
 
     def error(self, place: KeyPath, message: str) -> RaymergeError:
-        return RaymergeError(f"{self.origin.describe(place)}: {message}")
+        return RaymergeError(f"{self.origin.describe(self.as_written(place))}: {message}")
+
+    def as_written(self, place: KeyPath) -> KeyPath:
+        """Return the key that the job has for this place: `data` for any of its parts."""
+        match place:
+            case ("tasks", int(index), str(use)) if use in USES:
+                is_part = isinstance(getattr(self.job.tasks[index], use), DataPart)
+                return ("tasks", index, "data") if is_part else place
+        return place
 
     @contextmanager
     def blaming(self, *place: str | int) -> Iterator[None]:
@@ -82,13 +93,15 @@ def load_job(source: JobSource, overrides: Mapping[str, Any] | None = None) -> J
             )
         if "merge_method" in content:
             raise RaymergeError(f"{path} is mergekit's. Import it: raymerge init --mergekit FILE.")
+    is_migrated = is_first_recipe(content)
     overridden = [_override(content, key, value) for key, value in (overrides or {}).items()]
     origin = _Origin(name, root, tuple(overridden))
     try:
-        return JobFile(Job.model_validate(content, context={"folder": folder}), folder, origin)
+        job = Job.model_validate(content, context={"folder": folder})
     except ValidationError as invalid:
-        lines = dict.fromkeys(_explain(problem, origin) for problem in invalid.errors())
+        lines = dict.fromkeys(_explain(own, origin, content) for own in invalid.errors())
         raise RaymergeError("\n".join(lines)) from None
+    return JobFile(with_first_defaults(job) if is_migrated else job, folder, origin)
 
 
 def parse_overrides(assignments: list[str]) -> dict[str, Any]:
@@ -137,7 +150,7 @@ def _override(content: dict[str, Any], key: str, value: Any) -> str:
     return ".".join(parts)
 
 
-def _explain(problem: Mapping[str, Any], origin: _Origin) -> str:
+def _explain(problem: Mapping[str, Any], origin: _Origin, content: Mapping[str, Any]) -> str:
     place: KeyPath = problem["loc"]
     if place[:2] in (("method", "ridge"), ("method", "scale"), ("method", "reach")):
         place = place[:2]
@@ -155,6 +168,11 @@ def _explain(problem: Mapping[str, Any], origin: _Origin) -> str:
             given = problem["input"]
             shown = f", not {given!r:.60}" if isinstance(given, str | int | float) else ""
             message = f"{problem['msg'].replace('Input', 'this', 1)}{shown}."
+    method = content.get("method")
+    is_plain = isinstance(method, dict) and is_plain_method(method.get("name"))
+    if is_plain and place[:2] == ("method", "anchor"):
+        # A plain merge's options are read as its anchor's.
+        place = ("method", *place[2:])
     return f"{origin.describe(place)}: {message}"
 
 

@@ -114,6 +114,10 @@ class ScorerSpec(Section):
                 raise ValueError(f"{self.name} needs a `{key}`. Add one")
         return self
 
+    @property
+    def needs_answers(self) -> bool:
+        return self.name in ("exact-match", "final-number", "math", "multiple-choice")
+
 
 class Shots(Section):
     count: NonNegativeInt

@@ -14,8 +14,10 @@ from raymerge.storage.appending import join_parts
 from raymerge.storage.bucket import Place, S3Path
 from raymerge.storage.copies import place_for
 from raymerge.storage.lease import Lease
+from raymerge.storage.written import WrittenFiles
 
 JOURNAL, BILL, REPORT, TRACKERS = "journal.jsonl", "bill.json", "report.html", "trackers"
+_STAGED = ".staged"
 
 
 @dataclass(frozen=True)
@@ -23,20 +25,38 @@ class Output:
     place: Place
     #: Where the run writes. For a bucket, what is there is safe only once it is published.
     folder: Path
+    say: Callable[[str], None]
     lease: Lease | None = None
+
+    @contextmanager
+    def replacing(self, name: str) -> Iterator[Path]:
+        """Yield a path to write, which then replaces our files under `name` and no others."""
+        staged = self.folder / _STAGED
+        shutil.rmtree(staged, ignore_errors=True)
+        try:
+            yield staged / name
+            self._require_lease()
+            for kept in WrittenFiles(self.place).replace(name, staged / name):
+                self.say(f"A file of yours was in the way of a new one, and is now {kept}.")
+        except RaymergeError as error:
+            raise RaymergeError(str(error).replace(str(staged), str(self.folder))) from None
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
 
     def publish(self, *names: str) -> None:
         """In order, each as it is in `folder`. One that isn't there is removed."""
         if not isinstance(self.place, S3Path):
             return
         for name in names:
-            if not (self.lease and self.lease.renew()):
-                raise _taken(self.place)
+            self._require_lease()
             if (source := self.folder / name).is_file():
                 (self.place / name).upload(source)
             else:
-                places.remove(self.place / name)
-                places.upload_folder(source, self.place / name)
+                (self.place / name).unlink()
+
+    def _require_lease(self) -> None:
+        if self.lease and not self.lease.renew():
+            raise _taken(self.place)
 
     def add(self, folder: str) -> None:
         """Publish its files beside those of earlier starts."""
@@ -57,7 +77,7 @@ def claim(place: Place, say: Callable[[str], None]) -> Iterator[Output]:
     except OSError as error:
         raise RaymergeError(f"{place}: {error.strerror}. Choose another --out.") from None
     with lock:
-        yield Output(place, place)
+        yield Output(place, place, say)
 
 
 def _claim_bucket(place: S3Path, say: Callable[[str], None]) -> Iterator[Output]:
@@ -68,15 +88,14 @@ def _claim_bucket(place: S3Path, say: Callable[[str], None]) -> Iterator[Output]
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         join_parts(place / JOURNAL)
-        yield Output(place, folder, lease)
+        yield Output(place, folder, say, lease)
     finally:
         # If the storage is away, the next start does both. The run's own error is the one to see.
         with suppress(RaymergeError):
             if lease.renew():
                 shutil.rmtree(folder, ignore_errors=True)
                 join_parts(place / JOURNAL)
-        with suppress(RaymergeError):
-            lease.release()
+        lease.release()
 
 
 def _taken(place: Place) -> RaymergeError:

@@ -63,9 +63,16 @@ class Plan:
     calibration_rows: int
     polish: Polish | None
     notices: list[str]
+    #: The job's `experts`, in which one checkpoint may have several names.
+    named_experts: dict[str, Checkpoint]
 
     def tasks_with(self, split: Split) -> list[Task]:
         return [task for task in self.tasks if split in task.examples]
+
+    @property
+    def correlations(self) -> list[str]:
+        """The names of the tasks whose score is one."""
+        return [task.name for task in self.tasks if task.spec.kind == "text-regression"]
 
     @property
     def collects_grams(self) -> bool:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 from raymerge import sizing
@@ -35,8 +35,11 @@ from raymerge.searching.dispatcher import Budget
 from raymerge.searching.journal import Journal, Trial, grades_in
 from raymerge.searching.selection import Choice
 from raymerge.searching.space import BmmSpace, Space, TwoSidedSpace
-from raymerge.statistics.store import Store
+from raymerge.statistics.holds import Hold
+from raymerge.statistics.store import LOCKS, Entry, Store
 from raymerge.storage import places
+from raymerge.storage.locks import locked
+from raymerge.tasks.metrics import Marks
 from raymerge.tasks.objective import Objective
 from raymerge.teaching.course import Course
 from raymerge.two_sided.rounds import Iterate, Round, plan_rounds
@@ -57,6 +60,7 @@ class Run:
         progress: Progress,
         fleet: Fleet,
         settings: EngineSettings,
+        hold: Hold,
     ) -> None:
         self.plan, self.output, self.journal, self.progress = plan, output, journal, progress
         self.out, self.fleet, self.settings = output.folder, fleet, settings
@@ -74,6 +78,14 @@ class Run:
         self._rungs = row_sets(plan, "validation")
         self._cache = ReplyCache(plan, self.settings, self.store, self._key_of)
         self._last_round: Round | None = None
+        #: Tells apart two makings of that round, which may differ by more than rounding.
+        self._making: str | None = None
+        self._is_resumed = bool(journal.trials)
+        self._hold = hold
+        #: The rounds and the polish, whose keys no other job is likely to share.
+        self._own_entries: list[Entry] = []
+        shared = (*self._course.note_entries, *self._preparation.entries)
+        hold.add([*(entry.name for entry in shared), *_planned_entries(plan)])
 
     def prepare(self) -> None:
         self.statistics.update(self._stages.compute_statistics(self.plan))
@@ -104,7 +116,7 @@ class Run:
 
     def consult_references(self, evaluation: Evaluation) -> None:
         # The paper's searcher sees nothing but the score.
-        with_closeness = self.plan.job.preset != "paper" and self.journal.uses_closeness
+        with_closeness = self.plan.job.preset != "paper"
         references = evaluation.consult_references(with_closeness)
         self._grader, self.objective = evaluation.grader, Objective(self.plan.job, references)
 
@@ -112,8 +124,7 @@ class Run:
         with self.scorers(self._setup(None, None)) as evaluation:
             self.consult_references(evaluation)
             if recorded := self.journal.anchor:
-                name = recorded.get("name") or self.given_anchor().anchor
-                return Choice(Candidate(name, recorded["scale"]), grades_in(recorded))
+                return Choice(Candidate(recorded["name"], recorded["scale"]), grades_in(recorded))
             candidates = self._anchor_candidates()
             choice = selection.choose_anchor(
                 candidates,
@@ -134,7 +145,8 @@ class Run:
         scales = [each.anchor_scale for each in candidates]
         is_at_edge = len(scales) > 1 and scale in (min(scales), max(scales))
         if is_at_edge and not self.plan.job.method.is_two_sided:
-            self.progress.say("That is the edge of its grid: try others with method.anchor.scale.")
+            key = "method.scale" if self.plan.job.method.is_plain else "method.anchor.scale"
+            self.progress.say(f"That is the edge of its grid: try `{key}` with another --out.")
         return choice
 
     def solve(self, anchor: Candidate) -> ScorerSetup:
@@ -147,9 +159,12 @@ class Run:
             rounds = plan_rounds(
                 self._course, self.store, start, method.rounds, rank, method.ridge, responds
             )
-            solved, counts = teaching.run_rounds(rounds, start, self.store, self._runner)
+            last = self._last_round = rounds[-1]
+            entries = [entry for own in rounds for entry in (*own.moment_entries, own.path)]
+            with self._making_alone(entries, "rounds"):
+                solved, counts = teaching.run_rounds(rounds, start, self.store, self._runner)
+                self._making = self.store.recall("makings", last.path.key)
             self.statistics.update(counts)
-            self._last_round = rounds[-1]
         return self._setup(anchor, solved)
 
     def search(self, setup: ScorerSetup, anchor: Choice) -> None:
@@ -198,7 +213,25 @@ class Run:
                 partial(evaluation.rungs, "Finalists"),
                 self.objective,
             )
-        return selection.choose_winner(anchor, finalists, self.objective)
+            if not self.plan.correlations:
+                return selection.choose_winner(anchor, finalists, self.objective)
+            finalists.sort(key=lambda own: selection.merit(own.marks, self.objective), reverse=True)
+            choices = [anchor, *finalists[: self.plan.job.search.finalists]]
+            exact = [
+                replace(own, grades=replace(own.grades, marks=self.marks_of(evaluation, own)))
+                for own in choices
+            ]
+        return choices[exact.index(selection.choose_winner(exact[0], exact[1:], self.objective))]
+
+    def marks_of(self, evaluation: Evaluation, choice: Choice) -> Marks:
+        """Return its marks on all validation rows, as `raymerge eval` would give them.
+
+        A correlation isn't the mean of its rungs', and a resumed run may have remade its rounds.
+        """
+        is_remade = self._is_resumed and isinstance(choice.candidate.change, Blend)
+        if self.plan.correlations or is_remade:
+            return evaluation.whole("Finalists on validation rows", choice.candidate, "validation")
+        return choice.marks
 
     def polish(self, setup: ScorerSetup, start: Candidate) -> Polished | None:
         plan = self.plan
@@ -206,8 +239,10 @@ class Run:
             return None
         rank, seed = sizing.polish_rank(plan), plan.job.search.seed
         options = polish_steps(plan), plan.polish.learning_rate, rank, seed
-        polisher = Polisher(self._course, *options, self._last_round)
-        measured = self._last_round and self._last_round.path.key
+        # The anchor's recipe has no rounds, and so no moments to whiten the steps with.
+        last_round = self._last_round if start.change else None
+        polisher = Polisher(self._course, *options, last_round)
+        measured = last_round and last_round.path.key
         entry = self.store.entry(
             "polished", self._key_of(start), self._course.key, options, measured
         )
@@ -216,14 +251,36 @@ class Run:
         def gives_up() -> bool:
             return may_give_up and self.fleet.has_spent(POLISH_SHARE)
 
-        if places.size_of(entry.folder / places.MODEL_MARK) is None:
-            if rank:
-                self.progress.say(f"The polish trains changes of rank {rank}, not whole weights.")
-            work = polisher, setup.layers, start, entry.folder
-            if not teaching.run_polish(*work, self._runner, gives_up):
-                self.progress.say("The polish was given up: the GPU-hours are nearly spent.")
-                return None
+        with self._making_alone([entry], "polish"):
+            is_there = places.size_of(entry.folder / places.MODEL_MARK) is not None
+            if not (is_there and Checkpoint(places.readable_model(entry.folder)).is_whole()):
+                entry.remove()
+                if rank:
+                    self.progress.say(
+                        f"The polish trains changes of rank {rank}, not whole weights."
+                    )
+                work = polisher, setup.layers, start, entry.folder
+                if not teaching.run_polish(*work, self._runner, gives_up):
+                    self.progress.say("The polish was given up: the GPU-hours are nearly spent.")
+                    return None
         return Polished(Checkpoint(places.readable_model(entry.folder)), polisher)
+
+    def drop_own_entries(self) -> None:
+        if self._own_entries and not self.plan.job.resources.keep_rounds:
+            self._hold.drop(self._own_entries)
+
+    @contextmanager
+    def _making_alone(self, entries: list[Entry], stage: str) -> Iterator[None]:
+        """Hold these entries, and wait for any other run that is making them."""
+        self._hold.add(entry.name for entry in entries)
+        self._own_entries += entries
+
+        def on_waiting() -> None:
+            self.progress.give_notice(f"Waiting for another run on this store to end its {stage}.")
+            self.fleet.update_bill()
+
+        with locked(self.store.place / LOCKS / entries[-1].key, on_waiting):
+            yield
 
     def _setup(self, chosen: Candidate | None, solved: Iterate | None) -> ScorerSetup:
         layers = self._stages.place_layers(chosen, solved)
@@ -251,7 +308,9 @@ class Run:
         if isinstance(model.change, Solve):
             sources = [entry.key for entry in self._preparation.moment_entries.values()]
         elif model.change and self._last_round:
-            sources = [self._last_round.path.key]
+            sources = [self._last_round.path.key, *filter(None, [self._making])]
+        if (layout := self.plan.layout).dtype != layout.base_dtype:
+            sources.append(str(layout.dtype))
         return self._preparation.anchor_entries[model.anchor].key, asdict(model), sources
 
     def _trackers(self) -> list[TrackerRelay]:
@@ -265,6 +324,16 @@ class Run:
         ended, names = self.journal.ended, self.space.dimensions
         write_trials(self.out / "trials.csv", ended, self.objective, tasks, names)
         self.output.publish("trials.csv")
+
+
+def _planned_entries(plan: Plan) -> set[str]:
+    """Name the pixels and CLIP heads that the check has put in the store."""
+    rows = [row for task in plan.tasks for own in task.examples.values() for row in own]
+    tokens = [row.tokens for row in (*rows, *(row for own in plan.lessons for row in own.rows))]
+    tokens += [row for expert in plan.experts for row in expert.calibration]
+    heads = [task.head for task in plan.tasks if task.head and plan.layout.family == "clip"]
+    albums = {own["picture"].album.file.stem for own in tokens if "picture" in own}
+    return {f"pixels/{key}" for key in albums} | {f"heads/{head.folder.name}" for head in heads}
 
 
 def _space(plan: Plan) -> Space:

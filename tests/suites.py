@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+from itertools import islice
 
 import torch
 import yaml
@@ -93,10 +94,25 @@ def save(folder, *parts):
         part.save_pretrained(folder)
 
 
-def write_task(folder, task, kind, make_row, **keys):
-    rng = random.Random(task)
+def question(row):
+    return row.get("text"), row.get("text_pair"), row.get("prompt")
+
+
+def write_task(folder, task, others, kind, make_row, **keys):
+    """No validation or test row is among those of another split, in this task or the others."""
+
+    def stream(name):
+        rng = random.Random(name)
+        return iter(lambda: make_row(name, rng), None)
+
+    taken = {question(row) for name in others for row in islice(stream(name), ROWS["train"])}
+    taken |= {question(row) for path in folder.glob("*/*.jsonl") for row in read_rows(path)}
+    rows = stream(task)
     for split, count in ROWS.items():
-        write_rows(folder / task / f"{split}.jsonl", [make_row(task, rng) for _ in range(count)])
+        own = list(islice(rows, count))
+        write_rows(folder / task / f"{split}.jsonl", own)
+        taken |= set(map(question, own))
+        rows = (row for row in rows if question(row) not in taken)
     return {
         "name": task,
         "expert": f"experts/{task}",
@@ -146,8 +162,8 @@ def build_classification(folder):
     )
     save(folder / "base", BertModel(config), tokenizer)
     tasks = []
-    for task in ("low", "third", "pair"):
-        tasks.append(write_task(folder, task, "text-classification", classification_row))
+    for task in (names := ("low", "third", "pair")):
+        tasks.append(write_task(folder, task, names, "text-classification", classification_row))
         rows = read_rows(folder / task / "train.jsonl")
         labels = sorted({row["label"] for row in rows})
         model = AutoModelForSequenceClassification.from_pretrained(
@@ -183,7 +199,7 @@ def build_generation(folder):
     save(folder / "base", base, tokenizer)
     tasks = []
     for task in ("first", "last"):
-        tasks.append(write_task(folder, task, "generation", generation_row, max_new_tokens=6))
+        tasks.append(write_task(folder, task, (), "generation", generation_row, max_new_tokens=6))
         model = copy.deepcopy(base)
 
         def loss_of(batch, model=model):

@@ -10,10 +10,15 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import raymerge
+from raymerge.checkpoints.finding import Finder
+from raymerge.checkpoints.lineage import lineage_of
+from raymerge.checkpoints.reading import Checkpoint
+from raymerge.checkpoints.walking import find_layout
 from raymerge.errors import RaymergeError
+from raymerge.report.recipe import recipe_of
 from raymerge.statistics.store import Store
-from tests.local import exported, load_without_warning, merged_weights, plan_of
-from tests.suites import save
+from tests.local import anchor_of, exported, load_without_warning, merged_weights, plan_of
+from tests.suites import SMOL, save
 from tests.tiny import nudged, text_config
 
 IDS = torch.tensor([[2, 9, 12, 3]])
@@ -133,6 +138,7 @@ def test_an_adapter_follows_a_base_that_moved_and_its_settings_count(mixed_job, 
 
 
 def test_an_adapter_is_applied_to_the_model_that_it_was_trained_on(tmp_path):
+    torch.manual_seed(0)
     base = AutoModelForCausalLM.from_config(text_config("llama"))
     save(tmp_path / "base", base)
     nudged(base, tmp_path / "instruct")
@@ -142,6 +148,53 @@ def test_an_adapter_is_applied_to_the_model_that_it_was_trained_on(tmp_path):
     expected = PeftModel.from_pretrained(instruct, tmp_path / "lora")(IDS).logits
     model = AutoModelForCausalLM.from_pretrained(folder)
     torch.testing.assert_close(model(IDS).logits, expected, atol=1e-4, rtol=0)
+
+
+@pytest.fixture
+def lineage(tmp_path):
+    """`instruct` is a fine-tune of `base`."""
+    torch.manual_seed(0)
+    base = AutoModelForCausalLM.from_config(text_config("llama", num_hidden_layers=4))
+    save(tmp_path / "base", base)
+    nudged(base, tmp_path / "instruct")
+    return lambda name: AutoModelForCausalLM.from_pretrained(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"use_dora": True}, {"modules_to_save": ["lm_head", "norm"]}]
+)
+def test_an_adapter_on_an_ancestor_of_the_base_adds_only_its_own_change(lineage, tmp_path, options):
+    folded = adapt(lineage("base"), tmp_path / "lora", **options).merge_and_unload().state_dict()
+    job = job_of(tmp_path / "instruct", lora=tmp_path / "lora")
+    start, instruct = (lineage(name).state_dict() for name in ("base", "instruct"))
+    expected = {name: own + folded[name] - start[name] for name, own in instruct.items()}
+    torch.testing.assert_close(merged_weights(job), expected, atol=1e-5, rtol=0)
+    plan = plan_of(job)
+    assert recipe_of(plan, anchor_of(plan), None)["experts"]["lora"]["trained_on"] == "ancestor"
+
+
+def test_where_the_weights_do_not_show_which_came_first_the_job_is_asked(lineage, tmp_path):
+    nudged(lineage("base"), tmp_path / "sibling")
+    folded = adapt(lineage("sibling"), tmp_path / "lora").merge_and_unload().state_dict()
+    job, name = job_of(tmp_path / "instruct", lora=tmp_path / "lora"), "model.norm.weight"
+    with pytest.raises(RaymergeError, match=r"experts.lora: .*`trained_on: ancestor`"):
+        plan_of(job)
+    for answer, norm in (("fine-tune", folded), ("ancestor", lineage("instruct").state_dict())):
+        merged = merged_weights(job, {"experts.lora.trained_on": answer})
+        torch.testing.assert_close(merged[name], norm[name])
+
+
+def test_a_published_instruct_model_is_told_from_its_base_even_after_weight_decay(tmp_path):
+    base, instruct = (Finder(tmp_path).find(name, None) for name in (SMOL, f"{SMOL}-Instruct"))
+    model = AutoModelForCausalLM.from_pretrained(instruct.folder, dtype=torch.float32)
+    for weight in model.parameters():
+        # As much as makes the plain inner products point the wrong way.
+        weight.data *= 1 - 0.076**2
+    save(tmp_path / "decayed", model)
+    layout = find_layout(base, generates=True)
+    for later in (instruct, Checkpoint(tmp_path / "decayed")):
+        assert lineage_of(base, later, layout) == "ancestor"
+        assert lineage_of(later, base, layout) == "fine-tune"
 
 
 def test_an_adapter_of_modules_that_the_base_lacks_is_refused(tmp_path):

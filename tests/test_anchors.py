@@ -1,6 +1,7 @@
 """Methods that see the whole model, their options and searches, and merging part of a model."""
 
 import json
+import os
 import sys
 
 import numpy as np
@@ -21,6 +22,7 @@ from raymerge.teaching.information import fisher_diagonal
 from tests import reference
 from tests.local import CPU, course_of, merged_weights, plan_of, solve_rounds
 from tests.suites import calibration, encode_texts, make_tokenizer
+from tests.test_cli import run
 
 QUICK = {"steps": 2, "rows": 4}
 
@@ -267,3 +269,18 @@ def test_compare_tunes_each_method_and_its_recipes_give_its_models(cluster, text
     torch.testing.assert_close(
         merged_weights(tmp_path / "ties/recipe.yaml", None, scale, CPU), model
     )
+
+
+def test_compare_does_not_wait_for_its_own_ray_to_grow(text_job, tmp_path):
+    command = [
+        "compare",
+        text_job,
+        "--out",
+        tmp_path,
+        "--method=average",
+        "--set=resources.cpus=999",
+    ]
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")}
+    finished = run(*command, env=environment)
+    assert finished.returncode == 1
+    assert "Lower `resources.cpus`" in finished.stderr

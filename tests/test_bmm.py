@@ -49,7 +49,8 @@ def test_a_real_checkpoint_matches_a_float64_solve(tmp_path):
         }
         for folder, own in rows.items()
     }
-    weights = merged_weights({"base": BASE, "experts": experts, "method": {"anchor": "average"}})
+    method = {"name": "bmm", "anchor": "average"}
+    weights = merged_weights({"base": BASE, "experts": experts, "method": method})
     expected = reference.bmm_task_vectors(BASE, rows, lambda _: 0.01, lambda _: 1)
     reference.assert_matches(weights, *expected)
 

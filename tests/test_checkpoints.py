@@ -30,11 +30,12 @@ from raymerge.statistics.store import Store
 from tests.local import (
     candidate_of,
     exported,
+    job_of_rows,
     load_without_warning,
     merged_weights,
     plan_of,
 )
-from tests.suites import make_tokenizer, read_rows, save, write_rows
+from tests.suites import SMOL, make_tokenizer, read_rows, save, write_rows
 
 QUERY = "bert.encoder.layer.0.attention.self.query.weight"
 
@@ -224,15 +225,15 @@ def test_activations_that_overflow_are_refused(own_job):
         merged_weights(own_job)
 
 
-def test_the_model_card_holds_its_sources_and_a_recipe_that_reads_back(own_job):
+def test_the_model_card_holds_its_sources_and_a_method_that_reads_back(own_job):
     shutil.move(own_job.parent / "experts/low", own_job.parent / "a ``` *b*")
     plan = plan_of(own_job, {"tasks.low.expert": "a ``` *b*"})
     recipe = recipe_of(plan, candidate_of(plan), None)
     tokens = MarkdownIt().parse(model_card(plan, recipe, ["low"]))
     (block,) = (token.content for token in tokens if token.type == "fence")
-    assert yaml.safe_load(block) == recipe
+    assert yaml.safe_load(block)["method"] == recipe["method"]
     spans = {own.content for token in tokens for own in token.children or [] if own.tag == "code"}
-    assert spans >= {str(plan.base), *(str(expert.checkpoint) for expert in plan.experts)}
+    assert spans >= {"base", "a ``` *b*", "third", "pair"}
 
 
 @pytest.mark.parametrize(
@@ -250,6 +251,41 @@ def test_the_model_card_holds_its_sources_and_a_recipe_that_reads_back(own_job):
 def test_an_unworkable_job_is_refused(text_job, overrides, message):
     with pytest.raises(RaymergeError, match=message):
         plan_of(text_job, overrides)
+
+
+@pytest.mark.parametrize(
+    ("keys", "kind"),
+    [
+        ({"problem_type": "multi_label_classification"}, "multi-label"),
+        ({"problem_type": "regression"}, "multi-target"),
+        ({"architectures": ["BertForTokenClassification"]}, "token-classification"),
+    ],
+)
+def test_a_head_that_no_argmax_can_score_is_refused_by_name(own_job, keys, kind):
+    path = own_job.parent / "experts/third/config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | keys))
+    with pytest.raises(RaymergeError, match=f"tasks.1.expert: .*third has a {kind} head"):
+        plan_of(own_job)
+    tasks = yaml.safe_load(own_job.read_text())["tasks"][::2]
+    expert = {"checkpoint": "experts/third", "calibration": "third/train.jsonl"}
+    untasked = {"tasks": tasks, "experts.third": expert}
+    with pytest.raises(RaymergeError, match=f"has a {kind} head"):
+        plan_of(own_job, untasked | {"method": "two-sided"})
+    assert plan_of(own_job, untasked | {"method": None}).job.method.name == "bmm"
+
+
+def test_classes_cannot_reorder_a_heads_own_names(text_job):
+    with pytest.raises(RaymergeError, match="these names in another order"):
+        plan_of(text_job, {"tasks.third.classes": ["b", "a", "c"]})
+
+
+def test_the_default_length_leaves_room_for_the_longest_answer(tmp_path):
+    rows = [{"prompt": "Count:", "answer": " ".join(["one"] * count)} for count in (3, 100)]
+    job = job_of_rows(tmp_path, SMOL, rows, max_new_tokens=None)
+    plan = plan_of(job, purpose="eval")
+    assert (plan.tasks[0].spec.max_new_tokens, plan.notices) == (101, [])
+    (notice,) = plan_of(job, {"tasks.task.max_new_tokens": 64}, "eval").notices
+    assert "1 answers are longer" in notice
 
 
 def test_an_unknown_label_is_refused_even_outside_the_rows_that_are_used(own_job):

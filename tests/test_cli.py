@@ -77,6 +77,8 @@ def test_a_local_search_stays_on_loopback_and_ctrl_c_ends_it_cleanly(suite, requ
         family = process.children(recursive=True)
         (head,) = [child for child in family if child.name() == "gcs_server"]
         assert os.path.exists(os.path.join(head.environ()["HOME"], "ray_bootstrap_config.yaml"))
+        workers = [own for own in family if own.is_running() and own.name().startswith("ray::")]
+        assert {worker.nice() for worker in workers} == {process.nice()}
     finally:
         process.send_signal(signal.SIGINT)
         process.wait(timeout=120)

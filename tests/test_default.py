@@ -1,6 +1,5 @@
 """What a job with no method gets, on real Ray and real vLLM."""
 
-import json
 import shutil
 
 import pytest
@@ -20,7 +19,7 @@ KEYS = {"method": None, "resources.workers": 1, "resources.cpus": 1, "objective.
 @pytest.fixture(scope="module")
 def default_run(cluster, text_job, tmp_path_factory):
     out = tmp_path_factory.mktemp("default") / "run"
-    raymerge.search(text_job, out, overrides=KEYS)
+    raymerge.search(text_job, out, overrides=KEYS | {"resources.keep_rounds": True})
     return out
 
 
@@ -51,7 +50,8 @@ def test_the_recipe_gives_the_polished_model_from_an_empty_store(default_run, tm
         weights_of(tmp_path / "again"), weights_of(default_run), atol=0, rtol=0
     )
     assert result["scores"] == result_of(default_run)["scores"]
-    assert len(list((tmp_path / "store" / "v1" / "solutions").iterdir())) == 1
+    for kind in ("two-sided-moments", "solutions", "polished"):
+        assert not list((tmp_path / "store" / "v1" / kind).iterdir())
 
 
 def test_a_trial_on_the_front_is_exported_and_a_harmful_polish_is_dropped(default_run, tmp_path):
@@ -73,8 +73,10 @@ def test_generation_needs_no_labels_and_guards_a_task_with_no_expert(
     job = yaml.safe_load((folder / "job.yaml").read_text())
     for path in (*folder.glob("*/train.jsonl"), *folder.glob("*/validation.jsonl")):
         write_rows(path, [{"prompt": row["prompt"]} for row in read_rows(path)])
-    write_rows(folder / "other.jsonl", [{"prompt": f"is w{n} w{n % 7}"} for n in range(20)])
-    guard = {"calibration": "other.jsonl", "validation": "other.jsonl", "max_new_tokens": 1}
+    others = [{"prompt": f"is w{n} w{other}"} for n in range(20) for other in range(7)]
+    write_rows(folder / "other.jsonl", others)
+    split = {"calibration": 0.6, "validation": 0.4, "test": 0}
+    guard = {"data": "other.jsonl", "split": split, "max_new_tokens": 1}
     job["tasks"].append({"name": "guard", "kind": "generation", **guard})
     job |= {"method": {"moments": "compact"}, "objective": "label-free", "engine": "vllm"}
     job |= {"polish": {"steps": 100}, "search": {"trials": 4, "first_rung": 16}}
@@ -98,23 +100,3 @@ def test_the_papers_preset_scores_every_trial_on_all_rows(cluster, text_job, tmp
     assert result["search"]["statuses"] == {"completed": 4}
     best = max(*scores, result["scores"]["anchor"]["validation"]["mean"])
     assert result["scores"]["merged"]["validation"]["mean"] == best
-
-
-def test_a_search_that_began_when_bmm_was_the_default_goes_on_as_bmm(cluster, text_job, tmp_path):
-    """Its journal is a new one, less every field that version 0.1 didn't write."""
-    overrides = {"search.trials": 2, "resources.workers": 1}
-    raymerge.search(text_job, tmp_path, overrides=overrides | {"method": "bmm"})
-    records = read_rows(tmp_path / "journal.jsonl")
-    added = ("set of lessons", "choice of anchor", "preset", "objective", ".floor", ".rounds")
-    identity = records[0]["identity"]
-    records[0]["identity"] = {
-        key: value for key, value in identity.items() if not key.endswith(added)
-    }
-    for record in records:
-        record.pop("closeness", None)
-        record.pop("name", None)
-    (tmp_path / "journal.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records))
-    overrides |= {"method": None, "search.trials": 10}
-    result = raymerge.search(text_job, tmp_path, overrides=overrides)
-    assert (result["method"], result["search"]["trials"]) == ("bmm", 10)
-    assert not any(record.get("closeness") for record in read_rows(tmp_path / "journal.jsonl"))

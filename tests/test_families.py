@@ -15,8 +15,11 @@ from transformers import (
 )
 
 import raymerge
+from raymerge import delivery
 from raymerge.errors import RaymergeError
 from raymerge.grading import Grader, Questionnaire
+from raymerge.searching import selection
+from raymerge.searching.selection import merit
 from raymerge.tasks.data_files import Row
 from raymerge.tasks.regression import target
 from tests.local import (
@@ -262,3 +265,23 @@ def test_a_search_mixes_regression_with_classification(cluster, regression_job, 
     agreement = {name: own["validation"]["tasks"]["low"] for name, own in scores.items()}
     assert agreement["experts"] == pytest.approx(1)
     assert agreement["anchor"] < agreement["merged"] < 1
+
+
+def test_a_regressors_models_are_all_judged_by_the_correlation_of_all_rows(
+    cluster, regression_job, tmp_path, monkeypatch
+):
+    """With rungs of two rows, a mean of their correlations is far from that."""
+    judged = []
+    for module in (delivery, selection):
+        monkeypatch.setattr(module, "merit", lambda *given: judged.append(given) or merit(*given))
+    keys = {"method": {"anchor": {"name": "average", "scale": 1}, "rounds": 1}, "polish.steps": 2}
+    keys |= {"search": {"trials": 1, "first_rung": 2}, "resources.workers": 1}
+    result = raymerge.search(regression_job, tmp_path, overrides=keys)
+    scores = {name: own["validation"] for name, own in result["scores"].items()}
+    polished, unpolished = (objective.summary(marks) for marks, objective in judged[-2:])
+    assert (polished, unpolished) == (scores["polished"], scores["unpolished"])
+    assert scores["anchor"] in [objective.summary(marks) for marks, objective in judged]
+    assert result["polish"]["kept"] == (polished["mean"] > unpolished["mean"])
+    assert unpolished["mean"] >= scores["anchor"]["mean"]
+    evaluated = raymerge.evaluate(regression_job, tmp_path / "model", overrides=keys)
+    assert evaluated["scores"]["model"]["validation"] == scores["merged"]

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from raymerge.errors import RaymergeError
 from raymerge.job_file import load_job, parse_overrides
 from raymerge.tasks.data_files import Row, read_rows
-from raymerge.tasks.encoding import class_index
+from raymerge.tasks.labels import class_index
 
 JOB = """\
 base: base
@@ -101,7 +101,9 @@ def test_overrides_reach_tasks_and_shorthands(job):
     [
         ({}, "two-sided"),
         ({"method.rounds": 2, "method.anchor": "ties"}, "two-sided"),
-        ({"method.anchor": "ties"}, "bmm"),
+        ({"method.anchor": "ties"}, "two-sided"),
+        ({"method.ridge": 0.1}, "two-sided"),
+        ({"method.ridge": 0.1, "preset": "paper"}, "bmm"),
         ({"method.statistics": "data-free"}, "bmm"),
         ({"preset": "paper"}, "bmm"),
     ],
@@ -153,6 +155,76 @@ def test_rows_read_the_same_however_they_were_saved(tmp_path_factory, cells, for
     assert [(row.get("text"), row.get("label")) for row in read_rows(path, "text")] == [
         (text, "1") for text in cells
     ]
+
+
+def cells_of(path, content):
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return [(row.get("text"), row.get("label")) for row in read_rows(path, "text")]
+
+
+@given(st.integers(0, 30), st.integers(33, 63), st.sampled_from(["", 'a "b" c', '"a" b', '"a']))
+def test_stray_quotes_in_a_tsv_are_text(tmp_path_factory, first, last, other):
+    texts = [f"row {number}" for number in range(64)]
+    texts[first], texts[31], texts[last] = '"Opens', other or "plain", 'a nail of 2"'
+    content = "text\tlabel\n" + "".join(f"{text}\t1\n" for text in texts)
+    assert cells_of(tmp_path_factory.getbasetemp() / "a.tsv", content) == [(t, "1") for t in texts]
+
+
+@pytest.mark.parametrize(("name", "encoding"), [("a.tsv", "utf-8"), ("a.txt", "utf-16")])
+def test_excels_tab_separated_files_are_read(tmp_path, name, encoding):
+    rows = [('say "hi"', "1"), ("two\nlines", "0"), ('"all"', "1"), ("a\ttab, é", "0")]
+    table = io.StringIO()
+    csv.writer(table, "excel-tab").writerows([("text", "label"), *rows])
+    assert cells_of(tmp_path / name, table.getvalue().encode(encoding)) == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.tsv", 'text\tlabel\na\t1\n"b\t1\nc"\t0\n'),
+        ("a.tsv", 'text\na\n"b\nc\nd"\n'),
+        ("a.tsv", 'text\tlabel\na\t1\n"b\t1\nc\t1\nd"\t0\n"e\nf"\t1\n'),
+        ("a.csv", 'text,label\na,1\n"b,1\nc,1\nd",0\n'),
+    ],
+)
+def test_quotes_that_can_be_read_both_ways_are_refused_by_line(tmp_path, name, content):
+    with pytest.raises(RaymergeError, match=f"{name}:3: the quote here may be text"):
+        cells_of(tmp_path / name, content)
+
+
+def test_commas_in_a_cell_of_several_lines_are_prose(tmp_path):
+    assert cells_of(tmp_path / "a.csv", 'text,label\n"Hi,\nyes, do\nBo",1\n') == [
+        ("Hi,\nyes, do\nBo", "1")
+    ]
+
+
+SENTENCES = {
+    "cp1251": "Это был прекрасный фильм и очень смешной",
+    "cp1252": "Le café était très bon – c’est génial",
+    "cp1253": "Η ταινία ήταν υπέροχη και συγκινητική",
+    "cp1254": "Çok güzel bir ürün ve kargo hızlı geldi",
+    "shift_jis": "この映画はとても面白かったです",
+    "utf-8": "One café",
+}
+
+
+@pytest.mark.parametrize("plain_rows", [0, 20_000])
+@pytest.mark.parametrize("encoding", SENTENCES)
+def test_text_is_read_in_its_own_encoding(tmp_path, encoding, plain_rows):
+    texts = ["a row in plain English"] * plain_rows + [SENTENCES[encoding]] * 2
+    content = "text,label\n" + "".join(f"{text},1\n" for text in texts)
+    assert cells_of(tmp_path / "a.csv", content.encode(encoding)) == [(text, "1") for text in texts]
+
+
+@pytest.mark.parametrize("sentence", SENTENCES.values())
+def test_utf8_with_a_stray_byte_is_refused_by_line(tmp_path, sentence):
+    with pytest.raises(RaymergeError, match=r"a.csv:3: this line isn't UTF-8"):
+        cells_of(tmp_path / "a.csv", f"text,label\n{sentence},1\n".encode() + b"it\x92s,1\n")
+
+
+def test_an_encoding_that_cannot_be_told_is_refused(tmp_path):
+    with pytest.raises(RaymergeError, match=r"a.csv:2: .*Save it as UTF-8"):
+        cells_of(tmp_path / "a.csv", "text,label\nда,1\n".encode("cp1251"))
 
 
 def test_a_workbook_reads_as_it_shows(tmp_path):
@@ -220,3 +292,17 @@ def test_labels_are_names_or_ids():
     for label, labels in (("2", "ab"), ("-1", "ab"), ("0.5", "ab"), ("0", "12")):
         with pytest.raises(RaymergeError, match=r"a.csv:2: the label"):
             index(label, labels)
+
+
+@pytest.mark.parametrize(("true", "false"), [(True, False), ("TRUE", "false"), ("Yes", "no")])
+def test_a_truth_goes_by_the_classes_names(true, false):
+    def indices(*labels):
+        rows = (Row("a.csv:2", {"label": label}) for label in (true, false))
+        return [class_index(row, "label", list(labels), "expert") for row in rows]
+
+    for names in ("yes no", "True False", "spam not_spam", "positive negative", "1 0"):
+        assert indices(*names.split()) == [0, 1]
+        assert indices(*names.split()[::-1]) == [1, 0]
+    assert indices("LABEL_0", "LABEL_1") == [1, 0]
+    with pytest.raises(RaymergeError, match=r"a.csv:2: the label .*cat, dog"):
+        indices("cat", "dog")

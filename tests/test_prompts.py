@@ -12,6 +12,7 @@ from tests.suites import SMOL, write_rows
 
 INSTRUCT = f"{SMOL}-Instruct"
 ROW = {"prompt": "Name a colour.", "answer": "Blue"}
+TWIN = ROW | {"prompt": "Name a shade."}
 SHOT = {"prompt": "Name a {prompt}.", "answer": "Pear"}
 
 
@@ -27,7 +28,7 @@ def job(tmp_path):
         SMOL,
         [ROW],
         expert=INSTRUCT,
-        calibration=str(write_rows(tmp_path / "train.jsonl", [ROW])),
+        calibration=str(write_rows(tmp_path / "train.jsonl", [TWIN])),
         system="Be brief.",
         template="Q: {prompt}\nA:",
         shots={"count": 1, "file": str(write_rows(tmp_path / "shots.jsonl", [SHOT]))},
@@ -54,7 +55,8 @@ def test_calibration_is_formatted_as_scoring_is(job, tokenizer, chat, response):
     two_sided, bmm = (
         plan_of(job, {"tasks.task.chat": chat, "method": method}) for method in ("two-sided", "bmm")
     )
-    scored = bmm.tasks[0].examples["validation"][0].tokens
+    twin = {"tasks.task.validation": job["tasks"][0]["calibration"], "tasks.task.chat": chat}
+    scored = plan_of(job, twin, "eval").tasks[0].examples["validation"][0].tokens
     (taught,), (calibrated,) = two_sided.lessons[0].rows, bmm.experts[0].calibration
     assert (taught.tokens, taught.answer) == (scored, "Blue")
     assert calibrated["input_ids"] == scored["input_ids"] + tokenizer(response)["input_ids"]

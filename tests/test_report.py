@@ -1,7 +1,7 @@
 """report.html, in a real browser, and the statistics behind it."""
 
-import json
 import random
+import re
 import shutil
 from statistics import fmean, stdev
 
@@ -74,20 +74,22 @@ def invented_run(out, tasks, merged_skill=0.9):
     models["merged"] = marks(merged_skill, 0.15)
     out.mkdir()
     journal.append("started", format=1, command="search")
-    journal.append("anchor", scale=1, marks=models["anchor"], objective=0.7)
+    journal.append("anchor", scale=1, **vars(Grades(models["anchor"])), objective=0.7)
     for number in range(20):
         point = {name: rng.uniform(0.7, 1.5) for name in space.dimensions}
         whole = marks(0.9 - abs(point["scale.0"] - 1.2) / 2)
         journal.append("suggested", trial=number, point=point, at=number, seconds=0.1)
         for rows in [slice(FIRST_RUNG), slice(FIRST_RUNG, None)][: 1 if number % 4 else 2]:
             part, costs = {name: own[rows] for name, own in whole.items()}, {"scoring_seconds": 1}
-            journal.append("rung", trial=number, marks=part, costs=costs, engine_id="a", at=number)
+            fields = {"costs": costs, "engine_id": "a", "at": number}
+            journal.append("rung", trial=number, **vars(Grades(part)), **fields)
         status = "stopped" if number % 4 else "completed"
         journal.append("ended", trial=number, status=status, at=number + 1)
     write_trials(out / "trials.csv", journal.ended, objective, names, space.dimensions)
     winner = Choice(None, Grades(models["merged"]), journal.trials[4])
     result = {"format": RESULT_FORMAT, "test_scorings": 1, "statistics": {}, "seconds": {"Sums": 9}}
     result |= {"method": "bmm", "anchor": "tsv", "workers": {"count": 1}, "experts_merged": names}
+    result |= {"objective": {"labels": True, "broken_floors": []}, "wall_seconds": 9}
     result["search"] = search_summary(journal, winner, space, objective)
     for key, summarise in {
         "scores": objective.summary,
@@ -157,6 +159,42 @@ def test_the_verdicts_follow_the_scores(visit, tmp_path, skill, merge, search):
     assert search in page.locator("#search .verdict strong").inner_text()
 
 
+def verdicts(out, merged, experts, validated="ab", split="test"):
+    """Of two tasks with these marks, over a base that gets none right."""
+    result, objective = result_of(invented_run(out, 2)), Objective(job_of("ab"))
+    models = {"merged": merged, "experts": experts, "base": [0] * len(merged)}
+    models["anchor"] = models["base"]
+
+    def by_split(summarise, name):
+        tasks = {"validation": validated, split: "ab"}
+        return {
+            s: summarise(*(dict.fromkeys(own, models[x]) for x in name)) for s, own in tasks.items()
+        }
+
+    result["scores"] = {x: by_split(objective.summary, [x]) for x in models}
+    result["errors"] = {x: by_split(lambda own: errors(own, objective, ()), [x]) for x in models}
+    result["gains"] = {
+        x: by_split(lambda *two: gain(*two, objective), ["merged", x]) for x in models
+    }
+    write_result(out / "result.json", result)
+    return " ".join(re.findall(r'<p class="verdict.*?</p>', write_report(out).read_text(), re.S))
+
+
+def test_a_verdict_claims_only_what_its_interval_supports(tmp_path):
+    merged, experts = [1] * 4 + [0] * 12, [0] * 2 + [1] * 7 + [0] * 7
+    few = verdicts(tmp_path / "few", merged, experts)
+    assert "but may be as much as 40." in few
+    assert "none is ruled out" in few
+    assert "Yes. The merged" not in few
+    many = verdicts(tmp_path / "many", experts * 30, experts * 30, validated="a")
+    assert "Yes. The merged model beats the base, and is within 2 points" in many
+    assert "No task lost more than 2 points" in many
+    assert "no say in any choice: b." in many
+    chosen = verdicts(tmp_path / "chosen", experts * 30, experts * 30, split="validation")
+    assert "was chosen on these rows" in chosen
+    assert "verdict good" not in chosen
+
+
 def test_names_stay_text(visit, tmp_path):
     name = "<img src=x>&amp;'\""
     page = visit(write_report(invented_run(tmp_path / name, 2)))
@@ -172,19 +210,6 @@ def test_a_run_that_is_going_has_a_page(visit, tmp_path):
     text = visit(write_report(out)).locator("body").inner_text()
     assert "hasn't finished" in text
     assert "stopped 15 of 20" in text
-
-
-def test_a_result_without_errors_claims_nothing_of_the_noise(text_run, tmp_path):
-    out = shutil.copytree(text_run, tmp_path / "run")
-    result = result_of(out)
-    for key in ("errors", "gains", "wall_seconds", "heads", "family", "objective", "method"):
-        del result[key]
-    del result["scores"]["base"], result["search"]["gain"]
-    (out / "result.json").write_text(json.dumps(result))
-    text = write_report(out).read_text()
-    assert f"It scores {100 * result['scores']['merged']['test']['mean']:.1f}" in text
-    assert "±" not in text
-    assert "more than the noise" not in text
 
 
 def test_a_folder_with_no_run_or_a_newer_one_is_refused(tmp_path):

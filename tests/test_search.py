@@ -192,6 +192,8 @@ def test_a_search_whose_trials_all_fail_stops_with_the_cause(cluster, text_job, 
     assert {row["status"] for row in trials_of(tmp_path)} == {"failed"}
     assert len(trials_of(tmp_path)) < 10
     assert not (tmp_path / "model").exists()
+    advised = overrides | {"search.ridge": [1e-6, 1], "search.trials": 1}
+    assert raymerge.search(text_job, tmp_path, overrides=advised)["search"]["trials"] == 1
 
 
 @pytest.mark.gpu

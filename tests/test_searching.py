@@ -232,20 +232,11 @@ def test_the_front_holds_the_completed_trials_that_none_dominates():
     assert [trial.number for trial in pareto_front(trials)] == [0, 1, 3, 4]
 
 
-@pytest.mark.parametrize(("header", "kept"), [({"closeness": 2}, {"t": [0.5]}), ({}, {})])
-def test_closeness_by_an_earlier_definition_is_set_aside(tmp_path, header, kept):
-    journal = Journal(tmp_path / "journal.jsonl")
-    journal.append("started", format=1, **header)
-    journal.append("suggested", trial=0, point={"x": 1}, at=1, seconds=0.1)
-    journal.append("rung", trial=0, **vars(grades(1, closeness=0.5)), costs={}, engine_id="e", at=2)
-    assert Journal(journal.path).trials[0].rungs == [Grades({"t": [1]}, kept)]
-
-
 def test_a_journal_cut_at_any_byte_opens_and_goes_on(tmp_path):
     journal = Journal(tmp_path / "journal.jsonl")
     journal.append("started", format=1)
     journal.append("suggested", trial=0, point={"x": 1}, at=1, seconds=0.1)
-    journal.append("rung", trial=0, marks={"é": [1]}, costs={}, engine_id="e", at=2)
+    journal.append("rung", trial=0, marks={"é": [1]}, closeness={}, costs={}, engine_id="e", at=2)
     journal.append("ended", trial=0, status="stopped", at=3)
     whole = journal.path.read_bytes()
     for length in range(len(whole) + 1):

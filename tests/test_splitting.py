@@ -61,10 +61,23 @@ def test_a_recipe_splits_the_file_as_its_job_did(own_job):
     assert [task.examples for task in plan_of(recipe).tasks] == [t.examples for t in plan.tasks]
 
 
-def test_rows_in_both_validation_and_test_are_counted(own_job):
-    folder = own_job.parent / "low"
-    validation = read_rows(folder / "validation.jsonl")
-    fresh = [{"text": "w1 " * 9, "label": "low"}]
-    write_rows(folder / "test.jsonl", [row | {"label": "low"} for row in validation[:3]] + fresh)
-    (notice,) = [own for own in plan_of(own_job).notices if "tasks.0.test" in own]
-    assert "3 of its 4 rows are validation rows too" in notice
+def test_errors_name_data_where_the_job_does(own_job):
+    rows = read_rows(own_job.parent / "low/train.jsonl")
+    write_rows(own_job.parent / "all.jsonl", [row | {"label": "lwo"} for row in rows])
+    keys = {f"tasks.low.{use}": None for use in USES} | {"tasks.low.data": "all.jsonl"}
+    with pytest.raises(RaymergeError, match=r"tasks\.0\.data.*the label 'lwo'"):
+        plan_of(own_job, keys)
+
+
+@pytest.mark.parametrize("is_labelled", [True, False])
+def test_a_label_free_job_takes_one_file_and_tests_only_on_labels(own_job, is_labelled):
+    texts = [f"w{a} w{b} w1 w1 w1 w1 w1 w1" for a in range(12) for b in range(10)]
+    rows = [{"text": text} | ({"label": "low"} if is_labelled else {}) for text in texts]
+    write_rows(own_job.parent / "all.jsonl", rows)
+    keys = {f"tasks.low.{use}": None for use in USES} | {"tasks.low.data": "all.jsonl"}
+    plan = plan_of(own_job, keys | {"objective": "label-free"}, "search")
+    counts = {split: len(own) for split, own in plan.tasks[0].examples.items()}
+    assert counts == ({"validation": 30, "test": 30} if is_labelled else {"validation": 40})
+    recipe = own_job.with_name("recipe.yaml")
+    recipe.write_text(as_yaml(recipe_of(plan, anchor_of(plan), None)))
+    assert plan_of(recipe).tasks[0].examples == plan.tasks[0].examples

@@ -1,6 +1,7 @@
 """`raymerge init`, the import of mergekit's files, and the job's schema."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -66,7 +67,7 @@ def test_a_first_job_merges_as_it_is_and_searches_once_it_has_data(init, validat
     plan = plan_of(job, purpose="search")
     assert plan.job.method.name == "two-sided"
     assert [sorted(task.examples) for task in plan.tasks] == [["test", "validation"]] * 2
-    assert plan.notices == []
+    assert all("rows are left out, since" in notice for notice in plan.notices)
 
 
 def test_init_tells_a_generator_and_refuses_mistakes(init, generation_job):
@@ -85,16 +86,34 @@ def test_init_tells_a_generator_and_refuses_mistakes(init, generation_job):
     assert not Path("a.yaml").exists()
 
 
-def test_an_imported_job_says_where_it_differs(init):
-    Path("theirs.yml").write_text(MERGEKIT.replace("0.4", "0.2", 1) + "dtype: float16\n")
+def test_an_imported_job_has_mergekits_options_and_type(init):
+    Path("theirs.yml").write_text(MERGEKIT + "dtype: float32\nout_dtype: float16\n")
     with pytest.raises(RaymergeError, match="raymerge init --mergekit"):
         load_job("theirs.yml")
-    job = init("--mergekit", "theirs.yml")
-    plan = plan_of(job)
+    plan = plan_of(init("--mergekit", "theirs.yml"))
     assert [expert.name for expert in plan.experts] == ["low", "third"]
     assert plan.anchors["ties"].options == {"density": 0.5, "combine": "mean", "tensors": "all"}
-    assert "# The experts differ in `weight` (0.2, 0.4)" in job.read_text()
-    assert "# `dtype` is left out." in job.read_text()
+    assert plan.layout.dtype == torch.float16
+
+
+def test_every_line_that_init_suggests_works_as_written(init):
+    """One expert has no head, and so no task."""
+    shutil.copytree("base", "headless")
+    job = init("base", "experts/low", "headless")
+    Path("data").mkdir()
+    for name, task in (("low", "low"), ("headless", "third")):
+        shutil.copy(f"{task}/train.jsonl", f"data/{name}.jsonl")
+    job.write_text(re.sub(r"# (?=[a-z]+: )", "", job.read_text()))
+    plan = plan_of(job, purpose="search")
+    assert (plan.job.search.time, plan.job.objective.floor) == (1800, 0.95)
+    assert all(expert.calibration for expert in plan.experts)
+
+
+def test_linear_gives_the_shared_weight_to_a_base_that_is_not_listed(tmp_path):
+    text = "merge_method: linear\nbase_model: b\nparameters: {weight: 1}\nmodels: [{model: e}]"
+    (tmp_path / "theirs.yml").write_text(text)
+    method = import_mergekit(tmp_path / "theirs.yml", None).method
+    assert method == {"name": "task-arithmetic", "scale": 0.5}
 
 
 @pytest.mark.parametrize(
@@ -125,6 +144,17 @@ def test_imported_weights_mean_what_they_do_in_mergekit(tmp_path, method, parame
         ("models:", "slices:", "not slices"),
         ("base_model: base\n", "", "Give the experts' base"),
         ("0.5}", "[1, 0.7]}", "models.1.parameters.density: gradients"),
+        (
+            "third\n    parameters: {weight: ",
+            "third\n    parameters: {weight: -",
+            r"`weight` \(0.4, -0.4",
+        ),
+        ("0.5}\n  -", "0.7}\n  -", r"differ in `density` \(0.7, 0.5\)"),
+        ("weight: 0.4", "weight: 0", "every `weight` is 0"),
+        ("third", "low", "experts/low is given twice"),
+        ("models:", "tokenizer_source: union\nmodels:", "tokenizer_source: we can't"),
+        ("models:", "chat_template: chatml\nmodels:", "chat_template: we can't"),
+        ("models:", "tokenizer: {source: base}\nmodels:", "tokenizer: we can't"),
         ("density", "gamma", "parameters.gamma: we have no such"),
         ("experts/low", "base+lora", "name the adapter alone"),
     ],

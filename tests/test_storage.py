@@ -131,11 +131,11 @@ def test_a_model_whose_upload_is_cut_short_has_no_config(bucket, monkeypatch):
 
     (bucket / "model/config.json").write(b"an earlier model's")
     monkeypatch.setattr(S3Path, "upload", upload_two)
-    with claim(bucket, print) as output, pytest.raises(KeyboardInterrupt):
-        (output.folder / "model").mkdir()
+    cut_short = pytest.raises(KeyboardInterrupt)
+    with claim(bucket, print) as output, cut_short, output.replacing("model") as folder:
+        folder.mkdir(parents=True)
         for name in ("a.safetensors", "config.json", "z.safetensors"):
-            (output.folder / "model" / name).write_text(name)
-        output.publish("model")
+            (folder / name).write_text(name)
     assert sorted((bucket / "model").listing()) == ["a.safetensors", "z.safetensors"]
 
 

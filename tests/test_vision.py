@@ -183,6 +183,28 @@ def test_an_image_reads_the_same_however_it_was_saved(tmp_path, mode):
     assert other.equal(clean)
 
 
+def test_a_copy_of_a_test_image_does_not_calibrate(clip_job, tmp_path):
+    shutil.copy(tmp_path / "right/test/w2/0.png", tmp_path / "left/calibration/w1/copy.png")
+    plan = plan_of(clip_job)
+    assert len(plan.experts[0].calibration) == 48
+    assert any("1 of its calibration rows are left out" in notice for notice in plan.notices)
+
+
+def test_a_clip_head_follows_its_tokenizer_and_is_made_again_if_cut_short(clip_job, tmp_path):
+    def head():
+        found = plan_of(clip_job, {"store": str(tmp_path / "store")}).tasks[0].head
+        return found.folder, found.read("classifier.weight").tolist()
+
+    folder, before = head()
+    (folder / "model.safetensors").write_bytes(b"cut")
+    assert head() == (folder, before)
+    path = tmp_path / "base/tokenizer.json"
+    path.write_text(path.read_text().replace('"w1"', '"other"'))
+    for expert in tmp_path.glob("experts/*/tokenizer*"):
+        expert.unlink()
+    assert head()[1] != before
+
+
 def test_faults_of_an_image_task_are_named(tmp_path):
     job, _ = classifier_job(tmp_path, "vit")
     with pytest.raises(RaymergeError, match="a ViTModel, which can't do text-classification"):

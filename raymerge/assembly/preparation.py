@@ -65,6 +65,11 @@ class Preparation:
     def anchor_entries(self) -> dict[str, Entry]:
         return {name: work.entry for name, work in self.anchors.items()}
 
+    @property
+    def entries(self) -> list[Entry]:
+        anchors = [own for work in self.anchors.values() for own in (work.entry, *work.surveys)]
+        return [*self.gram_entries, *self.moment_entries.values(), *anchors]
+
     def collect_grams(self, expert: int, rows: list[Tokens], device: torch.device) -> None:
         entry, vectors = self.gram_entries[expert], self.vectors
         missing = [layer for layer in self.layout.layers if not entry.has(layer.name)]

@@ -98,7 +98,9 @@ class MemoryPlan:
                 "/dev/shm (`--shm-size` in Docker)."
             )
         if self.disk > machine.disk:
-            change = ", or use `statistics: data-free`" if self._keeps_grams else ""
+            change = (
+                ", or use `method: {name: bmm, statistics: data-free}`" if self._keeps_grams else ""
+            )
             found.append(
                 f"The run takes {gb(self.disk)} of disk, and there are {gb(machine.disk)}. "
                 f"Set `store` to a folder on a larger disk{change}."

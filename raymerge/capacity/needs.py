@@ -87,7 +87,8 @@ class Needs:
         added = self._sum_bytes()
         if plan.job.method.is_two_sided:
             added = 4 * self._solved + self._response_bytes()
-        return self._stored * self._parameters + max(whole * len(plan.anchors), whole + added)
+        base = self._layout.base_dtype.itemsize * self._parameters
+        return base + max(whole * len(plan.anchors), whole + added)
 
     def store_bytes(self) -> float:
         plan = self._plan
@@ -139,7 +140,8 @@ class Needs:
             host += tokens * plan.base.merged_config.hidden_size * itemsize
             device += self._parameters * itemsize + 4 * self._layer
             device += 3 * max(map(self._layer_grams, self._layout.layers))
-        return self._need("Anchor", host, device, "use `method.anchor: average`")
+        key = "method" if plan.job.method.is_plain else "method.anchor"
+        return self._need("Anchor", host, device, f"use `{key}: average`")
 
     def _moments(self) -> Need:
         one = sizing.moment_bytes(self._plan) / len(self._plan.lessons)

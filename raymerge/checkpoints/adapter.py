@@ -50,8 +50,10 @@ def adapter_settings(folder: Path) -> dict[str, Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class Adapter(Checkpoint):
-    #: The model that it was trained on, which need not be the job's base.
+    #: The model that it changes, which need not be the job's base.
     base: Checkpoint
+    #: The model that it was trained on, if that is an ancestor of `base`.
+    ancestor: Checkpoint | None = None
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -63,12 +65,18 @@ class Adapter(Checkpoint):
         is_saved = (self.files / "config.json").is_file()
         config = (Checkpoint(self.folder, None, self.trusted) if is_saved else self.base).config
         config = copy.deepcopy(config)
+        if is_saved and self.ancestor:
+            # All but the head's settings are those of the model that it has left.
+            saved, config = config, copy.deepcopy(self.base.config)
+            for key in ("architectures", "id2label", "label2id", "problem_type"):
+                setattr(config, key, getattr(saved, key))
         held = self.tensors if find_weight_files(self.files, self._file_names) else {}
         count = next((held[key].shape[0] for key in _LAST_HEAD_LAYERS if key in held), None)
         if count and count != config.num_labels:
             config.num_labels = count
         if count or self.settings.get("task_type") == "SEQ_CLS":
             kind = "Image" if hasattr(config, "patch_size") else "Sequence"
+            kind = "Token" if self.settings.get("task_type") == "TOKEN_CLS" else kind
             config.architectures = [f"AutoModelFor{kind}Classification"]
         return config
 
@@ -81,7 +89,8 @@ class Adapter(Checkpoint):
     @property
     def content_files(self) -> list[Path]:
         configs = [self.folder / ADAPTER_CONFIG, *self.folder.glob("config.json")]
-        return [*configs, *self.weight_files, *self.base.content_files]
+        ancestors = self.ancestor.content_files if self.ancestor else []
+        return [*configs, *self.weight_files, *self.base.content_files, *ancestors]
 
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
@@ -101,12 +110,28 @@ class Adapter(Checkpoint):
         key = self._whole_key(name, names)
         return self.tensors[key].shape if key else self.base.shape_of(name, names)
 
+    def dtype_of(self, name: str, names: Names) -> torch.dtype | None:
+        return self.base.dtype_of(name, names)
+
     def tensor(self, name: str, names: Names) -> torch.Tensor:
-        key = self._whole_key(name, names)
-        weight = self.read(key) if key else self.base.tensor(name, names)
-        # In float32, since rounding to a half-size type would lose much of a small change.
-        adapted = names.find(self.factors, name)
-        return self._folded(adapted, weight.float()) if adapted else weight
+        key, adapted = self._whole_key(name, names), names.find(self.factors, name)
+        start = self.ancestor if self.ancestor and (key or adapted) else self.base
+        weight = self.read(key) if key else start.tensor(name, names)
+        if adapted:
+            # In float32, since rounding to a half-size type would lose much of a small change.
+            weight = self._folded(adapted, weight.float())
+        return weight if start is self.base else self._moved_to_base(weight, start, name, names)
+
+    def _moved_to_base(
+        self, weight: torch.Tensor, start: Checkpoint, name: str, names: Names
+    ) -> torch.Tensor:
+        """Add what the base has learnt since `start`. A new head or a new row is in neither."""
+        if start.shape_of(name, names) is None or self.base.shape_of(name, names) is None:
+            return weight
+        before, now = (each.tensor(name, names).float() for each in (start, self.base))
+        rows = min(len(weight), len(before), len(now))
+        moved = now[:rows] + (weight[:rows].float() - before[:rows])
+        return torch.cat([moved, max(weight, now, key=len)[rows:].float()])
 
     def may_untie(self, head: str, names: Names) -> bool:
         ends = (

@@ -34,13 +34,12 @@ def export_model(
     heads: Mapping[str, Checkpoint],
     card: str | None = None,
 ) -> None:
-    """Write the model beside `folder`, and move it there only when it is whole.
+    """Write the model beside `folder`, and put it in that folder's place when it is whole.
 
     `tokenizer` is the source of the tokenizer, or of an image model's processor.
     """
-    unfinished, previous = (folder.with_name(f".{folder.name}.{end}") for end in ("new", "old"))
-    for leftover in (unfinished, previous):
-        shutil.rmtree(leftover, ignore_errors=True)
+    unfinished = folder.with_name(f".{folder.name}.new")
+    shutil.rmtree(unfinished, ignore_errors=True)
     try:
         with naming_a_full_disk(folder):
             unfinished.mkdir(parents=True)
@@ -56,10 +55,8 @@ def export_model(
     except BaseException:
         shutil.rmtree(unfinished, ignore_errors=True)
         raise
-    if folder.exists():
-        folder.rename(previous)
+    shutil.rmtree(folder, ignore_errors=True)
     unfinished.rename(folder)
-    shutil.rmtree(previous, ignore_errors=True)
 
 
 def _flush(folder: Path) -> None:

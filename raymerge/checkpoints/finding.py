@@ -92,7 +92,7 @@ class Finder:
         if looks_local or not _HUB_NAME.fullmatch(name):
             raise RaymergeError(
                 f"there is no folder {missing}. Paths are relative to the job file; "
-                "for a hub model of this name, give a `revision`."
+                "for a hub model of this name, give it a `revision`, under `experts` or `base`."
             )
         small = _SMALL_FILES if self.with_weights else [ADAPTER_CONFIG]
         small = [*small, *(["*.py"] if self.trusted else [])]

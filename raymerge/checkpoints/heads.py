@@ -17,6 +17,11 @@ from raymerge.checkpoints.zero_shot import HEAD_TENSOR, ZERO_SHOT, ZeroShotClass
 from raymerge.errors import RaymergeError, choices_hint
 
 HEADS_FOLDER = "heads"
+_OTHER_HEADS = {
+    "token-classification": "ForTokenClassification",
+    "multiple-choice": "ForMultipleChoice",
+}
+_OTHER_PROBLEMS = {"multi_label_classification": "multi-label", "regression": "multi-target"}
 
 
 def is_classifier(checkpoint: Checkpoint) -> bool:
@@ -27,6 +32,24 @@ def is_classifier(checkpoint: Checkpoint) -> bool:
 def labels_of(head: Checkpoint) -> list[str]:
     id2label: Any = head.config.id2label
     return [str(id2label[index]) for index in sorted(id2label)]
+
+
+def unscored_kind(head: Checkpoint) -> str | None:
+    """Name the head's kind if no task can score it, though its tensors would fit a classifier."""
+    for kind, ending in _OTHER_HEADS.items():
+        if any(name.endswith(ending) for name in head.config.architectures or []):
+            return kind
+    has_several = is_classifier(head) and len(labels_of(head)) > 1
+    return _OTHER_PROBLEMS.get(head.config.problem_type or "") if has_several else None
+
+
+def require_scorable(head: Checkpoint, layout: Layout) -> None:
+    if not layout.generates and (kind := unscored_kind(head)):
+        raise RaymergeError(
+            f"{head} has a {kind} head, which can't be scored or distilled. List it under "
+            "`experts` with no task, and use `method: bmm` or a plain merge."
+        )
+    head_tensors(head, layout)
 
 
 def head_names(head: Checkpoint, layout: Layout) -> list[str]:
@@ -61,7 +84,7 @@ def head_for_scoring(
     # Another task's expert may have the same labels, such as LABEL_0, and mean other things.
     fits = is_classifier(model) and model not in experts and labels_of(model) == labels_of(head)
     chosen = exported if exported.folder.is_dir() else model if fits else head
-    head_tensors(chosen, layout)
+    require_scorable(chosen, layout)
     return chosen
 
 

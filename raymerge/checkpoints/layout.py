@@ -60,7 +60,9 @@ class Layout:
     family: Family
     architecture: str
     names: Names
+    #: Of the merged model, to which every candidate is rounded.
     dtype: torch.dtype
+    base_dtype: torch.dtype
     layers: tuple[Layer, ...]
     #: The tensors with a row for each token, and the base's number of rows.
     token_tables: dict[str, int]

@@ -13,6 +13,11 @@ from raymerge.checkpoints.weight_files import Shape, StoredTensor, find_weight_f
 from raymerge.errors import RaymergeError
 from raymerge.storage.driver import reach
 
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.txt", "vocab.json")
+_TOKENIZER_SETTINGS = (
+    "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt",
+    "chat_template.jinja",
+)  # fmt: skip
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
@@ -93,6 +98,13 @@ class Checkpoint:
     def tensors(self) -> dict[str, StoredTensor]:
         return {modern_name(key): own for key, own in list_tensors(self.weight_files).items()}
 
+    def is_whole(self) -> bool:
+        """Whether its config and all its weight files are there, and none is cut short."""
+        try:
+            return bool(self.config and self.tensors)
+        except RaymergeError:
+            return False
+
     def read(self, key: str) -> torch.Tensor:
         return self.tensors[key].read()
 
@@ -100,6 +112,10 @@ class Checkpoint:
         """`name` is the live model's. None if this checkpoint lacks the tensor."""
         key = self._key(name, names)
         return self.tensors[key].shape if key else None
+
+    def dtype_of(self, name: str, names: Names) -> torch.dtype | None:
+        key = self._key(name, names)
+        return self.tensors[key].dtype if key else None
 
     def tensor(self, name: str, names: Names) -> torch.Tensor:
         return self.read(self._key(name, names) or name)
@@ -117,8 +133,12 @@ class Checkpoint:
         return next(filter(None, (names.find(self.tensors, twin) for twin in twins)), None)
 
     def has_tokenizer(self) -> bool:
-        names = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.txt", "vocab.json")
-        return any((self.files / name).is_file() for name in names)
+        return any((self.files / name).is_file() for name in _VOCABULARIES)
+
+    @property
+    def tokenizer_files(self) -> list[Path]:
+        names = (*_VOCABULARIES, *_TOKENIZER_SETTINGS)
+        return [self.folder / name for name in names if (self.folder / name).is_file()]
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:

@@ -1,8 +1,9 @@
 """Finding a model's layout by walking its modules."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ _SUPPORTED = "docs/models.md lists the models that can be merged."
 
 
 def find_layout(base: Checkpoint, generates: bool, others: Sequence[Checkpoint] = ()) -> Layout:
-    """If the base or any of `others` has an output head of its own, the layout has one too."""
+    """Find a layout with the widest type of these checkpoints, and any output head they untie."""
 
     def is_stored(name: str, names: Names, model: Any) -> bool:
         found = base.shape_of(name, names) is not None
@@ -45,13 +46,35 @@ def find_layout(base: Checkpoint, generates: bool, others: Sequence[Checkpoint] 
         return any(_has_own_head(each, names) for each in (base, *others))
 
     layout = _walk(base, family_of(base, generates), is_stored, unties)
-    return replace(layout, dtype=base.tensor(layout.names.probe, layout.names).dtype)
+    base_dtype = base.tensor(layout.names.probe, layout.names).dtype
+    # Every matrix, since a trainer may widen only those that it trains.
+    stored = (
+        each.dtype_of(name, layout.names)
+        for each in (base, *others)
+        for layer in layout.layers[:-1]
+        for name in layer.matrices
+    )
+    return replace(layout, dtype=_widest(base_dtype, stored), base_dtype=base_dtype)
 
 
 def layout_from_config(base: Checkpoint, generates: bool, others: Sequence[Checkpoint]) -> Layout:
     """Takes the configs' word for the tensors and their type."""
     unties = any(not getattr(each.config, "tie_word_embeddings", True) for each in others)
-    return _walk(base, family_of(base, generates), lambda *_: True, lambda _: unties)
+    layout = _walk(base, family_of(base, generates), lambda *_: True, lambda _: unties)
+    stated: list[Any] = [each.config.dtype for each in others]
+    return replace(layout, dtype=_widest(layout.dtype, stated))
+
+
+def with_dtype(layout: Layout, asked: str) -> Layout:
+    """Apply the job's `export.dtype`."""
+    known = {"auto": layout.dtype, "base": layout.base_dtype}
+    return replace(layout, dtype=known.get(asked) or getattr(torch, asked))
+
+
+def _widest(first: torch.dtype, others: Iterable[torch.dtype | None]) -> torch.dtype:
+    # Merges are computed in float32, so a float64 expert has no more to give.
+    capped = (torch.float32 if own == torch.float64 else own for own in others if own)
+    return reduce(torch.promote_types, capped, first)
 
 
 def _walk(
@@ -80,7 +103,7 @@ def _walk(
             layer.matrices[name] = _matrix(owner, module, role, family)
     parameters = dict(model.named_parameters(remove_duplicate=False))
     return Layout(
-        family, type(model).__name__, names, model.dtype, (*layers, rest),
+        family, type(model).__name__, names, model.dtype, model.dtype, (*layers, rest),
         _token_tables(model, family),
         tuple(name for name in model.state_dict() if name not in parameters), bool(unties),
     )  # fmt: skip

@@ -15,6 +15,7 @@ from raymerge.storage.driver import reach
 Shape = tuple[int, ...]
 
 _LFS_POINTER = b"version https://git-lfs"
+_FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.half, "BF16": torch.bfloat16}
 _NESTING_KEYS = ("state_dict", "model_state_dict", "model")
 
 
@@ -23,6 +24,8 @@ class StoredTensor:
     file: Path
     key: str
     shape: Shape
+    #: None unless it is one of the float types that can be merged.
+    dtype: torch.dtype | None
     #: Where it starts, if it is one part of a fused tensor.
     first_row: int | None = None
     transposed: bool = False
@@ -69,9 +72,9 @@ def find_weight_files(folder: Path, names: Sequence[str]) -> list[Path]:
 
 def list_tensors(files: Sequence[Path]) -> dict[str, StoredTensor]:
     return {
-        key: StoredTensor(file, key, shape)
+        key: StoredTensor(file, key, shape, dtype if dtype in _FLOATS.values() else None)
         for file in files
-        for key, shape in _read_shapes(reach(file)).items()
+        for key, (shape, dtype) in _read_header(reach(file)).items()
     }
 
 
@@ -86,16 +89,16 @@ def _open_pickle(file: Path) -> dict[str, torch.Tensor]:
     return {key: value for key, value in held.items() if isinstance(value, torch.Tensor)}
 
 
-def _read_shapes(file: Path) -> dict[str, Shape]:
+def _read_header(file: Path) -> dict[str, tuple[Shape, torch.dtype | None]]:
     try:
         with file.open("rb") as stream:
             if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise RaymergeError(f"{file} is a Git LFS pointer. Run `git lfs pull` there.")
         if file.suffix != ".safetensors":
-            return {key: tuple(tensor.shape) for key, tensor in _open_pickle(file).items()}
+            return {key: (tuple(x.shape), x.dtype) for key, x in _open_pickle(file).items()}
         with safe_open(file, "pt") as opened:
-            keys = opened.keys()
-            return {key: tuple(opened.get_slice(key).get_shape()) for key in keys}
+            parts = {key: opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118
+            return {k: (tuple(x.get_shape()), _FLOATS.get(x.get_dtype())) for k, x in parts.items()}
     except (OSError, SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
         if "Unsupported global" in str(error):
             raise RaymergeError(

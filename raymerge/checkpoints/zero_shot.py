@@ -37,7 +37,7 @@ class HeadMaker:
     @torch.no_grad()
     def make(self, classes: Sequence[str], templates: Sequence[str], folder: Path) -> Checkpoint:
         """A class is the mean of its prompts' unit embeddings, at CLIP's own temperature."""
-        if not (folder / "model.safetensors").is_file():
+        if not Checkpoint(folder).is_whole():
             rows = torch.stack([self._embed(name, templates) for name in classes])
             config = copy.deepcopy(self._base.config)
             config.architectures, config.id2label = [ZERO_SHOT], dict(enumerate(classes))

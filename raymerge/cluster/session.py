@@ -21,6 +21,8 @@ QUIET_WANDB = {"WANDB_ERROR_REPORTING": "false"}
 # Ray would end a task's process a second after its stage, and the next stage would start another.
 _KEEPING_PROCESSES = {"RAY_idle_worker_killing_time_threshold_ms": "3600000"}
 _DISK_LIMIT = "RAY_local_fs_capacity_threshold"
+# Ray's default of 15 leaves workers a few hundredths of any core that another program wants.
+_NICENESS = ray_constants.RAY_WORKER_NICENESS
 
 
 @contextmanager
@@ -122,7 +124,8 @@ def _start(settings: dict[str, str], object_store_bytes: int | None) -> None:
     # The model cache and the user's logins are in the real home.
     worker_environment = {"env_vars": {"HOME": str(Path.home())}}
     # By default Ray neither spills nor restores on a disk that is 95% full, however much is left.
-    with environment({**settings, _DISK_LIMIT: os.environ.get(_DISK_LIMIT, "1")}):
+    defaults = {_DISK_LIMIT: "1", _NICENESS: "0"}
+    with environment(settings | {key: os.environ.get(key, own) for key, own in defaults.items()}):
         ray.init(
             address="local",
             _node_ip_address=LOOPBACK,

@@ -1,6 +1,7 @@
 """The teachers' notes, the two-sided rounds and the polish, on Ray."""
 
 import time
+import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from statistics import fmean
@@ -60,6 +61,8 @@ def run_rounds(
     with pool_of(Caller, (runner.fleet.workers.cpus, runner.fleet.site), runner.fleet) as pool:
         for each in rounds[done:]:
             started = time.monotonic()
+            if each is rounds[-1]:
+                store.remember("makings", each.path.key, uuid.uuid4().hex)
             step = _run_round(each, reached, pool, runner.progress, len(rounds))
             if left := len(rounds) - 1 - each.number:
                 seconds = left * (time.monotonic() - started)

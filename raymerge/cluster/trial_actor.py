@@ -73,5 +73,7 @@ def _require_numbers(replies: Replies) -> None:
     for task, own in replies.items():
         values = (x for reply in own for x in (reply.answer, *reply.log_probabilities))
         if any(isinstance(value, float) and math.isnan(value) for value in values):
-            remedy = "Narrow `search.scale`, or set `precision: float32`."
+            remedy = (
+                "If many fail, narrow `search.scale` or set `precision: float32`, in a new --out."
+            )
             raise RaymergeError(f"its outputs on {task} are NaN. {remedy}")

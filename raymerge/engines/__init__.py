@@ -37,7 +37,9 @@ def choose_engine(job: Job, layout: Layout, on_gpu: bool) -> tuple[EngineSetting
     if precision == "auto" and on_gpu:
         precision = str(layout.dtype).removeprefix("torch.")
     elif precision == "auto":
-        precision = "bfloat16" if cpu_has_bfloat16() else "float32"
+        # Small changes to a half-size base would be rounded back to it.
+        is_widened = layout.dtype.itemsize > layout.base_dtype.itemsize
+        precision = "bfloat16" if cpu_has_bfloat16() and not is_widened else "float32"
     shards = max(1, int(job.resources.gpus or 1))
     if shards > 1 and name != "vllm":
         remedy = "Install vLLM, or lower" if notice else "Lower"

@@ -1,52 +1,58 @@
-"""An lm-eval task's rows, with its own prompts, parted between calibration, search and test."""
+"""An lm-eval task's rows, with its own prompts."""
 
-import json
 import random
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache, cached_property
+from itertools import islice
 from typing import Any
+from unittest import mock
 
 from raymerge.errors import RaymergeError
 from raymerge.job_tasks import LmEval, Split, TaskSpec
 from raymerge.marking.libraries import library, lm_eval_contained
 from raymerge.marking.lm_eval_marks import load_tasks
+from raymerge.marking.lm_eval_splits import (
+    Document,
+    as_test_split,
+    documents_in,
+    duplicate_key,
+    explaining,
+    is_among,
+    shot_count,
+    split_documents,
+)
 from raymerge.tasks.encoding import sample
 from raymerge.tasks.example import Example, Reading
 from raymerge.tasks.prompts import Prompter
+from raymerge.tasks.separation import Separation, Use
 
 # lm-eval's own, so that a row has the shots that it would have there.
 _SHOT_SEED = 1234
 _WINDOW_TOKENS = 2048
-
-
-@dataclass(frozen=True)
-class Document:
-    task: Any
-    place: str
-    content: dict[str, Any]
-    #: The arguments of each of its requests.
-    requests: list[tuple[Any, ...]]
-
-    @property
-    def question(self) -> str:
-        """The same for a document's duplicates, whatever their ids and their shots."""
-        task, content = self.task, self.content
-        choices = task.doc_to_choice(content) if task.config.doc_to_choice else None
-        parts = task.doc_to_text(content), task.doc_to_target(content), choices
-        return json.dumps(parts, default=str)
+_SPARE_SHOTS = 256
+#: The arguments of each of a document's requests.
+Requests = list[tuple[Any, ...]]
 
 
 class LmEvalRows:
     def __init__(
-        self, spec: TaskSpec, source: LmEval, prompter: Prompter, context: int, notices: list[str]
+        self,
+        spec: TaskSpec,
+        source: LmEval,
+        prompter: Prompter,
+        context: int,
+        separation: Separation,
     ) -> None:
         self._spec, self._source, self._prompter = spec, source, prompter
         self._window = min(context - 1, spec.max_length or _WINDOW_TOKENS)
         with lm_eval_contained():
             self._tasks = list(load_tasks(source.task).values())
-        self.notices = notices
+        self._separation, self.notices = separation, separation.notices
+        self._parts = split_documents(spec, sets_aside=not separation.favours_training)
+        self._held_requests: dict[tuple[str, str], dict[int, Requests]] = {}
+        self._barred_shots: set[int] = set()
 
     @cached_property
     def generation(self) -> tuple[int | None, list[str]]:
@@ -60,86 +66,99 @@ class LmEvalRows:
         return max(own["max_gen_toks"] for own in settings), list(filter(None, shared))
 
     def examples(self, split: Split, limit: int | None) -> list[tuple[str, Example]]:
-        return [(each.place, self._example(each)) for each in sample(self._parts[split], limit)]
+        chosen = self._chosen(split, self._parts[split], limit)
+        examples = [(each.place, self._example(each, self._requests_of(each))) for each in chosen]
+        if split == "test":
+            self._separation.count("shot", self._source.task, len(self._barred_shots))
+        return examples
 
     def exchanges(self, limit: int) -> list[tuple[str, str, str | None]]:
         """For calibration: each row's place, its whole prompt, and its response if it has one."""
-        tested = {each.question for each in self._parts["test"]}
-        documents: list[Document] = []
+        tested = set(map(duplicate_key, self._parts["test"]))
+        trained: list[tuple[Document, Requests]] = []
         with lm_eval_contained():
-            for task in self._tasks:
-                if task.has_training_docs():
-                    trained = self._documents(task, task.config.training_split, limit)
-                    documents += [each for each in trained if each.question not in tested]
-        if not documents:
+            for task in filter(lambda task: task.has_training_docs(), self._tasks):
+                split = task.config.training_split
+                drawn = self._chosen("calibration", documents_in(task, split), limit)
+                requests = self._requests(task, split, [each.index for each in drawn])
+                trained += [(x, requests[x.index]) for x in drawn if duplicate_key(x) not in tested]
+        if not trained:
+            spare = self._parts["calibration"] or self._parts["validation"]
+            chosen = self._chosen("calibration", spare, limit)
+            trained = [(each, self._requests_of(each)) for each in chosen]
             self.notices.append(
-                f"{self._source.task} has no training rows, so its search rows also calibrate. "
-                "That flatters its validation score; a `calibration` file would not."
+                f"{self._source.task} has no training rows, so {len(chosen)} rows of the search's "
+                "share calibrate. A `calibration` file would leave them all to the search."
             )
-        chosen = sample(documents or self._parts["validation"], limit)
-        return [(each.place, *_exchange(each)) for each in chosen]
+        return [(each.place, *_exchange(each, own)) for each, own in sample(trained, limit)]
 
-    @cached_property
-    def _parts(self) -> dict[Split, list[Document]]:
-        searched, tested = [], []
-        with lm_eval_contained():
-            for task in self._tasks:
-                held = task.config.validation_split, task.config.test_split
-                names = list(dict.fromkeys(filter(None, held)))
-                if not names:
-                    raise RaymergeError(f"{task.task_name} has no `test_split`. Add one.")
-                parts = [self._documents(task, name, None) for name in names]
-                own = parts if len(parts) == 2 else _divide(parts[0], self._source.search_share)
-                searched += own[0]
-                tested += own[1]
-            # Across a group's tasks too, which may share questions.
-            taken = {each.question for each in tested}
-            searched = [each for each in searched if each.question not in taken]
-        if not searched or not tested:
-            raise RaymergeError(
-                f"{self._source.task} has too few different rows for both a search and a test. "
-                "Add rows, or move `search_share` toward 0.5."
-            )
-        return {"validation": searched, "test": tested}
+    def _chosen(self, use: Use, documents: list[Document], limit: int | None) -> list[Document]:
+        name, choose = self._source.task, self._separation.choose
+        return [documents[at] for at in choose(use, name, documents, lambda x: x.question, limit)]
 
-    def _documents(self, task: Any, split: str, limit: int | None) -> list[Document]:
-        spec, config = self._spec, task.config
-        before = config.test_split, config.num_fewshot
-        # As the test split, it is what requests are built from, and no row is its own shot.
-        config.test_split = split
-        config.num_fewshot = spec.shots.count if spec.shots else config.num_fewshot or 0
+    def _requests_of(self, document: Document) -> Requests:
+        """Build a whole split's at once, since a row's shots follow from those before it."""
+        key = document.task.task_name, document.split
+        if key not in self._held_requests:
+            with lm_eval_contained():
+                self._held_requests[key] = self._requests(document.task, document.split, None)
+        return self._held_requests[key][document.index]
+
+    def _requests(self, task: Any, split: str, indices: list[int] | None) -> dict[int, Requests]:
+        spec, shots = self._spec, shot_count(self._spec, task)
+        before, task.config.num_fewshot = task.config.num_fewshot, shots
         try:
-            count = len(task.eval_docs)
-            numbers = sample(list(range(count)), limit)
-            task.set_fewshot_seed(_SHOT_SEED)
-            task.build_all_requests(
-                samples=numbers if len(numbers) < count else None,
-                system_instruction=spec.system,
-                apply_chat_template=spec.chat,
-                fewshot_as_multiturn=spec.chat,
-                chat_template=self._prompter.conversation if spec.chat else None,
-            )
-        except RaymergeError:
-            raise
-        except Exception as error:  # A task runs its author's code, which may raise anything.
-            raise RaymergeError(
-                f"lm-eval can't form the prompts of {task.task_name}'s {split} rows "
-                f"({type(error).__name__}: {error!s:.300}). Correct the task, or its `shots`."
-            ) from None
+            with (
+                explaining(task, split),
+                as_test_split(task, split),
+                self._without_held_out_shots(task) if shots else nullcontext(),
+            ):
+                count = len(task.eval_docs)
+                task.set_fewshot_seed(_SHOT_SEED)
+                task.build_all_requests(
+                    samples=indices if indices and len(indices) < count else None,
+                    system_instruction=spec.system,
+                    apply_chat_template=spec.chat,
+                    fewshot_as_multiturn=spec.chat,
+                    chat_template=self._prompter.conversation if spec.chat else None,
+                )
         finally:
-            config.test_split, config.num_fewshot = before
+            task.config.num_fewshot = before
         by_document = defaultdict(list)
         for request in task.instances:
-            by_document[request.doc_id].append(request)
-        return [
-            Document(
-                task, f"{task.task_name}, {split} row {n + 1}", own[0].doc, [r.args for r in own]
-            )
-            for n, own in zip(numbers, by_document.values(), strict=False)
-        ]
+            by_document[request.doc_id].append(request.args)
+        return dict(zip(indices or range(count), by_document.values(), strict=False))
 
-    def _example(self, document: Document) -> Example:
-        task, prompter, (first, *_) = document.task, self._prompter, document.requests[0]
+    @contextmanager
+    def _without_held_out_shots(self, task: Any) -> Iterator[None]:
+        """Replace only the shots that are barred, so that the others stay lm-eval's own."""
+        barred, rng = self._separation.barred["shot"], random.Random(_SHOT_SEED)
+        draw, pool = task.sampler.sample, task.sampler.df
+
+        @cache
+        def spare() -> list[Any]:
+            allowed = (x for x in rng.sample(pool, len(pool)) if not is_among(barred, task, x))
+            return list(islice(allowed, _SPARE_SHOTS))
+
+        def draw_allowed(n: int, eval_doc: Any = None, **options: Any) -> list[Any]:
+            drawn = draw(n=n, eval_doc=eval_doc, **options)
+            kept = [shot for shot in drawn if not is_among(barred, task, shot)]
+            if len(kept) == len(drawn):
+                return kept
+            self._barred_shots |= {id(shot) for shot in drawn if shot not in kept}
+            others = [shot for shot in spare() if shot != eval_doc and shot not in kept]
+            if len(others) < n - len(kept):
+                raise RaymergeError(
+                    f"{task.task_name} has too few rows for {n} shots, apart from those that are "
+                    "scored. Ask for fewer `shots`."
+                )
+            return kept + rng.sample(others, n - len(kept))
+
+        with mock.patch.object(task.sampler, "sample", draw_allowed):
+            yield
+
+    def _example(self, document: Document, requests: Requests) -> Example:
+        task, prompter, (first, *_) = document.task, self._prompter, requests[0]
         details = {"task": task.task_name, "document": document.content}
         if task.OUTPUT_TYPE == "generate_until":
             until = list(filter(None, _settings(task)["until"]))
@@ -147,7 +166,7 @@ class LmEvalRows:
         if task.OUTPUT_TYPE == "loglikelihood_rolling":
             readings = self._windows(first)
         else:
-            readings = [prompter.reading(text, str(rest)) for text, rest in document.requests]
+            readings = [prompter.reading(text, str(rest)) for text, rest in requests]
         ids, scored = readings[0]
         return Example({"input_ids": ids[: len(ids) - scored]}, None, readings, details)
 
@@ -165,17 +184,8 @@ def _settings(task: Any) -> dict[str, Any]:
     return dict(normalise(task.config.generation_kwargs))
 
 
-def _divide(documents: Sequence[Document], share: float) -> list[list[Document]]:
-    """The seed is fixed, so that no search, whatever its own seed, sees another's test rows."""
-    questions = [each.question for each in documents]
-    distinct = sorted(set(questions))
-    searched = set(random.Random(0).sample(distinct, round(share * len(distinct))))
-    pairs = list(zip(documents, questions, strict=True))
-    return [[each for each, q in pairs if (q in searched) == side] for side in (True, False)]
-
-
-def _exchange(document: Document) -> tuple[str, str | None]:
-    task, requests = document.task, document.requests
+def _exchange(document: Document, requests: Requests) -> tuple[str, str | None]:
+    task = document.task
     if task.OUTPUT_TYPE == "generate_until":
         # Its target is often a bare result, so the expert writes the response.
         return requests[0][0], None

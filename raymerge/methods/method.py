@@ -1,6 +1,7 @@
 """What is known of a method: its function, and how it is tuned."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -46,7 +47,10 @@ class MergeMethod:
 def installed_method(point: EntryPoint) -> MergeMethod:
     try:
         function = point.load()
-        source = Path(inspect.getfile(function)).read_text(errors="replace")
+        # The function may call on any file of its package.
+        folders = getattr(sys.modules[point.module.partition(".")[0]], "__path__", [])
+        files = {Path(inspect.getfile(function))}.union(*(Path(x).rglob("*.py") for x in folders))
+        source = "\n".join(file.read_text(errors="replace") for file in sorted(files))
     except Exception as error:  # It is the user's code.
         raise RaymergeError(
             f"the method '{point.name}' can't be loaded from {point.value} ({error!r}). Correct it."

@@ -12,11 +12,13 @@ from raymerge.marking import make_marker
 from raymerge.marking.lm_eval_marks import LmEvalMarker
 from raymerge.marking.lm_eval_rows import LmEvalRows
 from raymerge.tasks.batches import parted, token_count
-from raymerge.tasks.data_files import Row, read_rows
+from raymerge.tasks.data_files import Row
 from raymerge.tasks.encoding import sample
 from raymerge.tasks.example import Example, Reply, Tokens
 from raymerge.tasks.marker import Marker
 from raymerge.tasks.prompts import Prompter, joined
+from raymerge.tasks.questions import task_rows
+from raymerge.tasks.separation import Separation, Use
 
 # Enough to meet most kinds of row in a task whose marking may be slow.
 _ROWS_TRIED = 64
@@ -24,19 +26,19 @@ _ROWS_TRIED = 64
 
 @dataclass
 class GenerationRows:
-    """Of one task. `notices` collects what the user should hear."""
+    """Of one task."""
 
     spec: TaskSpec
     tokenizer: Any
     context: int
-    notices: list[str]
+    separation: Separation
     judge: Checkpoint | None = None
     #: The model's config, if it is a sequence-to-sequence one.
     seq2seq: Any = None
     marker: Marker = field(init=False)
 
     def __post_init__(self) -> None:
-        spec, self._lm_eval = self.spec, None
+        spec, self._lm_eval, self.notices = self.spec, None, self.separation.notices
         self.marker = (
             LmEvalMarker(spec.lm_eval) if spec.lm_eval else make_marker(spec.scorer, self.judge)
         )
@@ -47,7 +49,7 @@ class GenerationRows:
         )
         if spec.lm_eval:
             self._lm_eval = LmEvalRows(
-                spec, spec.lm_eval, self._prompter, self.context, self.notices
+                spec, spec.lm_eval, self._prompter, self.context, self.separation
             )
             if "max_new_tokens" not in spec.model_fields_set:
                 most = self._lm_eval.generation[0] or spec.max_new_tokens
@@ -58,7 +60,7 @@ class GenerationRows:
         if self._lm_eval:
             placed = self._lm_eval.examples(split, limit)
         else:
-            rows = sample(self._read(path), limit)
+            rows = self._read(split, path, limit)
             read = self.marker.example
             placed = [
                 (row.place, read(row, spec.columns, self._prompter, labelled)) for row in rows
@@ -76,9 +78,23 @@ class GenerationRows:
             tried = sample(examples, _ROWS_TRIED)
             replies = [Reply("0", readings=[(-1.0, False)] * len(row.readings)) for row in tried]
             self.marker.marks(tried, replies)
-        elif labelled and self.marker.is_exact:
-            self._notice_long_answers(path, examples)
         return examples
+
+    def make_room_for_answers(self, examples: dict[Split, list[Example]]) -> None:
+        """Raise the default `max_new_tokens` where a model must write more to match an answer."""
+        spec, rows = self.spec, [row for own in examples.values() for row in own]
+        answers = [row.answer for row in rows if self.marker.is_exact and row.answer is not None]
+        # With the space that follows a prompt, which can change the first word's tokens.
+        lengths = [len(self._prompter.bare_ids(f" {answer}")) for answer in answers]
+        if "max_new_tokens" not in spec.model_fields_set and lengths:
+            room = self.context - max(len(row.tokens["input_ids"]) for row in rows)
+            if (needed := min(max(lengths) + 1, room)) > spec.max_new_tokens:
+                spec = self.spec = spec.model_copy(update={"max_new_tokens": needed})
+        if count := sum(length > spec.max_new_tokens for length in lengths):
+            self.notices.append(
+                f"{spec.name}: {count} answers are longer than max_new_tokens "
+                f"({spec.max_new_tokens}), so no model can match them."
+            )
 
     def stop(self, examples: dict[Split, list[Example]]) -> tuple[str, ...]:
         if self.spec.stop is not None:
@@ -98,7 +114,7 @@ class GenerationRows:
 
     def _fit(self, path: DataSource | None, limit: int) -> list["_Exchange"]:
         if path:
-            rows = sample(self._read(path), limit)
+            rows = self._read("calibration", path, limit)
             pairs = [(row.place, *self.marker.exchange(row, self.spec.columns)) for row in rows]
             exchanges = [(place, self._prompter.text(own), given) for place, own, given in pairs]
         else:
@@ -140,25 +156,18 @@ class GenerationRows:
             return []
         path = spec.shots.file or spec.calibration
         assert path, "The job's check has made sure of a file."
-        rows = self._read(path)
+        rows = self._read("shot", path, spec.shots.count)
         if len(rows) < spec.shots.count:
-            raise RaymergeError(f"{path} has only {len(rows)} rows. Ask for fewer `shots`.")
+            raise RaymergeError(f"{path} has only {len(rows)} rows to show. Ask for fewer `shots`.")
         shots = []
-        for row in sample(rows, spec.shots.count):
+        for row in rows:
             prompt, response = self.marker.exchange(row, spec.columns)
             shots.append((prompt, response or row.require(spec.columns.answer).strip()))
         return shots
 
-    def _read(self, path: DataSource) -> list[Row]:
-        return read_rows(path, self.spec.columns.prompt)
-
-    def _notice_long_answers(self, path: DataSource, examples: Sequence[Example]) -> None:
-        limit, ids = self.spec.max_new_tokens, self._prompter.bare_ids
-        if count := sum(len(ids(str(row.answer))) > limit for row in examples):
-            self.notices.append(
-                f"{path}: {count} answers are longer than max_new_tokens ({limit}), "
-                "so no model can match them."
-            )
+    def _read(self, use: Use, path: DataSource, limit: int | None) -> list[Row]:
+        rows = task_rows(path, self.spec)
+        return [rows[at] for at in self.separation.choose_rows(use, path, self.spec, limit, rows)]
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,12 @@ from importlib.util import find_spec
 from typing import Literal
 
 from raymerge.checkpoints.finding import Finder
-from raymerge.checkpoints.heads import head_tensors, is_classifier
+from raymerge.checkpoints.heads import is_classifier, require_scorable, unscored_kind
 from raymerge.checkpoints.layout import Layout
+from raymerge.checkpoints.lineage import Lineage, against_base
 from raymerge.checkpoints.parts import restricted
 from raymerge.checkpoints.reading import Checkpoint
-from raymerge.checkpoints.walking import find_layout
+from raymerge.checkpoints.walking import find_layout, with_dtype
 from raymerge.engines import require_engine
 from raymerge.errors import choices_hint
 from raymerge.job import Method, Polish
@@ -20,6 +21,7 @@ from raymerge.methods import method_of
 from raymerge.plan import Expert, Lesson, Plan
 from raymerge.planning.anchor_choice import rival_anchors, settle_anchor
 from raymerge.planning.checkpoint_check import check_checkpoints
+from raymerge.planning.held_out import separate, without_unlabelled_tests
 from raymerge.planning.lessons import CalibrationFile, read_lessons
 from raymerge.planning.task_planner import TaskPlanner
 from raymerge.planning.tokenizer_choice import choose_image_processor, choose_tokenizer
@@ -57,7 +59,9 @@ class Planner:
         self._base: Checkpoint | None = None
 
     def plan(self) -> Plan:
-        job = self.job
+        if self._reads_weights:
+            self.file = without_unlabelled_tests(self.file, self.notices)
+        job = self.job = self.file.job
         self._require_data_for_purpose()
         with self.file.blaming("engine"):
             require_engine(job.engine, job.tasks[0].kind if job.tasks else None)
@@ -66,10 +70,16 @@ class Planner:
         self._find_experts()
         anchor = None
         if (source := job.method.anchor).checkpoint and self.purpose != "eval":
-            anchor = self._find(source.checkpoint, source.revision, "method", "anchor")
+            anchor = self._find_merged(source.checkpoint, source.revision, None, "method", "anchor")
         others = [*self.experts, *filter(None, [anchor])]
         with self.file.blaming("base"):
-            layout = self._layout(base, others)
+            widest = self._layout(base, others)
+        layout = with_dtype(widest, job.export.dtype)
+        if widest.dtype.itemsize > max(layout.dtype.itemsize, layout.base_dtype.itemsize):
+            self.notices.append(
+                f"export.dtype is {job.export.dtype}, which rounds away much of the experts' "
+                "smaller changes. `auto` would keep them."
+            )
         with self.file.blaming("only", "layers"):
             layout = restricted(layout, job.only) if job.only else layout
         job = self.job = job.model_copy(update={"method": self._settle_method(base, layout)})
@@ -99,6 +109,7 @@ class Planner:
         return Plan(
             job, base, layout, list(self.experts.values()), tasks, tokenizer, anchors, anchor,
             gram_kinds, lessons, limit, polish, list(dict.fromkeys(self.notices)),
+            {name: self.by_name[name] for name in job.experts},
         )  # fmt: skip
 
     def _layout(self, base: Checkpoint, others: list[Checkpoint]) -> Layout:
@@ -121,13 +132,15 @@ class Planner:
     def _check_heads(self, layout: Layout, lessons: list[Lesson]) -> None:
         for lesson in lessons:
             with self.file.blaming(*self.places[lesson.teacher]):
-                head_tensors(lesson.head, layout)
+                require_scorable(lesson.head, layout)
 
     def _reader(self, base: Checkpoint, layout: Layout, source: Checkpoint | None) -> TaskPlanner:
         if source is None:
             lacking = "image processor" if layout.sees_images else "tokenizer"
             raise self.file.error(("base",), f"{base} has no {lacking}. Save one beside it.")
-        return TaskPlanner(self.file, base, layout, source, self._find, self.notices)
+        return TaskPlanner(
+            self.file, base, layout, source, self._find, separate(self.file, self.notices)
+        )
 
     def _usual_rows(self, layout: Layout, distils: bool) -> int:
         name = self.job.method.name
@@ -168,7 +181,7 @@ class Planner:
             task.has_rows("validation") or task.test for task in tasks
         ):
             raise self.file.error(
-                ("tasks",), "nothing to score. Add a `validation` or `test` file."
+                ("tasks",), "nothing to score. Add a `data`, `validation` or `test` file."
             )
         if self.purpose != "eval" and not self.job.experts and not any(t.expert for t in tasks):
             raise self.file.error((), "nothing to merge. Add `experts`, or an `expert` to a task.")
@@ -182,10 +195,23 @@ class Planner:
         self.places.setdefault(checkpoint, place)
         return checkpoint
 
+    def _find_merged(
+        self, name: str, revision: str | None, lineage: Lineage | None, *place: str | int
+    ) -> Checkpoint:
+        """Find a checkpoint whose difference from the base is to be merged."""
+        found = self._find(name, revision, *place)
+        if self._base and self._reads_weights:
+            tasks = self.job.tasks
+            generates = tasks[0].kind == "generation" if tasks else found.generates
+            with self.file.blaming(*place):
+                found = against_base(found, self._base, lineage, generates, self.notices)
+            self.places.setdefault(found, place)
+        return found
+
     def _find_experts(self) -> None:
         for name, source in self.job.experts.items():
-            checkpoint = self._find(source.checkpoint, source.revision, "experts", name)
-            self._add_expert(name, name, checkpoint)
+            given = source.checkpoint, source.revision, source.trained_on
+            self._add_expert(name, name, self._find_merged(*given, "experts", name))
         for index, task in enumerate(self.job.tasks):
             if task.expert is None or task.expert in self.by_name:
                 continue
@@ -195,7 +221,9 @@ class Planner:
             if self.job.experts and is_bare_word and not is_folder:
                 hint = choices_hint(task.expert, self.job.experts)
                 raise self.file.error(place, f"'{task.expert}' isn't in `experts`. {hint}")
-            self._add_expert(task.expert, task.name, self._find(task.expert, None, *place))
+            self._add_expert(
+                task.expert, task.name, self._find_merged(task.expert, None, None, *place)
+            )
 
     def _add_expert(self, reference: str, name: str, checkpoint: Checkpoint) -> None:
         self.by_name[reference] = checkpoint
@@ -221,7 +249,7 @@ class Planner:
                 raise self.file.error(place, message)
 
     def _settle_method(self, base: Checkpoint, layout: Layout) -> Method:
-        """A job with no method gets two-sided BMM if it has what that needs, and BMM if not."""
+        """The default is two-sided BMM if the job has what that needs, and BMM if not."""
         job = self.job
         if job.preset and job.method.name != "bmm":
             raise self.file.error(("preset",), "the paper's method is bmm. Remove one of the two.")
@@ -230,17 +258,18 @@ class Planner:
             return Method.model_validate("average")
         if not job.method.is_two_sided:
             return job.method
-        if "method" not in job.model_fields_set:
+        if job.method.is_default:
+            bmm = job.method.model_copy(update={"name": "bmm"})
             if not self._calibration_files(base):
-                return Method(name="bmm")
+                return bmm
             for expert in self.experts.values():
                 has_task = any(
                     self.by_name.get(t.expert or "") == expert.checkpoint for t in job.tasks
                 )
                 has_head = has_task if layout.family == "clip" else is_classifier(expert.checkpoint)
-                if not layout.generates and not has_head:
-                    self.notices.append(f"'{expert.name}' has no head, so the method is bmm.")
-                    return Method(name="bmm")
+                if not layout.generates and (not has_head or unscored_kind(expert.checkpoint)):
+                    self.notices.append(f"'{expert.name}' has no usable head: the method is bmm.")
+                    return bmm
         if job.search.ridge:
             self.notices.append("search.ridge has no effect: it belongs to `method: bmm`.")
         return job.method
@@ -253,7 +282,8 @@ class Planner:
             return None
         if polish.keep == "if-better" and not can_judge:
             raise self.file.error(
-                ("polish",), "nothing can judge it. Add a `validation` file, or `keep: always`."
+                ("polish",),
+                "nothing can judge it. Add a `validation` file, or `polish.keep: always`.",
             )
         return polish
 
@@ -285,18 +315,18 @@ class Planner:
                 files.append(CalibrationFile(spec.calibration, place, teacher, spec))
         return files
 
-    def _require_calibration(self, files: list[CalibrationFile], otherwise: str) -> None:
+    def _require_calibration(self, files: list[CalibrationFile]) -> None:
         for checkpoint, expert in self.experts.items():
             if not any(file.teacher == checkpoint for file in files):
                 raise self.file.error(
                     self.places[checkpoint],
                     f"'{expert.name}' has no calibration rows. Add a `calibration` file, or use "
-                    f"{otherwise}.",
+                    "`method: {name: bmm, statistics: data-free}` with `polish: false`.",
                 )
 
     def _read_calibration(self, base: Checkpoint, reader: TaskPlanner, limit: int) -> None:
         files = [f for f in self._calibration_files(base) if f.spec is None or f.spec.expert]
-        self._require_calibration(files, "`statistics: data-free` with an anchor that needs none")
+        self._require_calibration(files)
         for file in files:
             with self.file.blaming(*file.place):
                 rows = reader.calibration(file.path, file.spec, limit)
@@ -306,7 +336,7 @@ class Planner:
         self, base: Checkpoint, layout: Layout, tasks: list[Task], reader: TaskPlanner, limit: int
     ) -> list[Lesson]:
         files = self._calibration_files(base)
-        self._require_calibration(files, "`method: {name: bmm, statistics: data-free}`, unpolished")
+        self._require_calibration(files)
         teachers = {checkpoint: expert.name for checkpoint, expert in self.experts.items()}
         name = "base"
         while name in teachers.values():

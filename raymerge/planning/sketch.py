@@ -15,6 +15,7 @@ from raymerge.planning.planner import Begun, Planner, Purpose
 from raymerge.planning.task_planner import TaskPlanner
 from raymerge.tasks.example import Example, Tokens
 from raymerge.tasks.marker import Marker
+from raymerge.tasks.separation import Separation
 from raymerge.tasks.task import Task
 
 #: What is taken for granted of rows that aren't read.
@@ -38,7 +39,7 @@ class _Sketcher(Planner):
         """They are among the weights."""
 
     def _reader(self, base: Checkpoint, layout: Layout, source: Checkpoint | None) -> TaskPlanner:
-        return _UsualRows(self.file, base, layout, base, self._find, self.notices)
+        return _UsualRows(self.file, base, layout, base, self._find, Separation(self.notices))
 
 
 @dataclass

@@ -1,11 +1,11 @@
 """The check of a job's tasks: their heads, their scorers and their rows."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
-from raymerge.checkpoints.heads import head_tensors, is_classifier, labels_of
+from raymerge.checkpoints.heads import is_classifier, labels_of, require_scorable
 from raymerge.checkpoints.image_processor import load_image_processor
 from raymerge.checkpoints.layout import Layout
 from raymerge.checkpoints.reading import Checkpoint, load_tokenizer
@@ -13,15 +13,19 @@ from raymerge.checkpoints.zero_shot import HeadMaker
 from raymerge.engines.judge import JudgePrompts
 from raymerge.errors import RaymergeError
 from raymerge.job_file import JobFile
-from raymerge.job_tasks import SPLITS, Split, TaskSpec
+from raymerge.job_tasks import SPLITS, Kind, Split, TaskSpec
 from raymerge.job_values import DataSource
 from raymerge.planning.generation_rows import GenerationRows
-from raymerge.statistics.store import Store, digest
+from raymerge.statistics.store import LOCKS, Store
+from raymerge.storage.locks import locked
+from raymerge.tasks.data_files import fold_text
 from raymerge.tasks.encoding import Encoder, ImageEncoder, TextEncoder
 from raymerge.tasks.example import Example, Tokens
 from raymerge.tasks.images import Darkroom
 from raymerge.tasks.marker import Judging, Marker
+from raymerge.tasks.questions import task_rows
 from raymerge.tasks.regression import Correlation
+from raymerge.tasks.separation import Separation
 from raymerge.tasks.task import Task
 
 
@@ -34,26 +38,13 @@ class TaskPlanner:
     source: Checkpoint
     #: Gives the checkpoint of a name and a revision, or blames the place that follows them.
     find: Callable[..., Checkpoint]
-    notices: list[str]
+    separation: Separation
     _generation: dict[str, GenerationRows] = field(default_factory=dict)
 
     def task(self, index: int, expert: Checkpoint | None) -> Task:
         make = self._generation_task if self.layout.generates else self._task_with_a_head
         task = make(index, expert)
-        self._notice_shared_rows(index, task)
-        return task
-
-    def _notice_shared_rows(self, index: int, task: Task) -> None:
-        place = self.file.origin.describe(("tasks", index, "test"))
-        flatters = "so its score will flatter whatever is chosen on"
-        validation, test = (list(map(_question, task.examples.get(own, ()))) for own in SPLITS)
-        if task.spec.test and task.spec.test == task.spec.validation:
-            self.notices.append(f"{place}: this is also the validation file, {flatters} it.")
-        elif count := sum(map(set(validation).__contains__, test)):
-            self.notices.append(
-                f"{place}: {count} of its {len(test)} rows are validation rows too, "
-                f"{flatters} those."
-            )
+        return replace(task, examples={split: own for split, own in task.examples.items() if own})
 
     def _task_with_a_head(self, index: int, expert: Checkpoint | None) -> Task:
         job, spec = self.file.job, self.file.job.tasks[index]
@@ -64,12 +55,15 @@ class TaskPlanner:
         examples: dict[Split, list[Example]] = {}
         for split in filter(spec.has_rows, SPLITS):
             source, limit = getattr(spec, split), getattr(job.rows, split)
+            choose = partial(self.separation.choose_rows, split, source, spec, limit)
             with self.file.blaming("tasks", index, split):
                 if self._is_labelled(split):
                     labels = spec.classes or labels_of(head)
-                    examples[split] = self._encoder.examples(source, spec, labels, str(head), limit)
+                    examples[split] = self._encoder.examples(
+                        source, spec, labels, str(head), choose
+                    )
                 else:
-                    examples[split] = self._encoder.unlabelled(source, spec, limit)
+                    examples[split] = self._encoder.unlabelled(source, spec, choose)
         is_regression = spec.kind == "text-regression"
         marker = Correlation(spec.correlation == "spearman") if is_regression else Marker()
         stop = ("\n",) if spec.stop is None else tuple(spec.stop)
@@ -89,8 +83,10 @@ class TaskPlanner:
         if self.layout.generates:
             return self._rows_of(spec).lesson_rows(path, limit)
         assert path, "Only a generation task has calibration rows without a file."
-        plain = TaskSpec(name="any", kind="text-classification")
-        return self._encoder.unlabelled(path, spec or plain, limit)
+        kind: Kind = "image-classification" if self.layout.sees_images else "text-classification"
+        spec = spec or TaskSpec(name="any", kind=kind)
+        choose = partial(self.separation.choose_rows, "calibration", path, spec, limit)
+        return self._encoder.unlabelled(path, spec, choose)
 
     def _head(self, index: int, expert: Checkpoint | None) -> Checkpoint:
         spec, place = self.file.job.tasks[index], ("tasks", index)
@@ -103,7 +99,7 @@ class TaskPlanner:
             )
         head = expert or self.base
         with self.file.blaming(*place, "expert"):
-            head_tensors(head, self.layout)
+            require_scorable(head, self.layout)
         count = len(labels_of(head))
         if (count == 1) != (spec.kind == "text-regression"):
             fitting = "text-regression" if count == 1 else "text-classification"
@@ -111,6 +107,10 @@ class TaskPlanner:
             raise self.file.error((*place, "kind"), message)
         if spec.classes and len(spec.classes) != count:
             message = f"the head of {head} has {count} classes. List that many, in its order."
+            raise self.file.error((*place, "classes"), message)
+        names, given = (list(map(fold_text, own)) for own in (labels_of(head), spec.classes or []))
+        if given != names and sorted(given) == sorted(names):
+            message = f"the head of {head} has these names in another order. Remove this key."
             raise self.file.error((*place, "classes"), message)
         return head
 
@@ -122,13 +122,15 @@ class TaskPlanner:
             )
         classes = spec.classes or self._classes_in_data(spec)
         store = Store(self.file.job.store)
-        entry = store.entry("heads", store.fingerprint(self.base), classes, spec.templates)
-        return self._head_maker.make(classes, spec.templates, store.folder / "heads" / entry.key)
+        model = store.fingerprint(self.base), store.tokenizer_fingerprint(self.base)
+        key = store.entry("heads", model, classes, spec.templates).key
+        with locked(store.folder / LOCKS / key):
+            return self._head_maker.make(classes, spec.templates, store.folder / "heads" / key)
 
     def _classes_in_data(self, spec: TaskSpec) -> list[str]:
         found: set[str] = set()
         for source in filter(None, (spec.validation, spec.test, spec.calibration)):
-            rows = self._encoder.read(source, spec)
+            rows = task_rows(source, spec)
             if names := rows[0].class_names(spec.columns.label):
                 return names
             found |= {label.strip() for row in rows if (label := row.get(spec.columns.label))}
@@ -155,7 +157,7 @@ class TaskPlanner:
         # An encoder's config (RoBERTa's) overstates its context. A generator's is to be trusted,
         # where its tokenizer often understates it.
         context = min(self.base.positions, self._tokenizer.model_max_length)
-        return TextEncoder(self._tokenizer, context, self.notices)
+        return TextEncoder(self._tokenizer, context, self.separation.notices)
 
     def _is_labelled(self, split: Split) -> bool:
         return split == "test" or self.file.job.objective.labels
@@ -164,13 +166,14 @@ class TaskPlanner:
         if spec:
             return self._generation[spec.name]
         chats = any(task.chat for task in self.file.job.tasks)
-        plain = TaskSpec(name="calibration", kind="generation", chat=chats)
+        # An expert's own file has no `overlong` key, and none of its rows is scored.
+        plain = TaskSpec(name="calibration", kind="generation", chat=chats, overlong="skip")
         return self._new_rows(plain, None)
 
     def _new_rows(self, spec: TaskSpec, judge: Checkpoint | None) -> GenerationRows:
         seq2seq = self.base.config if self.layout.family == "seq2seq" else None
         return GenerationRows(
-            spec, self._tokenizer, self.base.positions, self.notices, judge, seq2seq
+            spec, self._tokenizer, self.base.positions, self.separation, judge, seq2seq
         )
 
     def _generation_task(self, index: int, expert: Checkpoint | None) -> Task:
@@ -192,18 +195,12 @@ class TaskPlanner:
             with self.file.blaming(*place, "lm_eval" if spec.lm_eval else split):
                 limit = getattr(job.rows, split)
                 examples[split] = rows.examples(split, limit, self._is_labelled(split))
+        rows.make_room_for_answers(examples)
         task = Task(rows.spec, expert, None, examples, rows.stop(examples), rows.marker)
         if judging := rows.marker.judging:
             with self.file.blaming(*place, "scorer", "judge"):
                 _require_fit_to_judge(judging, task)
         return task
-
-
-def _question(row: Example) -> str:
-    """What the model is given, whatever the label."""
-    if picture := row.tokens.get("picture"):
-        return str(picture.content_hash())
-    return digest(row.tokens, row.readings)
 
 
 def _require_fit_to_judge(judging: Judging, task: Task) -> None:

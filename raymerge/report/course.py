@@ -21,7 +21,7 @@ class SearchCourse:
     statuses: Counter[str]
     #: Of the trials that were scored on all rows. No other's objective compares with theirs.
     completed: list[Ending]
-    #: The anchor's objective in points, if the journal has it.
+    #: The anchor's objective in points, once it is chosen.
     anchor: float | None
     seconds: float
     rows_scored: int
@@ -33,9 +33,9 @@ class SearchCourse:
     def of(cls, journal: Journal, trials_csv: str) -> "SearchCourse":
         """The table has the objective, which can't be computed without the job."""
         completed = [
-            Ending(int(row["trial"]), float(row["ended_at"]), 100 * float(score))
+            Ending(int(row["trial"]), float(row["ended_at"]), 100 * float(row["objective"]))
             for row in csv.DictReader(io.StringIO(trials_csv))
-            if row["status"] == "completed" and (score := row.get("objective") or row["score"])
+            if row["status"] == "completed"
         ]
         anchor, ended = journal.anchor or {}, journal.ended
         whole = sum(map(len, anchor.get("marks", {}).values()))
@@ -45,7 +45,7 @@ class SearchCourse:
         return cls(
             Counter(trial.status for trial in ended),
             sorted(completed, key=lambda own: own.seconds),
-            100 * anchor["objective"] if "objective" in anchor else None,
+            100 * anchor["objective"] if anchor else None,
             journal.search_seconds,
             sum(rows),
             saved,

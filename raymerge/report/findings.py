@@ -10,39 +10,45 @@ from raymerge.report.result import Result
 
 #: Standard errors to each side of a 95% interval.
 _REACH = 1.96
+#: A model is as good as its experts only if the whole interval lies within these points of them.
+NEAR = 2.0
 _MODELS = ("base", "anchor", "unpolished", "merged", "experts")
 Tone = Literal["good", "bad", "unsure"]
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """In points. A result from before errors were stored has no margin."""
+    """In points."""
 
     value: float
-    margin: float | None
+    margin: float
 
     @classmethod
-    def of(cls, value: float, error: float | None) -> "Estimate":
-        return cls(100 * value, None if error is None else 100 * _REACH * error)
+    def of(cls, value: float, error: float) -> "Estimate":
+        return cls(100 * value, 100 * _REACH * error)
 
     @property
     def ends(self) -> tuple[float, float]:
-        return self.value - (self.margin or 0), min(100, self.value + (self.margin or 0))
+        return self.value - self.margin, min(100, self.value + self.margin)
 
     @property
     def tone(self) -> Tone:
         """Of a difference."""
-        if self.margin is None or abs(self.value) <= self.margin:
+        if abs(self.value) <= self.margin:
             return "unsure"
         return "good" if self.value > 0 else "bad"
 
+    @property
+    def worst_loss(self) -> float:
+        """Of a difference: the greatest loss that its interval allows."""
+        return self.margin - self.value
+
     def against(self, other: str) -> str:
         if round(self.value, 1) == 0:
-            return f"level with {other}"
-        margin = "" if self.margin is None else f" ± {self.margin:.1f}"
+            return f"level with {other}, to within {self.margin:.1f} points"
         side = "above" if self.value > 0 else "below"
-        noise = ", which is within the noise" if margin and self.tone == "unsure" else ""
-        return f"{abs(self.value):.1f}{margin} points {side} {other}{noise}"
+        noise = ", which is within the noise" if self.tone == "unsure" else ""
+        return f"{abs(self.value):.1f} ± {self.margin:.1f} points {side} {other}{noise}"
 
 
 @dataclass(frozen=True)
@@ -70,12 +76,14 @@ class Scores:
         theirs = self._part("scores", over).get("tasks", {})
         if not theirs or (task and task not in theirs):
             return None
-        if stored := self._part("gains", over):
-            stored = stored["tasks"][task] if task else stored
-            return Estimate.of(stored["value"], stored["error"])
-        if not task and theirs.keys() != self.rows.keys():
-            return None
-        return Estimate(self._score("merged", task).value - self._score(over, task).value, None)
+        stored = self._part("gains", over)
+        stored = stored["tasks"][task] if task else stored
+        return Estimate.of(stored["value"], stored["error"])
+
+    @property
+    def is_flattered(self) -> bool:
+        """Whether the model was chosen on these rows."""
+        return self.split == "validation" and bool(self._result.keys() & {"search", "polish"})
 
     def tasks(self) -> list[TaskLine]:
         """The greatest loss first."""
@@ -98,24 +106,56 @@ class Scores:
         base, experts = self.gain("base"), self.gain("experts")
         if base and base.tone == "bad":
             return "bad", "No. The merged model is worse than the base."
-        if base and base.tone == "unsure":
+        if not base or base.tone == "unsure":
             return "unsure", "Not shown. These rows can't tell the merged model from the base."
-        if not experts or experts.margin is None:
-            return "unsure", "This result can't say how far it is from the experts."
+        if self.is_flattered:
+            return (
+                "unsure",
+                "Not shown. The model was chosen on these rows, and there are no others.",
+            )
+        if not experts:
+            return "unsure", "In part. The merged model beats the base, and no expert was scored."
         if experts.tone == "bad":
             return "unsure", "In part. The merged model beats the base, and trails the experts."
+        if experts.worst_loss > NEAR:
+            return "unsure", (
+                "In part. The merged model beats the base, but may be as much as "
+                f"{experts.worst_loss:.1f} points below the experts."
+            )
         if experts.tone == "good":
-            return "good", "Yes. The merged model beats the experts."
-        return "good", "Yes. The merged model beats the base, and is within noise of the experts."
+            claim = "The merged model beats the experts' mean"
+        else:
+            claim = f"The merged model beats the base, and is within {NEAR:g} points of the experts"
+        if self._result["objective"]["broken_floors"]:
+            return "unsure", f"In part. {claim}, but it breaks a floor."
+        return "good", f"Yes. {claim}."
 
     def _score(self, model: str, task: str | None) -> Estimate:
         score, error = self._part("scores", model), self._part("errors", model)
         if task:
-            return Estimate.of(score["tasks"][task], error.get("tasks", {}).get(task))
-        return Estimate.of(score["mean"], error.get("mean"))
+            return Estimate.of(score["tasks"][task], error["tasks"][task])
+        return Estimate.of(score["mean"], error["mean"])
 
     def _part(self, key: str, model: str) -> Mapping[str, Any]:
-        return dict(self._result.get(key, {}).get(model, {}).get(self.split, {}))
+        return dict(self._result[key].get(model, {}).get(self.split, {}))
+
+
+def tasks_without(result: Result, split: str) -> list[str]:
+    """Name the tasks that have no such rows. That none has test rows is said elsewhere."""
+    scores = result["scores"]["merged"]
+    names = [
+        *result.get("tasks", []),
+        *(x for own in scores.values() for x in own.get("tasks", [])),
+    ]
+    scored = scores.get(split, {}).get("tasks", {})
+    lacking = [name for name in dict.fromkeys(names) if name not in scored]
+    return lacking if scored or split == "validation" else []
+
+
+def exported_method(result: Result) -> str:
+    """The first release stored the method that was searched, even where its anchor won."""
+    is_anchor = result.get("search", {}).get("winner") == "anchor"
+    return str(result["anchor" if is_anchor and result["anchor"] != "checkpoint" else "method"])
 
 
 def time_by_stage(result: Result) -> list[tuple[str, float]]:
@@ -125,6 +165,6 @@ def time_by_stage(result: Result) -> list[tuple[str, float]]:
         stage = re.sub(r"^Round .*", "Rounds", stage.split(",")[0])
         stage = re.sub(r"^(?!Experts).* on (validation|test) rows", "Final scores", stage)
         seconds[{"Anchors": "Choosing the anchor"}.get(stage, stage)] += own
-    if (rest := result.get("wall_seconds", 0) - seconds.total()) > 0:
+    if (rest := result["wall_seconds"] - seconds.total()) > 0:
         seconds["Between stages"] += rest
     return list(seconds.items())

@@ -1,12 +1,16 @@
-"""The exported model's README.md: its sources, and the recipe that made it."""
+"""The exported model's README.md: its sources and its method. It is made to be uploaded."""
 
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import PureWindowsPath
 from typing import Any
 
 from raymerge.checkpoints.reading import Checkpoint
 from raymerge.plan import Plan
 from raymerge.report.recipe import as_yaml
+
+# The other keys may hold prompts, or say where the data is.
+_SHOWN = ("method", "only", "polish", "export")
 
 
 def model_card(plan: Plan, recipe: Mapping[str, Any], heads: Sequence[str]) -> str:
@@ -31,18 +35,29 @@ def model_card(plan: Plan, recipe: Mapping[str, Any], heads: Sequence[str]) -> s
             f"`heads/` has a head for each of {', '.join(map(_code, heads))}. "
             "`raymerge.load_classifier(FOLDER, TASK)` puts one on this model."
         )
-    text = as_yaml(recipe)
+    anchor = plan.anchor_checkpoint.hub_name if plan.anchor_checkpoint else None
+    text = as_yaml(_without_paths({key: recipe[key] for key in _SHOWN if key in recipe}, anchor))
     fence = _backticks(text, least=3)
     parts += [
-        "## Recipe",
-        "`raymerge merge` makes the model again from this job.",
+        "## Method",
+        "The run's `recipe.yaml` has these keys, and its tasks and data besides.",
         f"{fence}yaml\n{text}{fence}",
     ]
     return "\n\n".join(parts) + "\n"
 
 
 def _source(checkpoint: Checkpoint) -> str:
-    return _code(str(checkpoint)) + (f" at `{checkpoint.revision}`" if checkpoint.revision else "")
+    if checkpoint.hub_name:
+        return f"{_code(checkpoint.hub_name)} at `{checkpoint.revision}`"
+    # A path into the hub's cache ends in a commit, which names nothing.
+    cached = re.search(r"models--([^/]+)/snapshots/[^/]+$", checkpoint.folder.as_posix())
+    return _code(cached[1].replace("--", "/") if cached else checkpoint.folder.name)
+
+
+def _without_paths(value: Any, hub_name: str | None) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_paths(own, hub_name) for key, own in value.items()}
+    return PureWindowsPath(value).name if isinstance(value, str) and value != hub_name else value
 
 
 def _code(text: str) -> str:

@@ -1,6 +1,6 @@
 """report.html, from what a run's folder holds. The run may still be going."""
 
-import json
+from functools import partial
 from importlib import resources
 
 import jinja2
@@ -9,9 +9,16 @@ from raymerge.errors import RaymergeError
 from raymerge.output import JOURNAL, REPORT
 from raymerge.report.charts import Axis
 from raymerge.report.course import SearchCourse
-from raymerge.report.findings import Estimate, Scores, time_by_stage
+from raymerge.report.findings import (
+    NEAR,
+    Estimate,
+    Scores,
+    exported_method,
+    tasks_without,
+    time_by_stage,
+)
 from raymerge.report.importance import LEAST_TRIALS, influences
-from raymerge.report.result import RESULT_FORMAT, Result
+from raymerge.report.result import Result, read_result
 from raymerge.searching.journal import Journal
 from raymerge.storage.bucket import Place
 from raymerge.storage.places import read_bytes, write_bytes
@@ -29,7 +36,7 @@ def write_report(out: Place) -> Place:
         raise RaymergeError(
             f"{out / 'trials.csv'} has been changed. Run the search again, which rewrites it."
         ) from None
-    write_bytes(out / REPORT, render(out.name, _result_in(out), journal, course).encode())
+    write_bytes(out / REPORT, render(out.name, read_result(out), journal, course).encode())
     return out / REPORT
 
 
@@ -51,6 +58,9 @@ def render(name: str, result: Result | None, journal: Journal, course: SearchCou
         influences=influences(journal.ended),
         least_trials=LEAST_TRIALS,
         stages=time_by_stage(result) if result else [],
+        method=result and exported_method(result),
+        tasks_without=partial(tasks_without, result or {}),
+        near=NEAR,
         Axis=Axis,
         Estimate=Estimate,
     )
@@ -58,19 +68,3 @@ def render(name: str, result: Result | None, journal: Journal, course: SearchCou
 
 def _template(name: str) -> str:
     return (resources.files(__package__) / "templates" / name).read_text(encoding="utf-8")
-
-
-def _result_in(out: Place) -> Result | None:
-    if (content := read_bytes(path := out / "result.json")) is None:
-        return None
-    try:
-        result = dict(json.loads(content))
-        version = result["format"]
-    except (KeyError, TypeError, ValueError):
-        raise RaymergeError(f"{path} is damaged. Run its command again, to rewrite it.") from None
-    if version != RESULT_FORMAT:
-        raise RaymergeError(
-            f"{path} has format {version}, and this release reads format {RESULT_FORMAT}. "
-            "Upgrade raymerge."
-        )
-    return result

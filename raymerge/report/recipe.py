@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from raymerge.assembly.candidate import Blend, Candidate
+from raymerge.checkpoints.adapter import Adapter
 from raymerge.checkpoints.reading import Checkpoint
 from raymerge.files import write_text
 from raymerge.job import JOB_FORMAT
@@ -31,18 +32,22 @@ def as_yaml(recipe: Mapping[str, Any]) -> str:
 
 
 def recipe_of(plan: Plan, candidate: Candidate, polisher: Polisher | None) -> dict[str, Any]:
-    job = plan.job
+    job, method = plan.job, method_keys(plan, candidate)
     names = {expert.checkpoint: expert.name for expert in plan.experts}
-    experts = {name: _source(checkpoint) for checkpoint, name in names.items()}
+    # In the job's order, which is that of their calibration rows.
+    named = plan.named_experts | {name: checkpoint for checkpoint, name in names.items()}
+    experts = {name: _merged_source(checkpoint, plan) for name, checkpoint in named.items()}
     for name, source in job.experts.items():
-        if source.calibration and name in experts:
+        if source.calibration:
             experts[name]["calibration"] = _data(source.calibration)
+    dtype = str(plan.layout.dtype).removeprefix("torch.")
     recipe = {
         "format": JOB_FORMAT,
         "base": _source(plan.base),
         "engine": job.engine,
         "precision": job.precision,
-        "method": _method(plan, candidate),
+        "export": {"dtype": "base" if dtype == "float64" else dtype},
+        "method": method,
         "polish": _polish(polisher),
         "objective": job.objective.model_dump(exclude_none=True),
         "experts": experts,
@@ -52,9 +57,10 @@ def recipe_of(plan: Plan, candidate: Candidate, polisher: Polisher | None) -> di
         | ({"first_rung": _ONE_RUNG} if job.preset else {}),
         "tasks": [_task(task, names) for task in plan.tasks],
     }
-    if plan.tokenizer and plan.tokenizer != plan.base:
+    if plan.tokenizer and (job.tokenizer or plan.tokenizer != plan.base):
         recipe["tokenizer"] = _source(plan.tokenizer)
-    given = {"only", "posterior", "run_code", "trust_remote_code"}
+    given = {"only", "shared_rows", "run_code", "trust_remote_code"}
+    given |= {"posterior"} if method["name"] == "bmm" else set()
     return recipe | job.model_dump(include=given, exclude_defaults=True)
 
 
@@ -68,6 +74,8 @@ def _task(task: Task, names: Mapping[Checkpoint, str]) -> dict[str, Any]:
     for section, key in (("scorer", "function"), ("lm_eval", "task")):
         if file := (keys.get(section) or {}).get(key):
             keys[section][key] = lasting_name(file)
+    if task.spec.shots and task.spec.shots.file:
+        keys["shots"]["file"] = _data(task.spec.shots.file)
     if judging := task.marker.judging:
         keys["scorer"]["judge"] |= _source(judging.model)
     return keys
@@ -84,6 +92,15 @@ def _source(checkpoint: Checkpoint) -> dict[str, Any]:
     return {"checkpoint": lasting_name(str(checkpoint)), **revision}
 
 
+def _merged_source(checkpoint: Checkpoint, plan: Plan) -> dict[str, Any]:
+    if not isinstance(checkpoint, Adapter) or (checkpoint.base, checkpoint.ancestor) == (
+        plan.base,
+        None,
+    ):
+        return _source(checkpoint)
+    return _source(checkpoint) | {"trained_on": "ancestor" if checkpoint.ancestor else "fine-tune"}
+
+
 def _polish(polisher: Polisher | None) -> dict[str, Any] | bool:
     if polisher is None:
         return False
@@ -91,7 +108,8 @@ def _polish(polisher: Polisher | None) -> dict[str, Any] | bool:
     return {"steps": polisher.steps, **rate, "rank": polisher.rank, "keep": "always"}
 
 
-def _method(plan: Plan, candidate: Candidate) -> dict[str, Any]:
+def method_keys(plan: Plan, candidate: Candidate) -> dict[str, Any]:
+    """Return the `method` of the job that makes this candidate."""
     chosen = plan.anchors[candidate.anchor]
     anchor = {"name": chosen.name, **chosen.options}
     if plan.anchor_checkpoint:
@@ -104,7 +122,8 @@ def _method(plan: Plan, candidate: Candidate) -> dict[str, Any]:
         return {"name": "bmm", "anchor": anchor, "ridge": float("inf")}
     if isinstance(solve, Blend):
         method, rank = plan.job.method, moment_rank(plan)
-        names = (lesson.name for lesson in plan.lessons)
+        # Any emphasis at all costs a copy of the linear weights for each expert.
+        names = [lesson.name for lesson in plan.lessons] if any(solve.emphasis) else []
         return {
             "name": "two-sided",
             "anchor": anchor,

@@ -8,13 +8,14 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
+from raymerge.errors import RaymergeError
 from raymerge.job_tasks import Split
 from raymerge.report.uncertainty import gain
 from raymerge.searching.journal import Journal
 from raymerge.searching.selection import Choice
 from raymerge.searching.space import Space
 from raymerge.storage.bucket import Place
-from raymerge.storage.places import write_bytes
+from raymerge.storage.places import read_bytes, write_bytes
 from raymerge.tasks.objective import Objective
 
 RESULT_FORMAT = 1
@@ -24,6 +25,22 @@ _POLISH_SIDES = ("unpolished", "polished")
 
 def write_result(path: Place, result: Result) -> None:
     write_bytes(path, (json.dumps(result, indent=2, ensure_ascii=False) + "\n").encode())
+
+
+def read_result(out: Place) -> Result | None:
+    if (content := read_bytes(path := out / "result.json")) is None:
+        return None
+    try:
+        result = dict(json.loads(content))
+        version = result["format"]
+    except (KeyError, TypeError, ValueError):
+        raise RaymergeError(f"{path} is damaged. Run its command again, to rewrite it.") from None
+    if version != RESULT_FORMAT:
+        raise RaymergeError(
+            f"{path} has format {version}, and this release reads format {RESULT_FORMAT}. "
+            "Upgrade raymerge."
+        )
+    return result
 
 
 def search_summary(journal: Journal, winner: Choice, space: Space, objective: Objective) -> Result:

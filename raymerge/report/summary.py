@@ -7,6 +7,7 @@ from rich.console import Console
 
 from raymerge.job_tasks import SPLITS
 from raymerge.output import REPORT
+from raymerge.report.findings import tasks_without
 from raymerge.report.result import Result, score_table
 from raymerge.storage.bucket import Place
 
@@ -50,12 +51,15 @@ def _remarks(result: Result, out: Place | None) -> Iterator[str]:
         elif summary["trials"]:
             yield "No trial beat the anchor on validation rows, so it is the result."
         if summary["at_bounds"]:
+            keys = sorted({f"`search.{name.partition('.')[0]}`" for name in summary["at_bounds"]})
             yield (
                 f"At the edge of their ranges: {', '.join(summary['at_bounds'])}. "
-                "A wider search.ridge or search.scale may do better."
+                f"A wider {' or '.join(keys)}, with another --out, may do better."
             )
         if out and len(summary["front"]) > 1:
             yield f"Recipes for {len(summary['front'])} trade-offs: {out / 'front'}"
+        if unheard := tasks_without(result, "validation"):
+            yield f"With no validation rows, these had no say in the choice: {', '.join(unheard)}."
     if polish := result.get("polish"):
         verdict = "kept" if polish["kept"] else "dropped: it didn't help on validation rows"
         yield f"The polish, {polish['steps']} steps of training, was {verdict}."

@@ -10,6 +10,8 @@ from raymerge.tasks.objective import Objective
 
 # Rows that are all right would otherwise claim to have no error. These are Agresti's paddings.
 _MORE_MARKS, _MORE_DIFFERENCES = (0, 0, 1, 1), (-1, 1)
+# Fewer graded marks than this say too little about their own spread.
+_ROWS_FOR_A_SPREAD = 10
 
 
 def errors(marks: Marks, objective: Objective, correlations: Collection[str]) -> dict[str, Any]:
@@ -42,7 +44,8 @@ def gain(marks: Marks, over: Marks, objective: Objective) -> dict[str, Any]:
 
 
 def _error(values: Sequence[float], padding: Sequence[float]) -> float:
-    padded = [*values, *padding] if set(values) <= {-1, 0, 1} else values
+    is_padded = set(values) <= {-1, 0, 1} or len(values) < _ROWS_FOR_A_SPREAD
+    padded = [*values, *padding] if is_padded else values
     return math.sqrt(pvariance(padded) / len(padded))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from raymerge.errors import RaymergeError
 from raymerge.storage.appending import append_at, read_whole
 from raymerge.storage.bucket import Place
-from raymerge.tasks.metrics import CLOSENESS_VERSION, Grades, Marks, join_grades
+from raymerge.tasks.metrics import Grades, Marks, join_grades
 
 JOURNAL_FORMAT = 1
 Record = dict[str, Any]
@@ -36,7 +36,7 @@ class Trial:
 
 
 def grades_in(record: Record) -> Grades:
-    return Grades(record["marks"], record.get("closeness", {}))
+    return Grades(record["marks"], record["closeness"])
 
 
 class Journal:
@@ -47,8 +47,6 @@ class Journal:
         self.trials: dict[int, Trial] = {}
         self.search_seconds = 0.0
         self.test_scorings = 0
-        #: False if the run began under another definition. It then goes on by marks alone.
-        self.uses_closeness = True
         #: Each rung's trial, and the rungs that it had then reached, in the order of their results.
         self.reports: list[tuple[Trial, int]] = []
         content = read_whole(path)
@@ -84,21 +82,17 @@ class Journal:
                         f"{self.path} has format {record['format']}, and this release reads "
                         f"format {JOURNAL_FORMAT}. Upgrade raymerge."
                     )
-                self.header, self.anchor = record, None
-                self.uses_closeness = record.get("closeness") == CLOSENESS_VERSION
+                # A run starts over only while no trial has a score.
+                self.header, self.anchor, self.trials, self.search_seconds = record, None, {}, 0.0
             case "anchor":
                 self.anchor = record
             case "suggested":
-                # A trial that is suggested again starts afresh.
-                if earlier := self.trials.get(record["trial"]):
-                    self.reports = [own for own in self.reports if own[0] is not earlier]
                 self.trials[record["trial"]] = Trial(
                     record["trial"], record["point"], costs={"suggest_seconds": record["seconds"]}
                 )
             case "rung":
                 trial = self.trials[record["trial"]]
-                grades = grades_in(record)
-                trial.rungs.append(grades if self.uses_closeness else Grades(grades.marks))
+                trial.rungs.append(grades_in(record))
                 self.reports.append((trial, len(trial.rungs)))
                 trial.engine_id = record["engine_id"]
                 for name, cost in record["costs"].items():

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from raymerge.checkpoints.finding import Finder
-from raymerge.checkpoints.heads import is_classifier, labels_of
+from raymerge.checkpoints.heads import is_classifier, labels_of, unscored_kind
 from raymerge.checkpoints.reading import Checkpoint
 from raymerge.errors import RaymergeError
 from raymerge.files import write_text
@@ -32,8 +32,11 @@ _OPTIONS = """\
 # trackers: [tensorboard]   # or wandb, mlflow"""
 
 
-def write_first_job(draft: Draft, path: Path, trusted: bool) -> None:
-    """Names are read from the working folder, and written as seen from the job's."""
+def write_first_job(draft: Draft, path: Path, trusted: bool) -> bool:
+    """Write the job, and return whether it has any task.
+
+    Names are read from the working folder, and written as seen from the job's.
+    """
     silence_libraries()
     finder = Finder(Path.cwd(), trusted, with_weights=False)
     base = finder.find(draft.base.checkpoint, draft.base.revision)
@@ -64,21 +67,32 @@ def write_first_job(draft: Draft, path: Path, trusted: bool) -> None:
         found = finder.find(named.checkpoint, named.revision, base)
         lines.append(f"tokenizer: {written(named, found)}")
     lines += ["trust_remote_code: true"] * trusted + ["", "experts:"]
-    lines += [f"  {_yaml(name)}: {written(*own)}" for name, own in experts.items()]
-    lines += ["", *_tasks(base, {name: own for name, (_, own) in experts.items()}), ""]
+    kinds = {name: kind for name, (_, own) in experts.items() if (kind := _kind(base, own))}
+    for name, (source, expert) in experts.items():
+        if name in kinds or not kinds:
+            lines.append(f"  {_yaml(name)}: {written(source, expert)}")
+            continue
+        lines += [
+            f"  {_yaml(name)}:",
+            f"    checkpoint: {written(Source(checkpoint=source.checkpoint), expert)}",
+        ]
+        lines += [f"    revision: {_yaml(source.revision)}"] * bool(source.revision)
+        lines.append("    # No task can score its head. For a search, give it rows with no labels:")
+        lines.append(f"    # calibration: {_yaml(f'data/{name}.jsonl')}")
+    if kinds:
+        lines += ["", *_tasks(kinds, {name: own for name, (_, own) in experts.items()})]
+    lines.append("")
     if draft.method:
         lines.append("# Remove this for the default method, which needs the data above.")
         lines.append(f"method: {_yaml(draft.method)}")
+    if draft.dtype:
+        lines.append(f"export: {_yaml({'dtype': draft.dtype})}")
     write_text(folder / SCHEMA_FILE, job_schema())
     write_text(path, "\n".join([*lines, _OPTIONS, ""]))
+    return bool(kinds)
 
 
-def _tasks(base: Checkpoint, experts: dict[str, Checkpoint]) -> Iterator[str]:
-    kinds = {name: kind for name, own in experts.items() if (kind := _kind(base, own))}
-    for name in experts.keys() - kinds.keys():
-        yield f"# {name} has no head, so it is merged but has no task."
-    if not kinds:
-        return
+def _tasks(kinds: dict[str, str], experts: dict[str, Checkpoint]) -> Iterator[str]:
     columns = _COLUMNS.get(next(iter(kinds.values())), "`text` and `label`")
     yield f"# Give each task a `data` file that its expert wasn't trained on: rows of {columns}."
     yield "# It is split for you. Or name `calibration`, `validation` and `test` files."
@@ -96,7 +110,7 @@ def _tasks(base: Checkpoint, experts: dict[str, Checkpoint]) -> Iterator[str]:
 def _kind(base: Checkpoint, expert: Checkpoint) -> str | None:
     if base.config.model_type == "clip":
         return "image-classification"
-    if not is_classifier(expert):
+    if not is_classifier(expert) or unscored_kind(expert):
         return "generation" if expert.generates else None
     if hasattr(base.config, "patch_size"):
         return "image-classification"

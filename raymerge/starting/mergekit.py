@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from raymerge.errors import RaymergeError
@@ -17,7 +16,13 @@ _METHODS = {
     "dare_linear": "dare",
     "dare_ties": "dare-ties",
 }
-_READ = {"merge_method", "base_model", "models", "parameters", "tokenizer_source"}
+_DTYPES = ("float32", "bfloat16", "float16")
+_REFUSED = {
+    "slices": "whole models are merged, not slices. List them under `models`",
+    "modules": "whole models are merged, not modules. List them under `models`",
+    "tokenizer": "we can't build one. Name one model as `tokenizer_source`",
+    "chat_template": "we can't set one. Name a model that has it as `tokenizer_source`",
+}
 # The last saves mergekit memory, and changes no weight.
 _PARAMETERS = {"weight", "density", "normalize", "rescale", "lambda", "int8_mask"}
 
@@ -28,6 +33,7 @@ class Draft:
     experts: list[Source]
     method: dict[str, Any] | None = None
     tokenizer: Source | None = None
+    dtype: str | None = None
     #: Where the job will differ from what it was made of.
     notices: list[str] = field(default_factory=list)
 
@@ -45,45 +51,60 @@ def _draft(config: Any, given_base: str | None) -> Draft:
         raise RaymergeError("there is no `merge_method`. Name a mergekit configuration.")
     if (theirs := str(config["merge_method"])) not in _METHODS:
         raise RaymergeError(f"merge_method: we have no {theirs}. Use {', '.join(_METHODS)}.")
+    for key in filter(config.get, _REFUSED):
+        raise RaymergeError(f"{key}: {_REFUSED[key]}.")
     if not isinstance(entries := config.get("models"), list):
-        raise RaymergeError("whole models are merged, not slices. List them under `models`.")
-    if not (named := given_base or config.get("base_model")):
+        raise RaymergeError("there is no list of `models`. Add one.")
+    if not (named := config.get("base_model") or given_base):
         raise RaymergeError("there is no `base_model`. Give the experts' base as BASE.")
+    if given_base and given_base != named:
+        raise RaymergeError(f"base_model: it is {named}, and not {given_base}. Leave BASE out.")
     base, shared = _source(named, "base_model"), _parameters(config, "")
-    models = []
+    models: dict[Source, dict[str, float]] = {}
     for index, entry in enumerate(entries):
         place = f"models.{index}."
         source = _source(entry.get("model") if isinstance(entry, dict) else None, f"{place}model")
-        models.append((source, shared | _parameters(entry, place)))
-    draft = Draft(base, [source for source, _ in models if source != base])
+        if source in models:
+            raise RaymergeError(f"{place}model: {source.checkpoint} is given twice. Remove one.")
+        models[source] = shared | _parameters(entry, place)
+    if config.get("base_model") and "weight" in shared:
+        # mergekit adds it to the models, where `linear` gives it the shared weight.
+        models.setdefault(base, shared)
+    draft = Draft(base, [source for source in models if source != base])
     if not draft.experts:
         raise RaymergeError("models: there is only the base. Add the experts.")
     draft.method = _method(theirs, shared, models, draft)
-    draft.notices += [f"`{key}` is left out." for key in config if key not in _READ]
+    for key in filter(config.get, ("dtype", "out_dtype")):
+        if (dtype := str(config[key]).removeprefix("torch.")) not in _DTYPES:
+            raise RaymergeError(f"{key}: we have no {dtype}. Use {', '.join(_DTYPES)}.")
+        draft.dtype = dtype
     if (tokenizer := config.get("tokenizer_source") or "base") == "union":
-        draft.notices.append("`tokenizer_source: union` is left out. Name one as `tokenizer`.")
-    elif tokenizer != "base":
+        raise RaymergeError("tokenizer_source: we can't make a union. Name one model, or `base`.")
+    if tokenizer != "base":
         draft.tokenizer = _source(tokenizer, "tokenizer_source")
     return draft
 
 
 def _method(
-    theirs: str, shared: dict[str, float], models: list[tuple[Source, Any]], draft: Draft
+    theirs: str, shared: dict[str, float], models: dict[Source, dict[str, float]], draft: Draft
 ) -> dict[str, Any]:
     def common(key: str) -> float:
-        values = [own.get(key, 1.0) for source, own in models if source != draft.base]
+        values = [models[source].get(key, 1.0) for source in draft.experts]
         if len(set(values)) > 1:
-            draft.notices.append(
-                f"The experts differ in `{key}` ({', '.join(f'{x:g}' for x in values)}). A plain "
-                f"merge has one for all, so they get the mean, and the model will differ."
+            raise RaymergeError(
+                f"the models differ in `{key}` ({', '.join(f'{x:g}' for x in values)}), and our "
+                "plain merges have one for all. Make them equal, or let a search weigh the "
+                "experts: raymerge init BASE EXPERT…"
             )
-        return fmean(values)
+        return values[0]
 
-    name, weight, count = _METHODS[theirs], common("weight"), len(draft.experts)
+    name, count = _METHODS[theirs], len(draft.experts)
+    if not (weight := common("weight")):
+        raise RaymergeError("every `weight` is 0, which merges nothing. Give another.")
     normalises = shared.get("normalize", theirs in ("linear", "ties"))
     if theirs == "linear":
-        total = sum(own.get("weight", 1.0) for _, own in models)
-        if not total or not (normalises or math.isclose(total, 1, rel_tol=1e-3)):
+        total = sum(own.get("weight", 1.0) for own in models.values())
+        if not total or not (normalises or math.isclose(total, 1, rel_tol=1e-6)):
             raise RaymergeError(f"the weights add up to {total:g}. Make that 1.")
         if len(models) == count:
             return {"name": name}

@@ -73,5 +73,6 @@ def _cholesky(gram: torch.Tensor, ridge: float) -> torch.Tensor:
         if not failed_at:
             return factor
     raise RaymergeError(
-        f"method.ridge: {ridge:g} is below the rounding error of a Gram matrix. Use 1e-6 or more."
+        f"a ridge of {ridge:g} is below the rounding error of a Gram matrix. Keep `method.ridge` "
+        "and `search.ridge` at 1e-6 or more."
     )

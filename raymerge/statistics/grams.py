@@ -101,7 +101,7 @@ class GramHooks(ExitStack):
             if not grams[source].trace().isfinite():
                 raise RaymergeError(
                     f"{owner}: the inputs of {name} are NaN or overflow. Check its weights, save a "
-                    "float16 base in bfloat16, or use `statistics: data-free`."
+                    "float16 base in bfloat16, or use `method: {name: bmm, statistics: data-free}`."
                 )
             for rows in _bands(len(grams[source])):
                 grams[source][: rows.start, rows] = grams[source][rows, : rows.start].T

@@ -12,13 +12,15 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from raymerge.checkpoints.reading import Checkpoint
+from raymerge.checkpoints.end_tokens import end_tokens
+from raymerge.checkpoints.reading import Checkpoint, load_tokenizer
 from raymerge.errors import RaymergeError
 from raymerge.storage import places
 from raymerge.storage.bucket import Place, as_place
 from raymerge.storage.copies import local_store_folder
 
 STORE_FORMAT = 1
+LOCKS = "locks"
 
 
 def digest(*parts: Any) -> str:
@@ -35,6 +37,10 @@ class Entry:
     @property
     def key(self) -> str:
         return self.folder.name
+
+    @property
+    def name(self) -> str:
+        return f"{self.folder.parent.name}/{self.key}"
 
     def has(self, layer: str) -> bool:
         """Whether the layer's file is there and whole."""
@@ -77,6 +83,13 @@ class Entry:
             return safe_open(places.readable(self._path(layer)), "pt")
         except FileNotFoundError:
             raise self._missing(layer) from None
+        except SafetensorError:
+            # In a bucket, `has` asks only whether a file is there.
+            if not isinstance(self.folder, Path):
+                places.remove(self._path(layer))
+            raise RaymergeError(
+                f"{self._path(layer)} was cut short. Run the command again, to make it anew."
+            ) from None
 
     def _missing(self, layer: str) -> RaymergeError:
         return RaymergeError(f"{self._path(layer)} is missing. Run the command again.")
@@ -114,6 +127,14 @@ class Store:
     def fingerprint(self, checkpoint: Checkpoint) -> str:
         """A hash of the checkpoint's content, wherever it lies."""
         return digest(*map(self._hash_file, checkpoint.content_files))
+
+    def tokenizer_fingerprint(self, checkpoint: Checkpoint) -> str:
+        return digest([(path.name, self._hash_file(path)) for path in checkpoint.tokenizer_files])
+
+    def decoding_fingerprint(self, base: Checkpoint, tokenizer: Checkpoint) -> str:
+        """Hash what turns a generator's tokens into a reply: its tokenizer and its end tokens."""
+        ends = end_tokens(base, tokenizer, load_tokenizer(tokenizer))
+        return digest(self.tokenizer_fingerprint(tokenizer), ends)
 
     def _hash_file(self, path: Path) -> str:
         status = path.stat()

@@ -47,11 +47,15 @@ class S3Path:
 
     def listing(self) -> dict[str, Stamp]:
         """Every file under it, by its relative name."""
+        return {name: Stamp(item["Size"], item["ETag"]) for name, item in self.objects().items()}
+
+    def objects(self) -> dict[str, Any]:
+        """Return what the storage says of every file under it, by its relative name."""
         prefix = (self / "").key
         with self._asking() as client:
             pages = client.get_paginator("list_objects_v2")
             return {
-                item["Key"].removeprefix(prefix): Stamp(item["Size"], item["ETag"])
+                item["Key"].removeprefix(prefix): item
                 for page in pages.paginate(Bucket=self.bucket, Prefix=prefix)
                 for item in page.get("Contents", [])
                 if not item["Key"].endswith("/")

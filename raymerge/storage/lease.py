@@ -45,10 +45,12 @@ class Lease:
 
     def release(self) -> None:
         self._released.set()
-        if self.renew():
-            with self._renewing:
-                self._version = None
-                self._file.unlink()
+        # If the storage is away, it lapses. The holder's own error is the one to see.
+        with suppress(RaymergeError):
+            if self.renew():
+                with self._renewing:
+                    self._version = None
+                    self._file.unlink()
 
     def _keep(self) -> None:
         while not self._released.wait(RENEWAL_SECONDS):

@@ -37,6 +37,20 @@ def size_of(place: Place) -> int | None:
     return stamp.size if stamp else None
 
 
+def files_under(place: Place) -> dict[str, tuple[int, float]]:
+    """Return each file's size and the time that it was written, by its relative name."""
+    if isinstance(place, S3Path):
+        return {k: (x["Size"], x["LastModified"].timestamp()) for k, x in place.objects().items()}
+    found = {}
+    for folder, _, names in os.walk(place):
+        for path in (Path(folder, name) for name in names):
+            # Another run may remove it meanwhile.
+            with suppress(FileNotFoundError):
+                status = path.lstat()
+                found[path.relative_to(place).as_posix()] = status.st_size, status.st_mtime
+    return found
+
+
 def readable(place: Place) -> Path:
     """The file, or this node's copy of it. Raises FileNotFoundError if there is none to copy."""
     if isinstance(seen := _seen_from_here(place), Path):
@@ -111,7 +125,7 @@ def remove(place: Place) -> None:
     """A file, or a folder with all that it holds. For the driver."""
     if isinstance(place, Path):
         if place.is_file():
-            place.unlink()
+            place.unlink(missing_ok=True)
         shutil.rmtree(place, ignore_errors=True)
         return
     place.unlink()
@@ -119,7 +133,8 @@ def remove(place: Place) -> None:
         (place / MODEL_MARK).unlink()
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
         list(threads.map(lambda name: (place / name).unlink(), names))
-    shutil.rmtree(copies.place_for("statistics", place), ignore_errors=True)
+    for kind in ("statistics", "inputs"):
+        shutil.rmtree(copies.place_for(kind, place), ignore_errors=True)
 
 
 def _seen_from_here(place: Place) -> Path | RemotePath:

@@ -99,7 +99,7 @@ def read_rows(source: DataSource, key_column: str) -> list[Row]:
     """In a table, the header is the first line that has `key_column`."""
     if isinstance(source, DataPart):
         rows = read_rows(source.whole, key_column)
-        return rows_in(source, rows, [_key(row, key_column) for row in rows])
+        return rows_in(source, rows, [text_key(row, key_column) for row in rows])
     records, categories = _records(source, key_column)
     rows = []
     for place, record in records:
@@ -112,10 +112,14 @@ def read_rows(source: DataSource, key_column: str) -> list[Row]:
     return rows
 
 
-def _key(row: Row, column: str) -> str:
-    """The same for texts that differ only in letter case and spaces."""
+def text_key(row: Row, column: str) -> str:
     is_text = not isinstance(row.cell(column), dict | list)
     text = row.require(column) if is_text else json.dumps(row.cell(column), default=str)
+    return fold_text(text)
+
+
+def fold_text(text: str) -> str:
+    """Return the text in a form that ignores letter case and spaces."""
     return " ".join(text.casefold().split())
 
 
@@ -128,13 +132,13 @@ def _records(source: Path | HubData, key_column: str) -> tuple[Records, dict[str
     match source.suffix.lower():
         case ".jsonl" | ".ndjson" | ".json":
             return _json_records(source), {}
-        case ".csv" | ".tsv":
+        case ".csv" | ".tsv" | ".tab" | ".txt":
             return csv_records(source, key_column), {}
         case ".xlsx":
             return workbook_records(source, key_column), {}
         case ".parquet":
             return _parquet_records(source)
-    raise RaymergeError(f"{source}: unknown file type. Use .jsonl, .csv, .xlsx or .parquet.")
+    raise RaymergeError(f"{source}: unknown file type. Use .jsonl, .csv, .tsv, .xlsx or .parquet.")
 
 
 def _numbered(source: DataSource, records: Iterable[Any]) -> Records:

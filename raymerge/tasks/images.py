@@ -51,7 +51,7 @@ class Darkroom:
         processor = self.processor
         content = hashlib.sha256(processor.to_json_string().encode())
         for row in rows:
-            content.update(hashlib.sha256(_encoded(source, row, column)).digest())
+            content.update(hashlib.sha256(image_bytes(source, row, column)).digest())
         path = self.folder / f"{content.hexdigest()[:32]}.npy"
         try:
             shape = np.load(path, mmap_mode="r").shape
@@ -78,7 +78,7 @@ class Darkroom:
         with replacing(path) as scratch:
             held: Any = None
             for index, row in enumerate(rows):
-                pixels = self._pixels(_encoded(source, row, column), row.place)
+                pixels = self._pixels(image_bytes(source, row, column), row.place)
                 if held is None:
                     held = np.lib.format.open_memmap(
                         scratch, "w+", np.uint8, (len(rows), *pixels.shape)
@@ -109,7 +109,7 @@ class Darkroom:
         )["pixel_values"][0]
 
 
-def _encoded(source: DataSource, row: Row, column: str) -> bytes:
+def image_bytes(source: DataSource, row: Row, column: str) -> bytes:
     """A cell holds the image's bytes, a path from the file's folder, or the hub's pair of both."""
     value = row.cell(column)
     value = value.as_py() if hasattr(value, "as_py") else value

@@ -1,6 +1,5 @@
 """An image as a row holds it: a place in a file of pixels, which workers map and never copy."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,9 +29,6 @@ class Picture:
     def __str__(self) -> str:
         """Stored hashes rest on this."""
         return f"{self.album.file.stem}/{self.index}"
-
-    def content_hash(self) -> str:
-        return hashlib.sha256(np.load(self.album.file, mmap_mode="r")[self.index]).hexdigest()
 
 
 def pixel_values(pictures: Sequence[Picture], device: torch.device) -> torch.Tensor:

@@ -12,6 +12,7 @@ from typing import Any
 
 from raymerge.errors import RaymergeError
 from raymerge.files import read_text, require_at_most
+from raymerge.tasks.quoting import quotes_are_text
 
 #: Each row's place, and its cells by column.
 Records = Iterator[tuple[str, Any]]
@@ -27,8 +28,15 @@ def csv_records(path: Path, key_column: str) -> Records:
     text = read_text(path, MOST_TEXT_BYTES)
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     start, delimiter, header = _find_header(text, path, key_column)
-    body = io.StringIO("".join(text.split("\n", start)[start:]))
-    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
+    body = "".join(text.split("\n", start)[start:])
+    is_raw = quotes_are_text(path, body, start, delimiter, len(header))
+    reader = csv.reader(
+        io.StringIO(body),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_NONE if is_raw else csv.QUOTE_MINIMAL,
+        skipinitialspace=True,
+        strict=True,
+    )
     try:
         lines = ((f"{path}:{start + reader.line_num}", cells) for cells in reader)
         yield from _under(header, lines, "Quote the cell's text.")
@@ -116,7 +124,7 @@ def _under(header: Sequence[Any], lines: Iterable[tuple[str, list[Any]]], fix: s
 def _find_header(text: str, path: Path, key_column: str) -> tuple[int, str, list[str]]:
     lines = text.split("\n", _LINES_ABOVE_THE_HEADER)[:_LINES_ABOVE_THE_HEADER]
     for number, line in enumerate(lines, start=1):
-        for delimiter in "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|":
+        for delimiter in ",;\t|" if path.suffix.lower() == ".csv" else "\t,;|":
             header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             if _is_header(header, key_column, f"{path}:{number}"):
                 return number, delimiter, header

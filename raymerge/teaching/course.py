@@ -25,7 +25,11 @@ class Course:
 
     @classmethod
     def of(cls, plan: Plan, store: Store, settings: EngineSettings) -> Self:
-        shared = plan.layout.architecture, store.fingerprint(plan.base), settings.precision
+        tokenizer = plan.tokenizer or plan.base
+        shared = [plan.layout.architecture, store.fingerprint(plan.base), settings.precision]
+        if plan.lessons and plan.layout.generates:
+            # A teacher's answers are written on the engine, and then tokenized again.
+            shared += [settings.name, store.decoding_fingerprint(plan.base, tokenizer)]
         entries = [
             store.entry(
                 "outputs",
@@ -37,7 +41,6 @@ class Course:
             )
             for lesson in plan.lessons
         ]
-        tokenizer = plan.tokenizer or plan.base
         return cls(plan.base, tokenizer, plan.layout, settings, plan.lessons, entries)
 
     @property

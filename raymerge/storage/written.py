@@ -1,0 +1,136 @@
+"""A record of the files that runs have put in an output folder, so that no other is deleted."""
+
+import hashlib
+import json
+import re
+from collections.abc import Collection
+from functools import cached_property
+from itertools import chain, count
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from raymerge.errors import RaymergeError
+from raymerge.storage import places
+from raymerge.storage.bucket import Place, S3Path
+
+RECORD, WRITTEN_FORMAT = ".written.json", 1
+#: What a user may add to or edit. The run's other files are made again from its journal.
+GUARDED = ("model", "recipe.yaml", "front")
+# Of a larger file only evenly spread pieces are hashed, which still show any training of it.
+_PIECES, _PIECE_BYTES = 512, 2**16
+# The first release kept no record, and these are the names that it wrote.
+_FIRST_NAMES = re.compile(
+    r"recipe\.yaml|front/trial-\d+\.yaml|model/(README\.md|chat_template\.jinja|merges\.txt"
+    r"|(heads/[^/]+/)?(config\.json|model\.safetensors)|model-\d+-of-\d+\.safetensors"
+    r"|model\.safetensors\.index\.json|(generation|tokenizer|preprocessor)_config\.json"
+    r"|(tokenizer|vocab|added_tokens|special_tokens_map)\.json|vocab\.txt|(tokenizer|spiece)\.model)"
+)
+
+
+class WrittenFiles:
+    """A file is ours while it has a content that we wrote. An edited one is the user's."""
+
+    def __init__(self, out: Place) -> None:
+        self._out = out
+
+    def replace(self, name: str, source: Path) -> list[Place]:
+        """Put `source`, or nothing if it is absent, in the place of our files under `name`.
+
+        Returns where the user's files have gone that stood in the way of new ones.
+        """
+        new = {f"{name}/{own}": source / own for own in places.files_under(source)}
+        new |= {name: source} if source.is_file() else {}
+        for own, path in new.items():
+            self._marks[own] = sorted({*self._marks.get(own, ()), _mark(path)})
+        record = {"format": WRITTEN_FORMAT, "files": self._marks}
+        places.write_bytes(self._out / RECORD, json.dumps(record).encode())
+        if isinstance(self._out, S3Path):
+            return self._replace_in_bucket(self._out, name, new)
+        target, old = self._out / name, self._out / f".{name}.old"
+        # A run that was killed here has left some of the user's files behind.
+        moved = self._hand_back(name, old, target)
+        if target.exists() or target.is_symlink():
+            target.rename(old)
+        if new:
+            source.rename(target)
+        return moved + self._hand_back(name, old, target)
+
+    def _hand_back(self, name: str, old: Path, target: Path) -> list[Place]:
+        """Delete what is ours under `old`, and move the rest to its place under `target`."""
+        if not old.is_symlink():
+            if not old.exists():
+                return []
+            has_ours = any(own.startswith(f"{name}/") for own in self._marks)
+            if old.is_dir() and (has_ours or target.is_dir()):
+                parts = [(f"{name}/{own.name}", own, target / own.name) for own in old.iterdir()]
+                moved = [place for part in parts for place in self._hand_back(*part)]
+                old.rmdir()
+                return moved
+            if old.is_file() and self._is_ours(name, old):
+                old.unlink()
+                return []
+        target.parent.mkdir(parents=True, exist_ok=True)
+        free = target.with_name(target.name + _free_ending(target))
+        old.rename(free)
+        return [free] if free != target else []
+
+    def _replace_in_bucket(self, out: S3Path, name: str, new: dict[str, Path]) -> list[Place]:
+        moved: list[Place] = []
+        mark = f"{name}/{places.MODEL_MARK}"
+        for own in sorted(_files_at(out, name), key=lambda own: own != mark):
+            if self._is_ours(own, out / own):
+                (out / own).unlink()
+            elif own in new:
+                with TemporaryDirectory() as scratch:
+                    (out / own).download(Path(scratch, "copy"))
+                    free = out / f"{own}{_free_ending(out / own)}"
+                    free.upload(Path(scratch, "copy"))
+                moved.append(free)
+                (out / own).unlink()
+        for own in sorted(new, key=lambda own: own == mark):
+            (out / own).upload(new[own])
+        return moved
+
+    def _is_ours(self, name: str, place: Place) -> bool:
+        mark = _mark(place) if name in self._marks else ""
+        return any(own.startswith(mark) for own in self._marks.get(name, ()))
+
+    @cached_property
+    def _marks(self) -> dict[str, list[str]]:
+        if (content := places.read_bytes(path := self._out / RECORD)) is None:
+            held = (own for top in GUARDED for own in _files_at(self._out, top))
+            return {own: [_mark(self._out / own)] for own in filter(_FIRST_NAMES.fullmatch, held)}
+        try:
+            record = json.loads(content)
+            if record["format"] != WRITTEN_FORMAT:
+                raise RaymergeError(f"{path} has format {record['format']}. Upgrade raymerge.")
+            return dict(record["files"])
+        except (ValueError, KeyError, TypeError):
+            raise RaymergeError(f"{path} is damaged. Delete it.") from None
+
+
+def _files_at(out: Place, name: str) -> Collection[str]:
+    if places.size_of(out / name) is not None:
+        return [name]
+    return [f"{name}/{own}" for own in places.files_under(out / name)]
+
+
+def _free_ending(place: Place) -> str:
+    """It goes after the file's own, or a loader would take the file for one of the model's."""
+    endings = chain(["", ".edited"], (f".edited-{number}" for number in count(2)))
+    return next(own for own in endings if not (place.parent / f"{place.name}{own}").exists())
+
+
+def _mark(place: Place) -> str:
+    size, content = places.size_of(place) or 0, hashlib.sha256()
+    if size <= _PIECES * _PIECE_BYTES:
+        content.update(places.read_bytes(place) or b"")
+    elif isinstance(place, S3Path):
+        # A large file in a bucket is known by its size alone.
+        return f"{size}:"
+    else:
+        with place.open("rb") as file:
+            for piece in range(_PIECES):
+                file.seek(piece * (size // _PIECES))
+                content.update(file.read(_PIECE_BYTES))
+    return f"{size}:{content.hexdigest()[:32]}"
