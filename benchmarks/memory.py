@@ -76,12 +76,14 @@ def main() -> None:
     store, out = folder / "store", job.with_suffix("")
     for earlier in (store, out):
         shutil.rmtree(earlier, ignore_errors=True)
-    plan = make_plan(load_job(job, parse_overrides(options.overrides)), "search")
+    # A finished run would drop its rounds, which count towards the disk that it needs.
+    overrides = ["resources.keep_rounds=true", *options.overrides]
+    plan = make_plan(load_job(job, parse_overrides(overrides)), "search")
     planned = MemoryPlan.of(plan, Machine.here(store))
     print(*describe(planned), sep="\n", flush=True)
     started = time.monotonic()
     command = [sys.executable, "-m", "raymerge", "search", str(job), "--out", str(out)]
-    peak = watch([*command, *(f"--set={each}" for each in options.overrides)])
+    peak = watch([*command, *(f"--set={each}" for each in overrides)])
     stored = sum(file.stat().st_size for file in store.rglob("*") if file.is_file())
     print(
         f"Peak {peak / 1e9:.2f} GB, {peak / planned.peak_memory:.1%} of the plan's "

@@ -118,7 +118,9 @@ def test_its_interrupted_search_goes_on_and_its_recipe_gives_its_model(cluster, 
 def test_its_recipes_give_its_models_from_an_empty_store(cluster, released, recipe, run):
     folder, keys = released / "two-sided", ONE_CORE | {"store": str(released / "empty")}
     result = raymerge.merge(folder / "run" / f"{recipe}.yaml", folder / "again", overrides=keys)
-    assert distance(folder, folder / "again", folder / run) < 0.01
+    # The release itself is 1% from these models on another CPU, and they are 38% from each other.
+    assert distance(folder, folder / "again", folder / run) < 0.05
+    assert distance(folder, folder / "run", folder / "merged") > 0.3
     assert result.keys() >= result_of(folder / "merged").keys()
     assert raymerge.load_classifier(folder / run / "model", "third").config.num_labels == 3
 
