@@ -31,7 +31,7 @@ def mixed_job(generation_job, tmp_path_factory):
     harness = write_lm_eval_task(
         folder,
         "harness",
-        {"train": last["train"], "test": last["test"]},
+        last,
         doc_to_text="prompt",
         doc_to_target="answer",
         generation_kwargs={"max_gen_toks": 6},

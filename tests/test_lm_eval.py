@@ -119,8 +119,8 @@ def test_every_row_is_marked_as_lm_eval_alone_marks_it(cluster, tmp_path, engine
 @pytest.mark.parametrize("held", [["test"], ["validation", "test"]])
 def test_search_and_calibration_rows_are_never_test_rows(tmp_path, held):
     """Though the data repeats its questions, within splits and across them."""
-    rows = sums(40)
-    given = {"train": rows[:30], "validation": rows[:25], "test": rows[15:] * 2}
+    rows = sums(50)
+    given = {"train": rows[:30] + rows[40:], "validation": rows[:25], "test": rows[15:40] * 2}
     splits = {name: given[name] for name in ("train", *held)}
     file = write_lm_eval_task(tmp_path, "sums", splits, **CHOICE)
     job = job_of({"lm_eval": str(file), "expert": INSTRUCT}, base=SMOL)

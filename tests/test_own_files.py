@@ -121,7 +121,7 @@ def test_overwrite_replaces_a_merge_and_a_plain_search_is_not_replaced(cluster, 
     assert not all(map(torch.equal, before.values(), weights_of(tmp_path / "a").values()))
 
     raymerge.search(text_job, tmp_path / "b", overrides=QUICK | {"method": "average"})
-    with pytest.raises(raymerge.RaymergeError, match="holds a search with another method"):
+    with pytest.raises(raymerge.RaymergeError, match=r"holds a search with another .*method\.name"):
         raymerge.search(text_job, tmp_path / "b", overrides=QUICK | {"method": "ties"})
 
 

@@ -5,7 +5,7 @@ import torch
 import yaml
 
 import raymerge
-from raymerge.report.recipe import recipe_of
+from raymerge.report.recipe import as_yaml, recipe_of
 from tests.local import anchor_of, plan_of
 from tests.test_search import weights_of
 
@@ -43,6 +43,6 @@ def test_it_keeps_a_named_tokenizer_and_every_name_of_an_expert(generation_job):
         for name, task in (("one", "first"), ("other", "last"))
     }
     plan = plan_of(generation_job, {"tokenizer": "base", "experts": experts})
-    recipe = yaml.safe_load(yaml.safe_dump(recipe_of(plan, anchor_of(plan), None)))
+    recipe = yaml.safe_load(as_yaml(recipe_of(plan, anchor_of(plan), None)))
     assert recipe["tokenizer"] == recipe["base"]
     assert plan_of(recipe, {"method": "bmm"}).experts == plan.experts

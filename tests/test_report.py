@@ -183,7 +183,8 @@ def verdicts(out, merged, experts, validated="ab", split="test"):
 def test_a_verdict_claims_only_what_its_interval_supports(tmp_path):
     merged, experts = [1] * 4 + [0] * 12, [0] * 2 + [1] * 7 + [0] * 7
     few = verdicts(tmp_path / "few", merged, experts)
-    assert "but may be as much as 40." in few
+    # 18.75 points behind on each of two tasks, with a paired error of 16.2 on each.
+    assert "but may be as much as 41.2 points" in few
     assert "none is ruled out" in few
     assert "Yes. The merged" not in few
     many = verdicts(tmp_path / "many", experts * 30, experts * 30, validated="a")

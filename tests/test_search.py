@@ -157,7 +157,7 @@ def test_an_interrupted_search_resumes_and_extends(text_run, text_job, tmp_path)
     [
         ("search.seed", 1),
         ("method.anchor", "ties"),
-        ("tasks.low.validation", "low/train.jsonl"),
+        ("rows.validation", 32),
         ("tasks.pair.weight", 2),
         ("tasks.pair.floor", 0.9),
         ("objective", "worst"),
@@ -165,7 +165,8 @@ def test_an_interrupted_search_resumes_and_extends(text_run, text_job, tmp_path)
 )
 def test_a_changed_job_is_refused_by_name(text_run, text_job, key, value):
     journal = (text_run / "journal.jsonl").read_bytes()
-    with pytest.raises(raymerge.RaymergeError, match=f"another {key}"):
+    named = {"rows.validation": "tasks.low.validation"}.get(key, key)
+    with pytest.raises(raymerge.RaymergeError, match=f"another {named}"):
         raymerge.search(text_job, text_run, overrides={key: value})
     assert (text_run / "journal.jsonl").read_bytes() == journal
 
