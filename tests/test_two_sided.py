@@ -241,7 +241,7 @@ def test_a_job_with_no_method_falls_back_to_what_its_data_allow(text_job):
         ({"preset": "paper"}, "preset.*is bmm"),
         (
             {"polish": True} | {f"tasks.{index}.validation": None for index in range(3)},
-            "polish.*`keep: always`",
+            "polish.*`polish.keep: always`",
         ),
     ],
 )

@@ -192,7 +192,9 @@ def test_a_copy_of_a_test_image_does_not_calibrate(clip_job, tmp_path):
 
 def test_a_clip_head_follows_its_tokenizer_and_is_made_again_if_cut_short(clip_job, tmp_path):
     def head():
-        found = plan_of(clip_job, {"store": str(tmp_path / "store")}).tasks[0].head
+        # This tokenizer knows no word of the default template.
+        keys = {"store": str(tmp_path / "store"), "tasks.0.templates": "first {} is"}
+        found = plan_of(clip_job, keys).tasks[0].head
         return found.folder, found.read("classifier.weight").tolist()
 
     folder, before = head()

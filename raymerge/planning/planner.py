@@ -75,6 +75,7 @@ class Planner:
         with self.file.blaming("base"):
             widest = self._layout(base, others)
         layout = with_dtype(widest, job.export.dtype)
+        self._require_kinds_fit(base, layout)
         if widest.dtype.itemsize > max(layout.dtype.itemsize, layout.base_dtype.itemsize):
             self.notices.append(
                 f"export.dtype is {job.export.dtype}, which rounds away much of the experts' "
@@ -147,6 +148,13 @@ class Planner:
         if distils and name != "bmm":
             return _LESSON_ROWS
         return _USUAL_ROWS.get(name) or paper_protocol(layout.generates).calibration_rows
+
+    def _require_kinds_fit(self, base: Checkpoint, layout: Layout) -> None:
+        for index, spec in enumerate(self.job.tasks):
+            if layout.sees_images != (spec.kind == "image-classification"):
+                message = f"{base} is a {layout.architecture}, which can't do {spec.kind}."
+                place = ("tasks", index, "kind")
+                raise self.file.error(place, f"{message} Correct one of the two.")
 
     def _require_posterior_fits(self, layout: Layout, polish: Polish | None) -> None:
         job = self.job

@@ -48,9 +48,6 @@ class TaskPlanner:
 
     def _task_with_a_head(self, index: int, expert: Checkpoint | None) -> Task:
         job, spec = self.file.job, self.file.job.tasks[index]
-        if self.layout.sees_images != (spec.kind == "image-classification"):
-            message = f"{self.base} is a {self.layout.architecture}, which can't do {spec.kind}."
-            raise self.file.error(("tasks", index, "kind"), f"{message} Correct one of the two.")
         head = self._head(index, expert)
         examples: dict[Split, list[Example]] = {}
         for split in filter(spec.has_rows, SPLITS):
