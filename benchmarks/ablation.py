@@ -17,11 +17,11 @@ from typing import Any
 import raymerge
 from benchmarks.joint_training import train_jointly
 from benchmarks.train_experts import DEFAULT_CACHE, SUITES, WITH_ANSWERS
-from raymerge.checkpoints.reading import Checkpoint
-from raymerge.cluster.session import ray_session
-from raymerge.job_file import load_job, parse_overrides
-from raymerge.planning.planner import make_plan
+from raymerge.config.job_file import load_job, parse_overrides
+from raymerge.models.checkpoint import Checkpoint
+from raymerge.pipeline.planning.planner import make_plan
 from raymerge.report.result import Result
+from raymerge.runtime.session import ray_session
 
 _SOLVE_ONLY = {"search.trials": 1, "polish": False}
 
@@ -56,8 +56,10 @@ def forget_all_but_test_replies(store: Path) -> None:
         if kind.name != "replies":
             shutil.rmtree(kind)
     for path in store.glob("v*/replies/*"):
-        replies = [reply for own in json.loads(path.read_text()).values() for reply in own]
-        if any(probabilities for _, probabilities, *_ in replies):
+        predictions = [
+            prediction for each in json.loads(path.read_text()).values() for prediction in each
+        ]
+        if any(probabilities for _, probabilities, *_ in predictions):
             path.unlink()
 
 
@@ -88,7 +90,7 @@ def run_joint_training(job: Path, out: Path, keys: dict[str, Any]) -> Result:
 def read_results(runs: Path) -> dict[str, list[Result]]:
     """By arm, in the order of the seeds."""
     found = {name: sorted(runs.glob(f"{name}-[0-9].json")) for name in (*ARMS, JOINT)}
-    return {name: [json.loads(p.read_text()) for p in own] for name, own in found.items() if own}
+    return {name: [json.loads(p.read_text()) for p in each] for name, each in found.items() if each}
 
 
 def mean_score(results: list[Result], model: str, split: str = "test") -> float:
@@ -97,15 +99,15 @@ def mean_score(results: list[Result], model: str, split: str = "test") -> float:
 
 def print_table(results: dict[str, list[Result]]) -> None:
     print("| Arm | Model | Test | Share of the experts' | By seed | Validation | Seconds |")
-    for name, own in results.items():
-        for model, scores in own[0]["scores"].items():
-            test = mean_score(own, model)
+    for name, found in results.items():
+        for model, scores in found[0]["scores"].items():
+            test = mean_score(found, model)
             cells = (
                 f"{test:.2f}",
-                f"{test / mean_score(own, 'experts'):.1%}",
-                ", ".join(f"{mean_score([result], model):.2f}" for result in own),
-                f"{mean_score(own, model, 'validation'):.2f}" if scores["validation"] else "",
-                f"{own[0]['wall']:.0f}" if model == "merged" and own[0]["wall"] else "",
+                f"{test / mean_score(found, 'experts'):.1%}",
+                ", ".join(f"{mean_score([result], model):.2f}" for result in found),
+                f"{mean_score(found, model, 'validation'):.2f}" if scores["validation"] else "",
+                f"{found[0]['wall']:.0f}" if model == "merged" and found[0]["wall"] else "",
             )
             print(f"| {name} | {model} | {' | '.join(cells)} |")
 
@@ -126,7 +128,7 @@ def main() -> None:
         for seed in options.seeds:
             out, keys = runs / f"{name}-{seed}", shared | {"search.seed": seed}
             if not (record := out.with_suffix(".json")).exists():
-                # A new Ray for each, so that none inherits workers that have done their imports.
+                # Started here, so that its start is in no arm's time.
                 with ray_session():
                     result = (
                         run_joint_training(job, out, keys)

@@ -17,28 +17,31 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
 import torch
 
 from benchmarks import wide_llama
+from benchmarks.staging import worker_with
 from benchmarks.train_experts import DEFAULT_CACHE
-from raymerge.assembly.assembler import Arrays, Assembler, LayerArrays
-from raymerge.assembly.candidate import Blend, Candidate, Solve
-from raymerge.assembly.transfer import as_array, as_tensor
-from raymerge.checkpoints.export import export_model
-from raymerge.checkpoints.layout import Layer
-from raymerge.checkpoints.reading import Checkpoint
-from raymerge.engines import choose_engine, start_engine
-from raymerge.engines.vllm_engine import ENVIRONMENT
-from raymerge.job_file import load_job
-from raymerge.job_values import ROLES, Grid
-from raymerge.plan import Plan
-from raymerge.planning.planner import make_plan
-from raymerge.progress import silence_libraries
-from raymerge.scorer import Scorer
-from raymerge.statistics.factor_cache import FactorCache
+from raymerge.config.job_file import load_job
+from raymerge.config.values import ROLES, Grid
+from raymerge.evaluation.engines import choose_engine
+from raymerge.evaluation.engines.vllm_engine import ENVIRONMENT, VllmEngine
+from raymerge.methods.assembly.assembler import Arrays, Assembler, LayerArrays
+from raymerge.methods.assembly.candidate import Candidate
+from raymerge.methods.assembly.transfer import as_array, as_tensor
+from raymerge.methods.bmm.params import BmmParams
+from raymerge.methods.factor_cache import FactorCache
+from raymerge.methods.two_sided.params import TwoSidedParams
+from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.export import export_model
+from raymerge.models.layout import Layer
+from raymerge.pipeline.planning.planner import make_plan
+from raymerge.report.progress import silence_libraries
+from raymerge.tasks.plan import Plan
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -58,11 +61,11 @@ def everywhere(value: float) -> Grid:
 
 
 def solved(scale: float) -> Candidate:
-    return Candidate("random", 1.0, Solve(everywhere(_RIDGE), everywhere(scale), 0.5))
+    return Candidate("random", 1.0, BmmParams(everywhere(_RIDGE), everywhere(scale), 0.5))
 
 
 def blended(scale: float) -> Candidate:
-    return Candidate("random", 1.0, Blend(everywhere(scale), everywhere(0.9), ()))
+    return Candidate("random", 1.0, TwoSidedParams(everywhere(scale), everywhere(0.9), ()))
 
 
 def random_layer(plan: Plan, layer: Layer) -> LayerArrays:
@@ -120,14 +123,14 @@ def _start_afresh(plan: Plan, folder: Path) -> float:
     """Its seconds leave out this process's start and its imports."""
     settings, model = choose_engine(plan.job, plan.layout, ON_GPU)[0], Checkpoint(folder)
     importlib.import_module("vllm.entrypoints.llm")
-    return seconds(lambda: start_engine(settings, model, model, plan.layout, plan.tasks, 0.3))
+    return seconds(lambda: VllmEngine(settings, replace(plan, base=model, tokenizer=model)))
 
 
 def compare_swaps(plan: Plan) -> None:
     layers = [random_layer(plan, layer) for layer in plan.layout.layers]
-    scorer = Scorer(plan, choose_engine(plan.job, plan.layout, ON_GPU)[0], layers)
-    scorer.load(blended(1.0))
-    swaps = [scorer.load(blended(1 + number / 100)) for number in range(1, 10)]
+    worker = worker_with(plan, choose_engine(plan.job, plan.layout, ON_GPU)[0], layers)
+    worker.load(blended(1.0))
+    swaps = [worker.load(blended(1 + number / 100)) for number in range(1, 10)]
     for part in swaps[0]:
         spent = [swap[part] for swap in swaps]
         print(f"{part}: median {median(spent):.2f}, from {min(spent):.2f} to {max(spent):.2f}")

@@ -13,24 +13,24 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from raymerge.job_tasks import Columns, ScorerSpec
-from raymerge.marking import make_marker
-from raymerge.marking.mathematics import final_number
-from raymerge.tasks.data_files import Row
-from raymerge.tasks.example import Example, Reply
+from raymerge.config.tasks import Columns, ScorerSpec
+from raymerge.tasks.data.files import Row
+from raymerge.tasks.example import Example, Prediction
 from raymerge.tasks.prompts import Prompter
+from raymerge.tasks.scorers import make_scorer
+from raymerge.tasks.scorers.mathematics import final_number
 
 
 def check_gsm8k(path: Path) -> None:
-    marker, count, agreed = make_marker(ScorerSpec(name="final-number")), 0, 0
+    scorer, count, agreed = make_scorer(ScorerSpec(name="final-number")), 0, 0
     for number, line in enumerate(path.read_text().splitlines(), start=1):
         row = json.loads(line)
-        answer = marker.expected(Row(f"{path}:{number}", row), Columns(answer="ground_truth"))
+        answer = scorer.expected(Row(f"{path}:{number}", row), Columns(answer="ground_truth"))
         for model, given in row.items():
             if isinstance(given, dict):
-                mark = marker.mark(Example({}, answer), Reply(given["solution"]))
-                count, agreed = count + 1, agreed + (mark == given["is_correct"])
-                if mark != given["is_correct"]:
+                row_score = scorer.statistic(Example({}, answer), Prediction(given["solution"]))
+                count, agreed = count + 1, agreed + (row_score == given["is_correct"])
+                if row_score != given["is_correct"]:
                     read, end = final_number(given["solution"]), given["solution"][-90:]
                     print(f"Line {number}, {model}: wants {answer}, read {read} from {end!r}")
     print(f"GSM8K: {agreed} of {count} marks agree.")
@@ -38,20 +38,24 @@ def check_gsm8k(path: Path) -> None:
 
 def check_humaneval(path: Path) -> None:
     rows = [json.loads(line) for line in gzip.decompress(path.read_bytes()).splitlines()]
-    marker = make_marker(ScorerSpec(name="code"))
+    scorer = make_scorer(ScorerSpec(name="code"))
     prompter = Prompter(AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M"))
-    examples = [marker.example(Row(row["task_id"], row), Columns(), prompter, True) for row in rows]
+    examples = [scorer.example(Row(row["task_id"], row), Columns(), prompter, True) for row in rows]
     solutions = [row["canonical_solution"] for row in rows]
     variants = {
         "reference": solutions,
         "an empty body": ["    pass\n"] * len(rows),
         "an early exit": ["    raise SystemExit(0)\n"] * len(rows),
         "the next problem's solution": solutions[1:] + solutions[:1],
-        "each result negated": [re.sub(r"\breturn ", "return not ", own) for own in solutions],
+        "each result negated": [
+            re.sub(r"\breturn ", "return not ", solution) for solution in solutions
+        ],
     }
     for name, texts in variants.items():
-        marks = marker.marks(examples, list(map(Reply, texts)))
-        passed = [row["task_id"] for row, mark in zip(rows, marks, strict=True) if mark]
+        row_scores = scorer.statistics(examples, list(map(Prediction, texts)))
+        passed = [
+            row["task_id"] for row, row_score in zip(rows, row_scores, strict=True) if row_score
+        ]
         print(
             f"HumanEval, {name}: {len(passed)} of {len(rows)} pass.",
             *passed[: 5 * (len(passed) < 9)],

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from raymerge.demo.training import fit, length_sorted_batches
+from raymerge.cli.demo.training import fit, length_sorted_batches
 
 Rows = Sequence[Mapping[str, str]]
 MONITORED_ROWS = 64

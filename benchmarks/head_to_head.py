@@ -18,7 +18,7 @@ from typing import Any
 import raymerge
 from benchmarks.evolution import evolve
 from benchmarks.train_experts import DEFAULT_CACHE, SUITES
-from raymerge.job_file import load_job, parse_overrides
+from raymerge.config.job_file import load_job, parse_overrides
 
 Keys = dict[str, Any]
 Record = dict[str, Any]
@@ -58,8 +58,8 @@ def search_with_mergekit(job: Path, keys: Keys, method: str, seconds: float, out
     return {
         "candidates": len(found),
         "searching": found[-1]["at"],
-        "validation": max(own["score"] for own in found),
-        "costs": {key: sum(own[key] for own in found) for key in found[0] if "_seconds" in key},
+        "validation": max(each["score"] for each in found),
+        "costs": {key: sum(each[key] for each in found) for key in found[0] if "_seconds" in key},
         "course": found,
     }
 
@@ -87,7 +87,7 @@ def print_row(name: str, record: Record, test: Record) -> None:
         f"{3600 * count / searching:.0f}" if searching else "",
         f"{100 * record['validation']:.1f}" if searching else "",
         f"{100 * test['mean']:.1f}",
-        ", ".join(f"{100 * own:.1f}" for own in test["tasks"].values()),
+        ", ".join(f"{100 * each:.1f}" for each in test["tasks"].values()),
     )
     print(f"| {name} | {' | '.join(cells)} |")
 
@@ -117,7 +117,7 @@ def main() -> None:
         "search": recorded(runs / "search", partial(search, job, keys("search") | timed)),
         "two-sided": recorded(runs / "two-sided", partial(search, job, two_sided)),
     }
-    name, seconds = f"mergekit-{options.genome}", max(own["wall"] for own in records.values())
+    name, seconds = f"mergekit-{options.genome}", max(record["wall"] for record in records.values())
     rival = partial(search_with_mergekit, job, keys(name), options.genome, seconds)
     records[name] = recorded(runs / name, rival)
     print("| Arm | Seconds | Candidates | An hour | In its search | Validation | Test | By task |")

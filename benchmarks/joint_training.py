@@ -5,35 +5,40 @@ from pathlib import Path
 
 import torch
 
-from raymerge.checkpoints.export import export_model
-from raymerge.checkpoints.reading import Checkpoint
-from raymerge.demo.training import fit, length_sorted_batches
-from raymerge.engines import choose_engine
-from raymerge.plan import Plan
-from raymerge.teaching.student import Drill, Student
+from raymerge.cli.demo.training import fit, length_sorted_batches
+from raymerge.evaluation.engines import choose_engine
+from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.export import export_model
+from raymerge.models.resident import ResidentModel
+from raymerge.tasks.plan import Plan
+from raymerge.training.trainable import TrainableModel, TrainingExample
 
 
 def train_jointly(plan: Plan, start: Checkpoint, out: Path, epochs: int = 2) -> None:
     """From `start`, under the experts' heads, with the experts' optimiser and rate."""
     rng = random.Random(0)
     settings, _ = choose_engine(plan.job, plan.layout, False)
-    student = Student(start, plan.layout, settings, trains=True)
+    model = ResidentModel(start, plan.layout, settings.device)
+    student = TrainableModel(model, plan.layout, settings, trains=True)
+    student.load_checkpoint(start)
     student.backbone.requires_grad_().get_input_embeddings().requires_grad_(False)
     rows = [task.examples["validation"] for task in plan.tasks]
     streams = [
         [
             batch
             for _ in range(epochs)
-            for batch in length_sorted_batches([len(r.tokens["input_ids"]) for r in own], 16, rng)
+            for batch in length_sorted_batches([len(r.tokens["input_ids"]) for r in row], 16, rng)
         ]
-        for own in rows
+        for row in rows
     ]
 
     def loss_of(step: list[int]) -> torch.Tensor:
         losses = []
-        for task, own, stream in zip(plan.tasks, rows, streams, strict=True):
-            batch = [own[row] for row in stream[step[0] % len(stream)]]
-            logits = student.logits(task.head or plan.base, [Drill(row.tokens) for row in batch])
+        for task, found, stream in zip(plan.tasks, rows, streams, strict=True):
+            batch = [found[row] for row in stream[step[0] % len(stream)]]
+            logits = student.logits(
+                task.head or plan.base, [TrainingExample(row.tokens) for row in batch]
+            )
             labels = torch.tensor([row.answer for row in batch])
             losses.append(torch.nn.functional.cross_entropy(logits, labels))
         return torch.stack(losses).mean()

@@ -20,13 +20,13 @@ import psutil
 
 from benchmarks import wide_llama
 from benchmarks.train_experts import DEFAULT_CACHE
-from raymerge.capacity.machine import Machine
-from raymerge.capacity.memory_plan import MemoryPlan
-from raymerge.checking import describe
-from raymerge.job_file import load_job, parse_overrides
-from raymerge.planning.planner import make_plan
-from raymerge.progress import silence_libraries
-from raymerge.units import gb
+from raymerge.config.job_file import load_job, parse_overrides
+from raymerge.config.units import gb
+from raymerge.pipeline.check import describe
+from raymerge.pipeline.memory_plan import MemoryPlan
+from raymerge.pipeline.planning.planner import make_plan
+from raymerge.report.progress import silence_libraries
+from raymerge.runtime.machine import Machine
 
 _SECONDS_BETWEEN_SAMPLES = 0.1
 
@@ -48,16 +48,16 @@ def watch(command: list[str]) -> int:
             with suppress(psutil.NoSuchProcess):
                 while run.poll() is None:
                     family = (run, *run.children(recursive=True))
-                    own = sum(_bytes_of("RssAnon", f"/proc/{each.pid}/status") for each in family)
-                    samples.append((own, _bytes_of("Shmem", "/proc/meminfo") - shared_before))
+                    found = sum(_bytes_of("RssAnon", f"/proc/{each.pid}/status") for each in family)
+                    samples.append((found, _bytes_of("Shmem", "/proc/meminfo") - shared_before))
                     time.sleep(_SECONDS_BETWEEN_SAMPLES)
 
         threading.Thread(target=sample, daemon=True).start()
         seen = 0
         for line in run.stderr:
-            own, shared = max(samples[max(seen - 1, 0) :], key=sum, default=(0, 0))
+            found, shared = max(samples[max(seen - 1, 0) :], key=sum, default=(0, 0))
             seen = len(samples)
-            print(f"[{gb(own)} + {gb(shared)} shared] {line}", end="", flush=True)
+            print(f"[{gb(found)} + {gb(shared)} shared] {line}", end="", flush=True)
     if run.returncode:
         sys.exit("The search failed.")
     return max(map(sum, samples))

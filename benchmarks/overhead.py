@@ -16,9 +16,9 @@ from unittest import mock
 import ray
 
 import raymerge
-from raymerge import run
-from raymerge.cluster.session import environment
-from raymerge.job_file import parse_overrides
+from raymerge.config.environment import environment
+from raymerge.config.job_file import parse_overrides
+from raymerge.runtime.tune import trials
 
 Span = tuple[float, float]
 _WORK_OF_A_TRIAL = ("assembly_seconds", "swap_seconds", "scoring_seconds")
@@ -55,7 +55,7 @@ def profile(job: Path, keys: dict[str, Any], folder: Path) -> dict[str, float]:
         environment({"RAY_PROFILING": "1"}),
         mock.patch("ray.init", timed("start", ray.init)),
         mock.patch("ray.shutdown", read_timeline_and_shut_down),
-        mock.patch("raymerge.run.run_trials", timed("trials", vars(run)["run_trials"])),
+        mock.patch.object(trials, "run_trials", timed("trials", trials.run_trials)),
     ):
         started = time.time()
         result = raymerge.search(job, folder / "run", overrides=keys | {"store": folder / "store"})
@@ -67,13 +67,13 @@ def profile(job: Path, keys: dict[str, Any], folder: Path) -> dict[str, float]:
         if event["cat"] == "task:execute"
     ]
     outside = (spans["start"][1], spans["trials"][0]), (spans["trials"][1], spans["timeline"][0])
-    working = sum(covered(calls, *own) for own in outside)
+    working = sum(covered(calls, *each) for each in outside)
     costs = result["search"]["costs"]
     trying = sum(costs[part] for part in _WORK_OF_A_TRIAL) / result["workers"]["count"]
-    rest = ended - started - seconds["timeline"] - result["seconds"]["Check"]
+    rest = ended - started - seconds["timeline"] - result["stage_seconds"]["check"]
     rest -= seconds["start"] + seconds["end"] + seconds["trials"] + working
     return {
-        "Work: the check": result["seconds"]["Check"],
+        "Work: the check": result["stage_seconds"]["check"],
         "Work: stages other than the trials": working,
         "Work: trials": trying,
         "Ray's start and end": seconds["start"] + seconds["end"],
@@ -91,9 +91,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         seconds = profile(options.job, parse_overrides(options.overrides), Path(folder))
     total = sum(seconds.values())
-    seconds["All but work"] = sum(own for name, own in seconds.items() if "Work" not in name)
-    for name, own in (seconds | {"The whole search": total}).items():
-        print(f"| {name} | {own:.0f} | {own / total:.1%} |")
+    seconds["All but work"] = sum(each for name, each in seconds.items() if "Work" not in name)
+    for name, found in (seconds | {"The whole search": total}).items():
+        print(f"| {name} | {found:.0f} | {found / total:.1%} |")
 
 
 if __name__ == "__main__":

@@ -47,9 +47,9 @@ def draw(results: dict[str, list[Result]]) -> Figure:
     axes.plot(*zip(*stages.values(), strict=True), "o-", color="black", label="The default")
     for name, point in stages.items():
         axes.annotate(name, point, xytext=(-5, 5), textcoords="offset points", ha="right")
-    for (name, label), marker in zip(RIVALS.items(), "D^P", strict=True):
-        if own := results.get(name):
-            axes.plot(own[0]["wall"], mean_score(own[:1], "merged"), marker, ms=8, label=label)
+    for (name, label), scorer in zip(RIVALS.items(), "D^P", strict=True):
+        if found := results.get(name):
+            axes.plot(found[0]["wall"], mean_score(found[:1], "merged"), scorer, ms=8, label=label)
     axes.set(xscale="log", xlabel="Wall time in seconds", ylabel="Mean test accuracy")
     ticks = [50, 100, 200, 500, 1000, 2000]
     axes.set_xticks(ticks, labels=list(map(str, ticks)))

@@ -10,13 +10,13 @@ from typing import Any
 
 from transformers import LlamaConfig, Qwen2Config
 
-from raymerge.capacity.machine import Machine
-from raymerge.capacity.memory_plan import MemoryPlan
-from raymerge.checking import describe
-from raymerge.estimate import Rates, estimate_seconds
-from raymerge.job_file import load_job
-from raymerge.planning.sketch import sketch_plan
-from raymerge.progress import silence_libraries
+from raymerge.config.job_file import load_job
+from raymerge.pipeline.check import describe
+from raymerge.pipeline.estimate import Rates, estimate_seconds
+from raymerge.pipeline.memory_plan import MemoryPlan
+from raymerge.pipeline.planning.sketch import sketch_plan
+from raymerge.report.progress import silence_libraries
+from raymerge.runtime.machine import Machine
 
 JOBS = Path(__file__).parent.parent / "jobs"
 _LLAMA: dict[str, Any] = {

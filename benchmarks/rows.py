@@ -16,8 +16,8 @@ import pyarrow
 import pyarrow.parquet
 
 from benchmarks.train_experts import read_rows as read_lines
-from raymerge.job_values import DataPart
-from raymerge.tasks.data_files import read_rows
+from raymerge.config.values import DataPart
+from raymerge.tasks.data.files import read_rows
 
 _SUFFIXES = ("jsonl", "json", "csv", "parquet", "xlsx")
 
@@ -65,8 +65,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for suffix in _SUFFIXES:
             costs, path = [], Path(folder, f"rows.{suffix}")
-            for own in (more[: len(rows)], more):
-                save(own, path)
+            for found in (more[: len(rows)], more):
+                save(found, path)
                 costs.append(cost(path))
             cells = [f"{seconds:.2f} s, {peak:.0f} MB" for seconds, peak in costs]
             cells += [f"× {large / small:.1f}" for small, large in zip(*costs, strict=True)]

@@ -14,10 +14,10 @@ from typing import Any
 
 import raymerge
 from benchmarks.train_experts import DEFAULT_CACHE, SUITES
-from raymerge.cluster.session import ray_session
-from raymerge.job_file import parse_overrides
-from raymerge.methods import METHODS
-from raymerge.statistics.store import digest
+from raymerge.config.anchor import METHOD_OPTIONS
+from raymerge.config.job_file import parse_overrides
+from raymerge.runtime.session import ray_session
+from raymerge.storage.store import digest
 
 Result = dict[str, Any]
 ANCHORS = ["average", "task-arithmetic", "ties", "tsv", "wudi", "iso-c", "regmean"]
@@ -49,10 +49,10 @@ def print_tables(results: dict[tuple[str, str], Result]) -> None:
     print_row("Model", *experts["test"]["tasks"], "Test mean", "Validation mean")
     print_scores("Experts", experts)
     for anchor in dict.fromkeys(anchor for anchor, _ in results):
-        own = {kind: result for (name, kind), result in results.items() if name == anchor}
-        first = next(iter(own.values()))
+        found = {kind: result for (name, kind), result in results.items() if name == anchor}
+        first = next(iter(found.values()))
         print_scores(f"`{anchor}`, scale {first['anchor_scale']:g}", first["scores"]["anchor"])
-        for kind, result in own.items():
+        for kind, result in found.items():
             kept = " (anchor kept)" if result["search"]["winner"] == "anchor" else ""
             print_scores(f"BMM, {kind}{kept}", result["scores"]["merged"])
     print()
@@ -76,7 +76,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Search a suite from each anchor.")
     parser.add_argument("suite", choices=SUITES)
     parser.add_argument("--cache", type=Path, default=DEFAULT_CACHE)
-    parser.add_argument("--anchors", nargs="+", choices=METHODS, default=ANCHORS)
+    parser.add_argument("--anchors", nargs="+", choices=METHOD_OPTIONS, default=ANCHORS)
     parser.add_argument("--statistics", nargs="+", default=["activations", "data-free"])
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", dest="overrides")
     options = parser.parse_args()

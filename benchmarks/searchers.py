@@ -19,20 +19,22 @@ import torch
 
 from benchmarks.surrogate import Surrogate, record_table
 from benchmarks.train_experts import DEFAULT_CACHE
-from raymerge.assembly.candidate import Candidate
-from raymerge.cluster.scheduler import StrictAsha, standing
-from raymerge.job import Job, Search
-from raymerge.job_file import load_job
-from raymerge.planning.planner import make_plan
-from raymerge.progress import silence_libraries
+from raymerge.config.job import Job, Search
+from raymerge.config.job_file import load_job
+from raymerge.evaluation.objective import Objective
+from raymerge.evaluation.row_metrics import RowMetrics
+from raymerge.methods.assembly.candidate import Candidate
+from raymerge.methods.bmm.solver import BmmSpace
+from raymerge.methods.lattice import Point
+from raymerge.pipeline.planning.planner import make_plan
+from raymerge.report.progress import silence_libraries
+from raymerge.runtime.problem import standing
+from raymerge.runtime.tune.scheduler import StrictAsha
 from raymerge.searching.journal import Trial
-from raymerge.searching.lattice import Point
 from raymerge.searching.rungs import rung_rows
 from raymerge.searching.searcher import BayesianSearcher
 from raymerge.searching.selection import Choice, choose_winner, score_finalists
-from raymerge.searching.space import BmmSpace
-from raymerge.tasks.metrics import Grades, class_closeness
-from raymerge.tasks.objective import Objective
+from raymerge.tasks.proxy_scores import class_proxy_score
 
 ANCHOR = Candidate("tsv", 1.2)
 OUR_SHARE_OF_ROWS = 0.2
@@ -82,7 +84,7 @@ class Simulation:
             handle = SimpleNamespace(trial_id=trial.number)
             scheduler.on_trial_add(None, handle)
             for rows in rungs:
-                trial.rungs.append(self._grade(trial.point, rows, with_closeness=True))
+                trial.rungs.append(self._grade(trial.point, rows, with_proxy_score=True))
                 result = standing(self._objective, search.reduction, trial.rungs)
                 if scheduler.on_trial_result(None, handle, result) == "STOP":
                     break
@@ -90,15 +92,15 @@ class Simulation:
             completed += len(trial.rungs) == len(rungs)
         points = {self._space.change(trial.point): trial.point for trial in trials}
 
-        def score(asked: Sequence[tuple[Any, int]]) -> list[Grades]:
+        def score(asked: Sequence[tuple[Any, int]]) -> list[RowMetrics]:
             return [self._grade(points[each.change], rungs[rung], True) for each, rung in asked]
 
         finalists = score_finalists(
             ANCHOR, trials, self._space, search.finalists, len(rungs), score, self._objective
         )
-        hopeless = Choice(ANCHOR, Grades({task: [0] for task in self._seen}))
+        hopeless = Choice(ANCHOR, RowMetrics({task: [0] for task in self._seen}))
         winner = choose_winner(hopeless, finalists, self._objective)
-        top = max(finalists, key=lambda choice: self._objective.value(choice.marks))
+        top = max(finalists, key=lambda choice: self._objective.value(choice.row_scores))
         assert winner.trial and top.trial
         return winner.trial.point, top.trial.point
 
@@ -110,7 +112,7 @@ class Simulation:
             trials.append(
                 Trial(len(trials), point, "completed", [self._grade(point, self._all_rows)])
             )
-            yield self._objective.value(trials[-1].marks), point
+            yield self._objective.value(trials[-1].row_scores), point
 
     def with_optuna(self, sampler: Any) -> Iterator[tuple[float, Point]]:
         study = optuna.create_study(direction="maximize", sampler=sampler(seed=self._search.seed))
@@ -122,7 +124,7 @@ class Simulation:
             trial = study.ask()
             point = self._space.point(torch.tensor([trial.suggest_float(n, 0, 1) for n in names]))
             self.seconds += self._table.seconds_an_assembly
-            value = self._objective.value(self._grade(point, self._all_rows).marks)
+            value = self._objective.value(self._grade(point, self._all_rows).row_scores)
             study.tell(trial, value)
             yield value, point
 
@@ -133,17 +135,21 @@ class Simulation:
         self.seconds += time.process_time() - started + self._table.seconds_an_assembly
         return point
 
-    def _grade(self, point: Point, rows: Rows, with_closeness: bool = False) -> Grades:
-        outputs, grades = self._surrogate.outputs(self._space.units(point)), Grades({})
+    def _grade(self, point: Point, rows: Rows, with_proxy_score: bool = False) -> RowMetrics:
+        outputs, row_metrics = self._surrogate.outputs(self._space.units(point)), RowMetrics({})
         for task, indices in rows.items():
             drawn = self._seen[task][indices]
             given, expert = outputs[task][drawn], self._table.experts[task][drawn]
-            grades.marks[task] = (given.argmax(1) == self._table.labels[task][drawn]).int().tolist()
-            if with_closeness:
-                grades.closeness[task] = list(map(class_closeness, given.tolist(), expert.tolist()))
+            row_metrics.row_scores[task] = (
+                (given.argmax(1) == self._table.labels[task][drawn]).int().tolist()
+            )
+            if with_proxy_score:
+                row_metrics.proxy_score[task] = list(
+                    map(class_proxy_score, given.tolist(), expert.tolist())
+                )
             self.rows += len(indices)
             self.seconds += len(indices) * self._table.seconds_a_row
-        return grades
+        return row_metrics
 
 
 def compare(

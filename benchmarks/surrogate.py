@@ -11,13 +11,12 @@ from typing import Any
 
 import torch
 
-from raymerge.assembly.candidate import Candidate
-from raymerge.assembly.preparation import Preparation
-from raymerge.engines import choose_engine
-from raymerge.plan import Plan
-from raymerge.scorer import Model, Scorer
-from raymerge.searching.space import Space
-from raymerge.statistics.store import Store
+from benchmarks.staging import run_until, worker_with
+from raymerge.evaluation.engines import choose_engine
+from raymerge.methods.assembly.candidate import Candidate, Model
+from raymerge.methods.space import Space
+from raymerge.runtime.worker import Worker
+from raymerge.tasks.plan import Plan
 from raymerge.tasks.task import Task
 
 _LENGTH_SCALES, _NOISE = (2.0, 4.0, 8.0), 1e-4
@@ -38,22 +37,24 @@ class Table:
 def record_table(plan: Plan, space: Space, anchor: Candidate, points: int, path: Path) -> Table:
     if path.exists():
         return Table(**torch.load(path))
-    scorer = _local_scorer(plan, anchor)
+    worker = _local_worker(plan, anchor)
     rows = {task.name: task.examples["validation"] + task.examples["test"] for task in plan.tasks}
 
     def outputs(model: Model, task: Task) -> torch.Tensor:
-        scorer.load(model)
-        (replies,) = scorer.engine.answer([(task, [row.tokens for row in rows[task.name]])]).replies
-        return torch.tensor([reply.log_probabilities for reply in replies])
+        worker.load(model)
+        (predictions,) = worker.runner.engine.answer(
+            [(task, [row.tokens for row in rows[task.name]])]
+        ).predictions
+        return torch.tensor([prediction.log_probabilities for prediction in predictions])
 
     experts = {task.name: outputs(task.expert or plan.base, task) for task in plan.tasks}
     sobol = torch.quasirandom.SobolEngine(len(space.dimensions), scramble=True, seed=1234)
     units, found, assembly = space.snap(sobol.draw(points, dtype=torch.float64)), [], 0.0
     started = time.process_time()
-    for own in units:
-        candidate = Candidate(anchor.anchor, anchor.anchor_scale, space.change(space.point(own)))
+    for unit in units:
+        candidate = Candidate(anchor.anchor, anchor.anchor_scale, space.change(space.point(unit)))
         before = time.process_time()
-        scorer.load(candidate)
+        worker.load(candidate)
         assembly += time.process_time() - before
         found.append({task.name: outputs(candidate, task) for task in plan.tasks})
     scoring = time.process_time() - started - assembly
@@ -61,7 +62,7 @@ def record_table(plan: Plan, space: Space, anchor: Candidate, points: int, path:
         units,
         {task: torch.stack([each[task] for each in found]) for task in rows},
         experts,
-        {task: torch.tensor([row.answer for row in own]) for task, own in rows.items()},
+        {task: torch.tensor([row.answer for row in each]) for task, each in rows.items()},
         scoring / points / sum(map(len, rows.values())),
         assembly / points,
     )
@@ -69,15 +70,12 @@ def record_table(plan: Plan, space: Space, anchor: Candidate, points: int, path:
     return table
 
 
-def _local_scorer(plan: Plan, anchor: Candidate) -> Scorer:
-    cpu, preparation = torch.device("cpu"), Preparation.of(plan, Store(plan.job.store), False)
-    for index, expert in enumerate(plan.experts):
-        preparation.collect_grams(index, expert.calibration, cpu)
-    for layer in plan.layout.layers:
-        preparation.build_anchor_layer(anchor.anchor, layer, cpu)
-        preparation.sum_moments("activations", layer, cpu)
-    layers = [preparation.load_layer(layer, anchor) for layer in plan.layout.layers]
-    return Scorer(plan, choose_engine(plan.job, plan.layout, False)[0], layers)
+def _local_worker(plan: Plan, anchor: Candidate) -> Worker:
+    settings = choose_engine(plan.job, plan.layout, False)[0]
+    preparation = run_until(plan, "anchors", settings)[0].preparation
+    return worker_with(
+        plan, settings, [preparation.load_layer(x, anchor) for x in plan.layout.layers]
+    )
 
 
 class Surrogate:

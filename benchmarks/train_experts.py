@@ -21,7 +21,7 @@ import yaml
 
 from benchmarks.generation_training import train_generator
 from benchmarks.image_training import train_image_classifier
-from raymerge.demo.training import train_classifier
+from raymerge.cli.demo.training import train_classifier
 
 DEFAULT_CACHE = Path.home() / ".cache" / "raymerge-benchmarks"
 #: The suffix of a generation suite's second job, whose calibration rows keep their answers.

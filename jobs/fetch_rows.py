@@ -14,7 +14,7 @@ from typing import Any
 
 Row = dict[str, Any]
 # Jailbreaks run to many pages, and the longest row sets the size of every engine's cache.
-_MOST_PROMPT_CHARACTERS = 6000
+_MAX_PROMPT_CHARACTERS = 6000
 
 
 def _humaneval(row: Row) -> Row:
@@ -59,7 +59,7 @@ def write_splits(folder: Path, source: Source, published: Iterable[Row]) -> None
     """A quarter each for calibration and validation, and half for the test. No prompt repeats."""
     wanted = (row for row in published if not source.only or row[source.only[0]] == source.only[1])
     distinct = {row["prompt"]: row for row in map(source.convert, wanted)}
-    rows = [row for prompt, row in distinct.items() if 0 < len(prompt) <= _MOST_PROMPT_CHARACTERS]
+    rows = [row for prompt, row in distinct.items() if 0 < len(prompt) <= _MAX_PROMPT_CHARACTERS]
     random.Random(0).shuffle(rows)
     quarter = len(rows) // 4
     splits = {

@@ -32,9 +32,9 @@ def search(
     trials through every stage, into `out`/smoke. Returns the content of result.json.
     """
     file, place = _load(job, overrides), _place(out)
-    from raymerge import pipeline
+    from raymerge.pipeline import commands
 
-    return pipeline.search(file, place, address, smoke)
+    return commands.search(file, place, address, smoke)
 
 
 def merge(
@@ -50,9 +50,9 @@ def merge(
     `overwrite` allows it to replace a model that another job made in `out`.
     """
     file, place = _load(job, overrides), _place(out)
-    from raymerge import pipeline
+    from raymerge.pipeline import commands
 
-    return pipeline.merge(file, place, address, overwrite)
+    return commands.merge(file, place, address, overwrite)
 
 
 def evaluate(
@@ -60,25 +60,25 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score a checkpoint on the job's tasks. The scores are under `["scores"]["model"]`."""
     file = _load(job, overrides)
-    from raymerge import pipeline
+    from raymerge.pipeline import commands
 
-    return pipeline.evaluate(file, os.fspath(model), address)
+    return commands.evaluate(file, os.fspath(model), address)
 
 
 def load_classifier(model: _Path, task: str, *, trust_remote_code: bool = False) -> Any:
-    """A run's `model/` folder with one task's head, as a transformers classifier."""
-    from raymerge.checkpoints import heads
+    """Load a run's `model/` folder with one task's head, as a transformers classifier."""
+    from raymerge.models import heads
 
     return heads.load_classifier(Path(model), task, trust_remote_code)
 
 
 def _load(job: _Path | _Keys, overrides: _Keys | None) -> Any:
-    from raymerge.job_file import load_job
+    from raymerge.config.job_file import load_job
 
     return load_job(job, overrides)
 
 
 def _place(out: _Path) -> Any:
-    from raymerge.storage.bucket import as_place
+    from raymerge.storage.bucket import as_storage_path
 
-    return as_place(out)
+    return as_storage_path(out)

@@ -15,17 +15,17 @@ class RaymergeError(Exception):
     """A problem that the user can fix. Its message names the file, the place and the fix."""
 
 
-def choices_hint(word: str, choices: Iterable[str], most: int = 12) -> str:
+def choices_hint(word: str, choices: Iterable[str], maximum: int = 12) -> str:
     """Name the choice that `word` was probably meant to be, or else list the choices."""
     names = list(choices)
     if close := difflib.get_close_matches(word, names, n=1):
         return f"Did you mean '{close[0]}'?"
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return f"Use one of: {', '.join(names[:most])}{rest}."
+    rest = f" and {len(names) - maximum} more" if len(names) > maximum else ""
+    return f"Use one of: {', '.join(names[:maximum])}{rest}."
 
 
 def without_secrets(text: str) -> str:
-    """An error from a library or a user's scorer may quote anything."""
+    """Remove tokens and passwords from a text, since an error may quote anything."""
     for name, value in os.environ.items():
         if _SECRET_NAME.search(name) and len(value) >= _SHORTEST_SECRET:
             text = text.replace(value, f"${name}")

@@ -2,6 +2,7 @@ import os
 import shutil
 import uuid
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -9,18 +10,20 @@ from hypothesis import settings
 
 import raymerge
 from benchmarks.cluster.s3_server import BUCKET, has_s3_server, s3_server
-from raymerge.cluster.session import ray_session
-from raymerge.progress import silence_libraries
+from raymerge.report.progress import silence_libraries
+from raymerge.runtime import executors
+from raymerge.runtime.session import ray_session
 from raymerge.storage.bucket import S3Path
 from tests import suites
+from tests.helpers import on_ray
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
-    if marker := item.get_closest_marker("gpu"):
-        count = marker.kwargs.get("count", 1)
+    if scorer := item.get_closest_marker("gpu"):
+        count = scorer.kwargs.get("count", 1)
         if torch.cuda.device_count() < count:
             pytest.skip(f"needs {count} CUDA device(s)")
 
@@ -46,10 +49,23 @@ def bucket(s3):
     return S3Path(BUCKET, uuid.uuid4().hex)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def in_this_process():
+    """Commands start no Ray and use none, unless a test asks for `cluster` or enters `on_ray`."""
+    with mock.patch.object(executors, "_uses_ray", lambda *_: False):
+        yield
+
+
 @pytest.fixture(scope="session")
-def cluster(s3):
+def running_ray(s3):
     """One real Ray for the whole session, started the way that a user's run starts it."""
     with ray_session():
+        yield
+
+
+@pytest.fixture
+def cluster(running_ray):
+    with on_ray():
         yield
 
 
@@ -70,8 +86,9 @@ def own_job(text_job, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def text_run(cluster, text_job, tmp_path_factory):
+def text_run(running_ray, text_job, tmp_path_factory):
     out = tmp_path_factory.mktemp("runs") / "text"
     overrides = {"resources.workers": 2, "resources.cpus": 1, "store": str(out.parent / "store")}
-    raymerge.search(text_job, out, overrides=overrides)
+    with on_ray():
+        raymerge.search(text_job, out, overrides=overrides)
     return out

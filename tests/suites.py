@@ -109,9 +109,9 @@ def write_task(folder, task, others, kind, make_row, **keys):
     taken |= {question(row) for path in folder.glob("*/*.jsonl") for row in read_rows(path)}
     rows = stream(task)
     for split, count in ROWS.items():
-        own = list(islice(rows, count))
-        write_rows(folder / task / f"{split}.jsonl", own)
-        taken |= set(map(question, own))
+        found = list(islice(rows, count))
+        write_rows(folder / task / f"{split}.jsonl", found)
+        taken |= set(map(question, found))
         rows = (row for row in rows if question(row) not in taken)
     return {
         "name": task,

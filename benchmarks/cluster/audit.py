@@ -9,23 +9,23 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.cluster.nodes import Cluster, wait_for
-from raymerge.output import JOURNAL
 from raymerge.searching.journal import Journal
 from raymerge.storage.appending import read_whole
-from raymerge.storage.bucket import Place, S3Path
-from raymerge.storage.places import read_bytes
+from raymerge.storage.bucket import S3Path, StoragePath
+from raymerge.storage.output import JOURNAL
+from raymerge.storage.paths import read_bytes
 
 
-def records_of(out: Place) -> list[dict[str, Any]]:
+def records_of(out: StoragePath) -> list[dict[str, Any]]:
     whole, _, _ = read_whole(out / JOURNAL).rpartition(b"\n")
     return list(map(json.loads, whole.splitlines()))
 
 
-def count_of(event: str, out: Place) -> int:
+def count_of(event: str, out: StoragePath) -> int:
     return sum(record["event"] == event for record in records_of(out))
 
 
-def result_of(out: Place) -> dict[str, Any]:
+def result_of(out: StoragePath) -> dict[str, Any]:
     return dict(json.loads(read_bytes(out / "result.json") or b"{}"))
 
 
@@ -36,7 +36,7 @@ def require_success(cluster: Cluster, job: str) -> str:
     return log
 
 
-def require_each_trial_once(out: Place, trials: int, earlier: Iterable[bytes] = ()) -> None:
+def require_each_trial_once(out: StoragePath, trials: int, earlier: Iterable[bytes] = ()) -> None:
     """`earlier` has the journal as it was at other times."""
     final, records = read_whole(out / JOURNAL), records_of(out)
     assert all(map(final.startswith, earlier)), "a record was lost"
@@ -46,7 +46,7 @@ def require_each_trial_once(out: Place, trials: int, earlier: Iterable[bytes] = 
     whole = result_of(out)["scores"]["merged"]["validation"]["rows"]
     sizes: dict[int, dict[str, int]] = {}
     for trial in Journal(out / JOURNAL).trials.values():
-        rows = {task: len(marks) for task, marks in trial.marks.items()}
+        rows = {task: len(row_scores) for task, row_scores in trial.row_scores.items()}
         assert trial.status in ("completed", "stopped"), trial.error
         assert (rows == whole) == (trial.status == "completed"), f"trial {trial.number}: {rows}"
         assert rows == sizes.setdefault(len(trial.rungs), rows), f"trial {trial.number}: {rows}"
@@ -54,7 +54,9 @@ def require_each_trial_once(out: Place, trials: int, earlier: Iterable[bytes] = 
     assert [int(row["trial"]) for row in table] == list(range(trials))
 
 
-def require_true_scores(cluster: Cluster, job: Path, out: Place, flags: Sequence[str]) -> None:
+def require_true_scores(
+    cluster: Cluster, job: Path, out: StoragePath, flags: Sequence[str]
+) -> None:
     command = ["raymerge", "eval", str(job), f"--model={out / 'model'}", "--json", *flags]
     log = require_success(cluster, cluster.submit(None, *command))
     scored, _ = json.JSONDecoder().raw_decode(log[log.index("{\n") :])
@@ -64,7 +66,7 @@ def require_true_scores(cluster: Cluster, job: Path, out: Place, flags: Sequence
 def require_no_secrets(cluster: Cluster, out: S3Path) -> None:
     secrets = [cluster.token, cluster.environment()["AWS_SECRET_ACCESS_KEY"]]
     logs = [*cluster.folder.glob("*.log"), *cluster.folder.glob("ray/session_2*/logs/**/*")]
-    files: list[Place] = [path for path in logs if path.is_file()]
+    files: list[StoragePath] = [path for path in logs if path.is_file()]
     files += [out / name for name in out.listing() if not name.endswith(".safetensors")]
     for file in files:
         content = read_bytes(file) or b""

@@ -11,17 +11,22 @@ from pathlib import Path
 from benchmarks.cluster import audit
 from benchmarks.cluster.nodes import Cluster, wait_for
 from benchmarks.cluster.s3_server import BUCKET, s3_server
-from raymerge.storage.bucket import Place, S3Path
+from raymerge.storage.bucket import S3Path, StoragePath
 
 
 def search_while_nodes_change(
-    cluster: Cluster, job: Path, out: Place, trials: int, flags: Sequence[str], adds_a_third: bool
+    cluster: Cluster,
+    job: Path,
+    out: StoragePath,
+    trials: int,
+    flags: Sequence[str],
+    adds_a_third: bool,
 ) -> None:
     """The cluster starts with no workers. Its first holds the only layers when it is killed."""
 
     def engines() -> list[str]:
         assert not cluster.status(submission), cluster.log(submission)
-        return [own["engine_id"] for own in audit.records_of(out) if own["event"] == "rung"]
+        return [each["engine_id"] for each in audit.records_of(out) if each["event"] == "rung"]
 
     command = ["raymerge", "search", str(job), f"--out={out}", *flags]
     submission = cluster.submit(None, *command, f"--set=search.trials={trials}")
@@ -43,7 +48,7 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=24)
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE")
     options = parser.parse_args()
-    job, flags = options.job.resolve(), [f"--set={own}" for own in options.set]
+    job, flags = options.job.resolve(), [f"--set={each}" for each in options.set]
     out, started = S3Path(BUCKET, "elastic"), time.monotonic()
     with s3_server() as variables, Cluster(variables, [job.parent]) as cluster:
         cluster.start_head()
@@ -51,7 +56,7 @@ def main() -> None:
         print(f"The search took {time.monotonic() - started:.0f} s.")
         result = audit.result_of(out)
         print(f"Trials ran on {result['search']['engines_started']} actors.")
-        print({name: own["test"].get("mean") for name, own in result["scores"].items()})
+        print({name: each["test"].get("mean") for name, each in result["scores"].items()})
         audit.require_true_scores(cluster, job, out, flags)
         audit.require_no_secrets(cluster, out)
     print("Every check passed.")

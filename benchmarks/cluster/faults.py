@@ -17,9 +17,9 @@ import psutil
 from benchmarks.cluster import audit
 from benchmarks.cluster.nodes import Cluster, wait_for
 from benchmarks.cluster.s3_server import BUCKET, s3_server
-from raymerge.output import JOURNAL
 from raymerge.storage.appending import read_whole
 from raymerge.storage.bucket import S3Path
+from raymerge.storage.output import JOURNAL
 
 STAGES = ("statistics", "anchor", "rounds", "trials", "polish", "export")
 #: Each kill takes the next of these, after a seeded shuffle.
@@ -103,8 +103,7 @@ class FaultRun:
             self._submit()
 
     def _busy_workers(self) -> list[psutil.Process]:
-        titles = ("ray::_work", "ray::_polish", "ray::Caller", "ray::_Scorer", "ray::TrialActor")
-        return [process for title in titles for process in self._cluster.processes(title)]
+        return self._cluster.processes("ray::Host")
 
     def _start_cluster(self) -> None:
         self._cluster.start_head()

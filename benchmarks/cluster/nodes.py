@@ -104,22 +104,22 @@ class Cluster:
         """With `autoscaled`, Ray's test provider adds up to that many nodes of one CPU."""
         port, dashboard = free_port(), free_port()
         self.address, self.url = f"{LOOPBACK}:{port}", f"http://{LOOPBACK}:{dashboard}"
-        own = ["--head", f"--port={port}", f"--dashboard-port={dashboard}", "--num-cpus=0"]
-        own += [f"--dashboard-host={LOOPBACK}", f"--ray-client-server-port={free_port()}"]
-        own += [f"--temp-dir={self.folder / 'ray'}", "--disable-usage-stats"]
+        found = ["--head", f"--port={port}", f"--dashboard-port={dashboard}", "--num-cpus=0"]
+        found += [f"--dashboard-host={LOOPBACK}", f"--ray-client-server-port={free_port()}"]
+        found += [f"--temp-dir={self.folder / 'ray'}", "--disable-usage-stats"]
         if autoscaled:
-            own.append(f"--autoscaling-config={self._autoscaling_config(autoscaled)}")
+            found.append(f"--autoscaling-config={self._autoscaling_config(autoscaled)}")
             variables |= {"RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
             variables |= {"RAY_CLOUD_INSTANCE_ID": _FAKE_HEAD, "RAY_enable_autoscaler_v2": "1"}
             variables |= {"RAY_OVERRIDE_NODE_ID_FOR_TESTING": _FAKE_HEAD}
         self._head_cache = self.next_cache()
-        self.head = self._start([], [*own, *flags], variables)
+        self.head = self._start([], [*found, *flags], variables)
 
     def add_worker(self, cpus: int = 1, *flags: str, **variables: str) -> psutil.Process:
         working_directories = self.folder / "ray" / "session_latest" / "runtime_resources"
         hidden = map(str, [*self._hidden, self._head_cache, working_directories])
-        own = [f"--address={self.address}", f"--num-cpus={cpus}", *flags]
-        self.workers.append(self._start([*_IN_A_NAMESPACE, *hidden, "--"], own, variables))
+        found = [f"--address={self.address}", f"--num-cpus={cpus}", *flags]
+        self.workers.append(self._start([*_IN_A_NAMESPACE, *hidden, "--"], found, variables))
         return self.workers[-1]
 
     def kill_worker(self, worker: psutil.Process) -> None:
@@ -174,7 +174,7 @@ class Cluster:
         return self.folder / f"cache-{self._started}"
 
     def environment(self) -> dict[str, str]:
-        inherited = {k: own for k, own in os.environ.items() if not k.startswith(("RAY", "AWS"))}
+        inherited = {k: each for k, each in os.environ.items() if not k.startswith(("RAY", "AWS"))}
         return inherited | {
             "HOME": str(self.folder),
             "HF_HOME": os.environ.get("HF_HOME") or str(Path.home() / ".cache" / "huggingface"),
@@ -212,7 +212,7 @@ class Cluster:
             raise RuntimeError(log.read_text())
         return node
 
-    def _autoscaling_config(self, most: int) -> Path:
+    def _autoscaling_config(self, maximum: int) -> Path:
         # As an external one, since Ray's wheel lacks the defaults that go with its own name.
         provider = {
             "type": "external",
@@ -223,12 +223,15 @@ class Cluster:
             "disable_node_updaters": True,
             "disable_launch_config_check": True,
         }
-        worker = {"resources": {"CPU": 1, "object_store_memory": 200_000_000}, "max_workers": most}
+        worker = {
+            "resources": {"CPU": 1, "object_store_memory": 200_000_000},
+            "max_workers": maximum,
+        }
         config = {
             "cluster_name": "test",
             "provider": provider,
             "auth": {},
-            "max_workers": most,
+            "max_workers": maximum,
             "idle_timeout_minutes": 0.1,
             "head_node_type": "ray.head.default",
             "available_node_types": {
@@ -237,7 +240,7 @@ class Cluster:
             },
             "file_mounts": {},
             "cluster_synced_files": [],
-            **{f"{own}_commands": [] for own in _LAUNCHER_STEPS},
+            **{f"{launcher_step}_commands": [] for launcher_step in _LAUNCHER_STEPS},
         }
         path = self.folder / "autoscaling.yaml"
         path.write_text(json.dumps(config))

@@ -14,7 +14,7 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from benchmarks.cluster.nodes import LOOPBACK, free_port, wait_for
-from raymerge.cluster.session import environment
+from raymerge.config.environment import environment
 
 BUCKET = "runs"
 

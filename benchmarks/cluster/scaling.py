@@ -15,22 +15,20 @@ import psutil
 import torch
 
 from benchmarks.cluster.audit import records_of
-from benchmarks.cluster.waiting import WaitingScorer, waiting_problem
-from raymerge.cluster.fleet import Fleet
-from raymerge.cluster.session import environment, ray_session
-from raymerge.cluster.trial_actor import Problem
-from raymerge.cluster.tuning import run_trials
-from raymerge.output import JOURNAL
+from benchmarks.cluster.waiting import WaitingWorker, serving, waiting_problem
+from raymerge.config.environment import environment
 from raymerge.report.trials import Refresher, write_trials
-from raymerge.searching.dispatcher import Budget
+from raymerge.runtime.problem import Problem
+from raymerge.runtime.tune.trials import run_trials
+from raymerge.searching.dispatcher import TrialBudget
 from raymerge.searching.journal import Journal
 from raymerge.searching.searcher import BayesianSearcher
-from raymerge.sizing import Workers
+from raymerge.storage.output import JOURNAL
 
 _TRIALS_A_SAMPLE = 200
 
 
-def run(problem: Problem, out: Path, workers: int, trials: int) -> None:
+def run(problem: Problem, out: Path, workers: int, trials: int, rung_seconds: float) -> None:
     journal, driver = Journal(out / JOURNAL), psutil.Process()
     columns = list(problem.grader.tasks), problem.space.dimensions
     table = Refresher(
@@ -45,13 +43,16 @@ def run(problem: Problem, out: Path, workers: int, trials: int) -> None:
                 "{} trials: driver {:.0f} MB, journal {:.2f} MB".format(ended, *sizes), flush=True
             )
 
-    with environment({"RAY_OVERRIDE_RESOURCES": json.dumps({"CPU": workers})}), ray_session():
-        fleet, budget = Fleet(Workers(workers, 1, 0)), Budget(trials, None)
-        run_trials(problem, fleet, journal, budget, on_ended, table.refresh_if_due)
+    with (
+        environment({"RAY_OVERRIDE_RESOURCES": json.dumps({"CPU": workers})}),
+        serving(WaitingWorker(rung_seconds), workers, out) as executor,
+    ):
+        budget = TrialBudget(trials, None)
+        run_trials(problem, executor, journal, budget, on_ended, table.refresh_if_due)
 
 
 def busy_share(rungs: list[dict[str, Any]], start: float, end: float, workers: int) -> float:
-    spans = ((own["at"] - own["costs"]["scoring_seconds"], own["at"]) for own in rungs)
+    spans = ((rung["at"] - rung["costs"]["scoring_seconds"], rung["at"]) for rung in rungs)
     busy = sum(max(0, min(last, end) - max(first, start)) for first, last in spans)
     return float(busy / (workers * (end - start)))
 
@@ -59,13 +60,13 @@ def busy_share(rungs: list[dict[str, Any]], start: float, end: float, workers: i
 def report(problem: Problem, out: Path, workers: int) -> None:
     records, trials = records_of(out), list(Journal(out / JOURNAL).trials.values())
     rungs, asked = ([r for r in records if r["event"] == name] for name in ("rung", "suggested"))
-    first_results = {own["engine_id"]: own["at"] for own in reversed(rungs)}
+    first_results = {rung["engine_id"]: rung["at"] for rung in reversed(rungs)}
     all_up, last = max(first_results.values()), asked[-1]["at"]
     print(f"A trial waits {fmean(t.costs['scoring_seconds'] for t in trials):.1f} s on average.")
     print(f"{len(first_results)} actors started. The last gave its first result at {all_up:.0f} s.")
     print(f"Busy from then to the last suggestion: {busy_share(rungs, all_up, last, workers):.1%}")
     print(f"Busy over the whole search: {busy_share(rungs, 0, rungs[-1]['at'], workers):.1%}")
-    stalls = [own["seconds"] for own in asked[-100:]]
+    stalls = [each["seconds"] for each in asked[-100:]]
     print(
         f"Tune's wait for each of the last 100 points: {fmean(stalls):.3f} s on average,", end=" "
     )
@@ -90,9 +91,9 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=1100)
     parser.add_argument("--rung-seconds", type=float, default=7.2, help="A trial has 1.4 rungs.")
     options = parser.parse_args()
-    problem = waiting_problem(WaitingScorer(options.rung_seconds))
+    problem = waiting_problem()
     with tempfile.TemporaryDirectory() as folder:
-        run(problem, Path(folder), options.workers, options.trials)
+        run(problem, Path(folder), options.workers, options.trials, options.rung_seconds)
         report(problem, Path(folder), options.workers)
 
 

@@ -21,18 +21,13 @@ from safetensors.torch import load_file
 
 from benchmarks.peers.cases import CASES, FUSION_BENCH, MERGEKIT, Case
 from benchmarks.peers.checkpoints import TEMPLATES, make_checkpoints
+from benchmarks.staging import run_until
 from benchmarks.train_experts import DEFAULT_CACHE
-from raymerge.assembly.assembler import Assembler
-from raymerge.assembly.candidate import Candidate
-from raymerge.assembly.preparation import Preparation
-from raymerge.engines.protocol import EngineSettings
-from raymerge.job_file import load_job
-from raymerge.methods import method_of
-from raymerge.planning.planner import make_plan
-from raymerge.progress import silence_libraries
-from raymerge.statistics.factor_cache import FactorCache
-from raymerge.statistics.store import Store, digest
-from raymerge.teaching.course import Course
+from raymerge.config.job_file import load_job
+from raymerge.models.device import DeviceSettings
+from raymerge.pipeline.planning.planner import make_plan
+from raymerge.report.progress import silence_libraries
+from raymerge.storage.store import digest
 
 Weights = dict[str, torch.Tensor]
 CPU = torch.device("cpu")
@@ -45,31 +40,20 @@ def job_of(case: Case, folder: Path, store: str) -> dict[str, Any]:
     base = folder / ("clip" if case.rows else "tower")
     job = {"base": str(base), "experts": experts, "method": case.ours, "store": store}
     tasks = [
-        {"name": name, "expert": name, "kind": "image-classification", "classes": own}
+        {"name": name, "expert": name, "kind": "image-classification", "classes": each}
         | {"templates": TEMPLATES, "calibration": str(folder / f"rows-{case.rows}" / name)}
-        for name, own in classes.items()
+        for name, each in classes.items()
     ]
     return job | ({"tasks": tasks, "rows": {"calibration": case.rows}} if case.rows else {})
 
 
 def our_merge(job: dict[str, Any]) -> Weights:
-    """All that `raymerge merge` computes, from the check on, without Ray."""
+    """Compute all that `raymerge merge` does, from the check to the export."""
     plan = make_plan(load_job(job), "merge")
-    store = Store(plan.job.store)
-    course = Course.of(plan, store, EngineSettings("transformers", "float32", False))
-    preparation = Preparation.of(plan, store, False, course)
-    ((name, work),) = preparation.anchors.items()
-    for lesson in range(len(plan.lessons)):
-        course.take_notes(lesson, [])
-    for expert in range(len(preparation.gram_entries)):
-        preparation.collect_grams(expert, plan.experts[expert].calibration, CPU)
-    for expert in range(len(work.surveys)):
-        work.survey(expert, CPU)
-    list(work.build(CPU))
-    merged = Candidate(name, work.anchor.scale or method_of(work.anchor).usual_scale)
-    layers = [preparation.load_layer(layer, merged) for layer in plan.layout.layers]
-    weights = Assembler(plan.layout, layers, FactorCache(0), CPU).weights(merged)
-    return {f"vision_model.{name.removeprefix('vision_model.')}": own for name, own in weights}
+    context, state = run_until(plan, "sharing", DeviceSettings("transformers", "float32", False))
+    positions, merged = range(len(plan.layout.layers)), state.winner.candidate
+    weights = (item for at in positions for item in context.layer_weights(merged, at).items())
+    return {f"vision_model.{name.removeprefix('vision_model.')}": each for name, each in weights}
 
 
 def run_ours(case: Case, folder: Path) -> tuple[Weights, float]:

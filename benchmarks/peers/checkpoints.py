@@ -14,9 +14,9 @@ from transformers import (
 
 from benchmarks.image_training import SIDE, fit, read_images
 from benchmarks.train_experts import ENCODER, SUITES
-from raymerge.checkpoints.reading import Checkpoint
-from raymerge.checkpoints.walking import find_layout
-from raymerge.checkpoints.zero_shot import HEAD_TENSOR, HeadMaker, ZeroShotClassifier
+from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.discovery import find_layout
+from raymerge.models.zero_shot import HEAD_TENSOR, HeadMaker, ZeroShotClassifier
 
 ROWS, FEW_ROWS = 256, 16
 TEMPLATES = ["{}"]
@@ -59,8 +59,8 @@ def make_checkpoints(data: Path, folder: Path) -> None:
             fit(model, [{"params": trained, "lr": _RATE}], pixels, targets, epochs=2)
             model.base_model.save_pretrained(folder / "experts" / name)
             for count in (ROWS, FEW_ROWS):
-                (own := folder / f"rows-{count}" / name).mkdir(parents=True, exist_ok=True)
+                (found := folder / f"rows-{count}" / name).mkdir(parents=True, exist_ok=True)
                 for number, image in enumerate(images[rows][:count]):
-                    image.save(own / f"{number:03}.png")
+                    image.save(found / f"{number:03}.png")
             experts[name] = classes
     (folder / "experts.json").write_text(json.dumps(experts))

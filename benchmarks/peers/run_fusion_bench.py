@@ -24,18 +24,22 @@ def main(folder: Path, name: str, options: dict[str, Any], rows: str, out: str) 
     torch.set_num_threads(1)
     dtype = torch.float64 if options.pop("float64", False) else torch.float32
     experts = list(json.loads((folder / "experts.json").read_text()))
-    paths = {"_pretrained_": folder / "tower"} | {own: folder / "experts" / own for own in experts}
-    pool = BaseModelPool({own: str(path) for own, path in paths.items()})
-    pool.load_model = lambda own, **_: CLIPVisionModel.from_pretrained(paths[own], dtype=dtype)
+    paths = {"_pretrained_": folder / "tower"} | {
+        expert: folder / "experts" / expert for expert in experts
+    }
+    pool = BaseModelPool({each: str(path) for each, path in paths.items()})
+    pool.load_model = lambda each, **_: CLIPVisionModel.from_pretrained(paths[each], dtype=dtype)
     pool.load_processor = lambda: CLIPImageProcessor.from_pretrained(folder / "clip")
-    pool.load_train_dataset = pool.load_test_dataset = lambda own: [
-        (Image.open(path), 0) for path in sorted((folder / f"rows-{rows}" / own).iterdir())
+    pool.load_train_dataset = pool.load_test_dataset = lambda each: [
+        (Image.open(path), 0) for path in sorted((folder / f"rows-{rows}" / each).iterdir())
     ]
     method_class = pkgutil.resolve_name(f"fusion_bench.method.{name}")
     # Its RegMean++ for CLIP has a plain dict here, and so can't be constructed.
-    mappings = (vars(own).get("_config_mapping", {}) for own in reversed(method_class.__mro__))
+    mappings = (vars(each).get("_config_mapping", {}) for each in reversed(method_class.__mro__))
     if "PlusPlus" in name:
-        method_class._config_mapping = bidict(pair for own in mappings for pair in own.items())
+        method_class._config_mapping = bidict(
+            pair for mapping in mappings for pair in mapping.items()
+        )
     method = method_class(DictConfig(options)) if "AdaMerging" in name else method_class(**options)
     method._fabric_instance = Fabric(accelerator="cpu", devices=1)
     # Its own heads are for the papers' data sets, so it is given ours.
@@ -43,9 +47,11 @@ def main(folder: Path, name: str, options: dict[str, Any], rows: str, out: str) 
     method.visual_projection = CLIPModel.from_pretrained(folder / "clip").visual_projection
     method.visual_projection.requires_grad_(False).to(dtype)
     method.logit_scale_exp = 1.0
-    heads = {own: load_file(folder / "heads" / own / "model.safetensors") for own in experts}
+    heads = {
+        expert: load_file(folder / "heads" / expert / "model.safetensors") for expert in experts
+    }
     method.zeroshot_weights = {
-        own: head["classifier.weight"].to(dtype) for own, head in heads.items()
+        each: head["classifier.weight"].to(dtype) for each, head in heads.items()
     }
     pool.load_model("_pretrained_")
     started = time.process_time()

@@ -22,7 +22,7 @@ def main(folder: Path, method: str, options: dict[str, Any], out: str) -> None:
     experts = json.loads((folder / "experts.json").read_text())
     config = {
         "merge_method": method,
-        "models": [{"model": str(folder / "experts" / own)} for own in experts],
+        "models": [{"model": str(folder / "experts" / expert)} for expert in experts],
         "parameters": {"weight": 1.0, **options},
         "dtype": "float32",
     } | ({} if method == "linear" else {"base_model": str(folder / "tower")})

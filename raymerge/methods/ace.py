@@ -3,13 +3,15 @@
 import math
 from collections.abc import Sequence
 from statistics import fmean, pvariance
+from typing import Any
 
 import torch
 
+from raymerge.methods.rule import MergeRule
 from raymerge.methods.spectra import leading
 
 #: The paper's, by model type.
-USUAL_EPSILONS = {"gpt2": 4e-2, "roberta": 2e-4}
+_EPSILONS = {"gpt2": 4e-2, "roberta": 2e-4}
 
 
 def ace(
@@ -25,7 +27,7 @@ def ace(
     covariances = first.new_zeros(first.shape[1], first.shape[1], dtype=torch.float64)
     cross, plain, refined = first.new_zeros(3, *first.shape, dtype=torch.float64)
     ridge = 0.0
-    for delta in (own.double() for own in deltas if own.any()):
+    for delta in (delta.double() for delta in deltas if delta.any()):
         centred = delta - delta.mean(dim=0)
         covariance = centred.T @ centred
         size = (float(covariance.trace()) or 1.0) if is_mixed else 1.0
@@ -43,3 +45,11 @@ def ace(
         left, singular, right = leading(refined, max(1, int(rank * min(first.shape))))
         merged += singular.mean().nan_to_num() * (left @ right)
     return merged.to(first.dtype)
+
+
+class _Ace(MergeRule):
+    def options_for(self, model_type: str) -> dict[str, Any]:
+        return {"epsilon": _EPSILONS[model_type]} if model_type in _EPSILONS else {}
+
+
+RULE = _Ace(ace, searched={"epsilon": (1e-5, 2e-4, 4e-2)}, copies=(16, 6))

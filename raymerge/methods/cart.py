@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from raymerge.methods.arithmetic import average
+from raymerge.methods.average import average
+from raymerge.methods.rule import MergeRule
 from raymerge.methods.spectra import leading
 
 
@@ -15,3 +16,6 @@ def cart(deltas: Sequence[torch.Tensor], rank: float = 0.08, strength: float = 1
         left, singular, right = leading(delta - mean, kept)
         merged.addmm_(left * singular, right, alpha=strength)
     return merged
+
+
+RULE = MergeRule(cart, searched={"rank": (0.08, 0.24), "strength": (0.5, 1.0, 2.0)})

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from raymerge.methods.arithmetic import task_arithmetic
+from raymerge.methods.rule import SUM_SCALES, MergeRule
+from raymerge.methods.task_arithmetic import task_arithmetic
 
 
 def consensus(
@@ -15,3 +16,6 @@ def consensus(
     for delta in deltas:
         claims += delta.abs() >= (total - delta).abs_().mul_(threshold)
     return total.mul_(claims >= min(votes, len(deltas)))
+
+
+RULE = MergeRule(consensus, 0.3, SUM_SCALES, {"threshold": (0.2, 0.4, 0.6)})

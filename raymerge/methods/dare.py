@@ -5,26 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from raymerge.methods.arithmetic import task_arithmetic
-from raymerge.methods.ties import ties
-from raymerge.on_demand import OnDemand
+from raymerge.methods.rule import SUM_SCALES, MergeRule
+from raymerge.methods.task_arithmetic import task_arithmetic
+from raymerge.storage.lazy import LazySequence
 
 
 def dare(deltas: Sequence[torch.Tensor], seeds: Sequence[int], drop: float = 0.5) -> torch.Tensor:
-    return task_arithmetic(_thinned(deltas, seeds, drop))
+    return task_arithmetic(thinned(deltas, seeds, drop))
 
 
-def dare_ties(
-    deltas: Sequence[torch.Tensor],
-    seeds: Sequence[int],
-    drop: float = 0.5,
-    density: float = 1.0,
-    combine: str = "sum",
-) -> torch.Tensor:
-    return ties(_thinned(deltas, seeds, drop), density, combine)
-
-
-def _thinned(
+def thinned(
     deltas: Sequence[torch.Tensor], seeds: Sequence[int], drop: float
 ) -> Sequence[torch.Tensor]:
     def thin(expert: int) -> torch.Tensor:
@@ -34,4 +24,7 @@ def _thinned(
         kept = torch.from_numpy(draws >= drop).reshape(delta.shape).to(delta.device)
         return (delta * kept).div_(1 - drop)
 
-    return OnDemand(thin, range(len(deltas)))
+    return LazySequence(thin, range(len(deltas)))
+
+
+RULE = MergeRule(dare, 0.3, SUM_SCALES, {"drop": (0.1, 0.5, 0.9)}, tensors="all", is_quick=True)

@@ -4,8 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
+from raymerge.methods.magnitudes import Cutoffs
+from raymerge.methods.rule import MergeRule, RuleInputs, Survey
+from raymerge.methods.sizes import Sizes
 from raymerge.methods.spectra import leading, svd
 from raymerge.methods.ties import is_among_largest
+from raymerge.storage.store import Store
 
 
 def doge(
@@ -17,7 +21,7 @@ def doge(
     shared: float = 1 / 6,
     cutoffs: Sequence[float] | None = None,
 ) -> torch.Tensor:
-    """Unlike the other methods, it holds every expert's matrix at once."""
+    """Merge by DOGE, which unlike the other rules holds every expert's matrix at once."""
     weights, terms = doge_terms(deltas, steps, learning_rate, eta, density, shared, cutoffs)
     return torch.einsum("t,rtc->rc", weights, terms)
 
@@ -31,7 +35,7 @@ def doge_terms(
     shared: float,
     cutoffs: Sequence[float] | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each expert's coefficient, and the corrected, masked task vectors by row and expert."""
+    """Return each expert's coefficient, and the corrected task vectors by row and expert."""
     first = deltas[0]
     stacked = first.new_empty(len(first), len(deltas), first.shape[1])
     for expert, delta in enumerate(deltas):
@@ -39,9 +43,11 @@ def doge_terms(
     norms = torch.linalg.vector_norm(stacked, dim=(0, 2))
     weights = torch.where(norms > 0, eta / norms, 0)
     correction = _correction(stacked, weights, steps, learning_rate, shared)
-    for expert, own in enumerate(stacked.unbind(dim=1)):
-        kept = is_among_largest(own, density, cutoffs[expert] if cutoffs else None) & (own != 0)
-        own.add_(correction).mul_(kept)
+    for expert, task_vector in enumerate(stacked.unbind(dim=1)):
+        kept = is_among_largest(task_vector, density, cutoffs[expert] if cutoffs else None) & (
+            task_vector != 0
+        )
+        task_vector.add_(correction).mul_(kept)
     return weights, stacked
 
 
@@ -53,7 +59,7 @@ def _correction(
     correction = stacked.new_zeros(rows, columns)
     if not total:
         return correction
-    lefts = [leading(own, max(1, directions // count))[0] for own in stacked.unbind(dim=1)]
+    lefts = [leading(delta, max(1, directions // count))[0] for delta in stacked.unbind(dim=1)]
     basis = svd(torch.cat(lefts, dim=1))[0][:, : int(shared * directions + 1e-9)].contiguous()
     merged = torch.einsum("t,rtc->rc", weights, stacked)
     # By row and expert, the inner product that the loss squares, before any correction.
@@ -68,3 +74,15 @@ def _correction(
         optimizer.step()
     correction.grad = None
     return correction
+
+
+class _Doge(MergeRule):
+    def survey(self, inputs: RuleInputs, store: Store) -> Survey:
+        return Cutoffs(inputs, store, inputs.anchor.density or self.defaults["density"])
+
+    def memory(self, sizes: Sizes) -> tuple[float, float]:
+        host, device = super().memory(sizes)
+        return host, max(device, (self.copies[0] + len(sizes.plan.experts)) * sizes.matrix)
+
+
+RULE = _Doge(doge, 1.0, (0.5, 1.0, 1.5, 2, 3, 4, 6, 8), {"eta": (0.07, 0.2)})

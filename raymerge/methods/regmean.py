@@ -4,11 +4,12 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from raymerge.methods.arithmetic import average
+from raymerge.methods.average import average
+from raymerge.methods.rule import MergeRule
 
 _JITTER = 1e-10
 # With this much of the diagonal added, a sum of Grams is conditioned well enough for float32.
-_MOST_ALPHA_IN_FLOAT32 = 0.99
+_MAX_ALPHA_IN_FLOAT32 = 0.99
 
 
 class RegMeanSums:
@@ -16,7 +17,7 @@ class RegMeanSums:
 
     def __init__(self, mean: torch.Tensor, alpha: float) -> None:
         self._given, self._alpha = mean, alpha
-        self._mean = mean if alpha <= _MOST_ALPHA_IN_FLOAT32 else mean.double()
+        self._mean = mean if alpha <= _MAX_ALPHA_IN_FLOAT32 else mean.double()
         self._total = self._mean.new_zeros(mean.shape[1], mean.shape[1])
         self._residual = torch.zeros_like(self._mean)
 
@@ -40,3 +41,7 @@ def regmean(
     for delta, gram in zip(deltas, grams, strict=True):
         sums.add(delta, gram)
     return sums.solve()
+
+
+ALPHAS = {"alpha": (0.5, 0.8, 0.95)}
+RULE = MergeRule(regmean, searched=ALPHAS, copies=(12, 6))

@@ -20,13 +20,13 @@ def svd(matrix: torch.Tensor) -> Triplets:
 
 
 def rank_of(singular: torch.Tensor, largest: torch.Tensor | None = None) -> int:
-    """The directions past this are arbitrary, and giving them weight would add noise."""
+    """Count the singular values above rounding noise. The other directions are arbitrary."""
     rank = int((singular > _NOISE * (singular[0] if largest is None else largest)).sum())
     return len(singular) if rank > _FULL_RANK_SHARE * len(singular) else rank
 
 
 def leading(matrix: torch.Tensor, count: int, largest: torch.Tensor | None = None) -> Triplets:
-    """At most `count` triplets, and copies, so that the rest can be freed."""
+    """Return at most `count` singular triplets, as copies so that the rest can be freed."""
     if count <= min(matrix.shape) // 2:
         return _few_leading(matrix, count, largest)
     left, singular, right = svd(matrix)
@@ -35,7 +35,7 @@ def leading(matrix: torch.Tensor, count: int, largest: torch.Tensor | None = Non
 
 
 def _few_leading(matrix: torch.Tensor, count: int, largest: torch.Tensor | None) -> Triplets:
-    """From the smaller Gram's eigenvectors, in half the time. Squaring needs float64's digits."""
+    """Find a few triplets from the smaller Gram's eigenvectors, in half an SVD's time."""
     if len(matrix) < matrix.shape[1]:
         left, singular, right = _few_leading(matrix.T, count, largest)
         return right.T, singular, left.T

@@ -4,12 +4,16 @@ from collections.abc import Sequence
 
 import torch
 
+from raymerge.methods.rule import MergeRule
 from raymerge.methods.spectra import leading, polar
 
 
 def tsv(deltas: Sequence[torch.Tensor], rank: float | None = None) -> torch.Tensor:
-    """`rank` is each expert's share of the directions. With none, they share them equally."""
+    """Merge by TSV. `rank` is each expert's share of the directions, and equal by default."""
     directions = min(deltas[0].shape)
     share = max(1, int(directions * rank) if rank else directions // len(deltas))
     lefts, values, rights = zip(*(leading(delta, share) for delta in deltas), strict=True)
     return polar(torch.cat(lefts, dim=1)) * torch.cat(values) @ polar(torch.cat(rights))
+
+
+RULE = MergeRule(tsv)

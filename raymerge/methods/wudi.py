@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from raymerge.methods.arithmetic import task_arithmetic
-from raymerge.statistics.moments import sum_moments
+from raymerge.methods.bmm.sums import sum_moments
+from raymerge.methods.rule import MergeRule
+from raymerge.methods.task_arithmetic import task_arithmetic
 
 
 def wudi(
@@ -20,3 +21,6 @@ def wudi(
         optimizer.step()
     merged.grad = None
     return merged
+
+
+RULE = MergeRule(wudi, 1.0, (0.3, 0.4, 0.5, 0.6, 0.8, 1.0, 1.2, 1.4), {"steps": (300, 1000)})

@@ -22,16 +22,18 @@ class Axis:
         return cls(low - padding, high + padding)
 
     def at(self, value: float) -> float:
-        """In percent of the axis."""
-        low, high, own = (math.log(x) if self.is_log else x for x in (self.low, self.high, value))
-        return round(100 * (own - low) / (high - low), 2)
+        """Return a value's position, in percent of the axis."""
+        low, high, position = (
+            math.log(x) if self.is_log else x for x in (self.low, self.high, value)
+        )
+        return round(100 * (position - low) / (high - low), 2)
 
-    def ticks(self, most: int = 6) -> list[float]:
+    def ticks(self, maximum: int = 6) -> list[float]:
         if self.is_log:
             powers = range(math.ceil(math.log10(self.low)), math.floor(math.log10(self.high)) + 1)
-            return [10.0**power for power in powers[:: math.ceil(len(powers) / most)]]
-        least = (self.high - self.low) / most
-        unit = 10.0 ** math.floor(math.log10(least))
-        step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= least)
+            return [10.0**power for power in powers[:: math.ceil(len(powers) / maximum)]]
+        minimum = (self.high - self.low) / maximum
+        unit = 10.0 ** math.floor(math.log10(minimum))
+        step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= minimum)
         counts = range(math.ceil(self.low / step), math.floor(self.high / step) + 1)
         return [round(count * step, 12) for count in counts]

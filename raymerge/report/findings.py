@@ -1,6 +1,5 @@
 """What a result says, in the numbers and the words that the report gives."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -33,14 +32,14 @@ class Estimate:
 
     @property
     def tone(self) -> Tone:
-        """Of a difference."""
+        """Whether this difference is good, bad or within the noise."""
         if abs(self.value) <= self.margin:
             return "unsure"
         return "good" if self.value > 0 else "bad"
 
     @property
     def worst_loss(self) -> float:
-        """Of a difference: the greatest loss that its interval allows."""
+        """The greatest loss that this difference's interval allows."""
         return self.margin - self.value
 
     def against(self, other: str) -> str:
@@ -72,7 +71,7 @@ class Scores:
         self.means = {name: self._score(name, None) for name in self.models}
 
     def gain(self, over: str, task: str | None = None) -> Estimate | None:
-        """The merged model's. None if the other has no such score."""
+        """Return the merged model's gain over another, or None if that has no such score."""
         theirs = self._part("scores", over).get("tasks", {})
         if not theirs or (task and task not in theirs):
             return None
@@ -86,7 +85,7 @@ class Scores:
         return self.split == "validation" and bool(self._result.keys() & {"search", "polish"})
 
     def tasks(self) -> list[TaskLine]:
-        """The greatest loss first."""
+        """List the tasks, with the greatest loss first."""
         lines = [
             TaskLine(
                 task,
@@ -145,7 +144,7 @@ def tasks_without(result: Result, split: str) -> list[str]:
     scores = result["scores"]["merged"]
     names = [
         *result.get("tasks", []),
-        *(x for own in scores.values() for x in own.get("tasks", [])),
+        *(x for score in scores.values() for x in score.get("tasks", [])),
     ]
     scored = scores.get(split, {}).get("tasks", {})
     lacking = [name for name in dict.fromkeys(names) if name not in scored]
@@ -153,18 +152,16 @@ def tasks_without(result: Result, split: str) -> list[str]:
 
 
 def exported_method(result: Result) -> str:
-    """The first release stored the method that was searched, even where its anchor won."""
+    """Name the exported model's method. The first release stored the searched one."""
     is_anchor = result.get("search", {}).get("winner") == "anchor"
     return str(result["anchor" if is_anchor and result["anchor"] != "checkpoint" else "method"])
 
 
 def time_by_stage(result: Result) -> list[tuple[str, float]]:
-    """In the order of the run, with rounds, rungs and each model's scoring taken together."""
-    seconds: Counter[str] = Counter()
-    for stage, own in result["seconds"].items():
-        stage = re.sub(r"^Round .*", "Rounds", stage.split(",")[0])
-        stage = re.sub(r"^(?!Experts).* on (validation|test) rows", "Final scores", stage)
-        seconds[{"Anchors": "Choosing the anchor"}.get(stage, stage)] += own
+    """List each stage's seconds in the order of the run. The first release timed only its bars."""
+    by_id = result.get("stage_seconds", {})
+    titled = {stage.replace("_", " ").capitalize(): spent for stage, spent in by_id.items()}
+    seconds = Counter(titled or result["seconds"])
     if (rest := result["wall_seconds"] - seconds.total()) > 0:
         seconds["Between stages"] += rest
     return list(seconds.items())

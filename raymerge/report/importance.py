@@ -9,7 +9,7 @@ from scipy import stats
 
 from raymerge.searching.journal import Trial
 
-LEAST_TRIALS = 8
+MIN_TRIALS = 8
 _CHANCE = 0.05
 
 
@@ -25,11 +25,14 @@ class Influence:
 
 
 def influences(trials: Sequence[Trial]) -> list[Influence]:
-    """The strongest first. A parabola is fitted in each one alone, and to ranks, so that neither
-    a log scale nor one ruined model decides the outcome."""
+    """Rank the hyperparameters by their influence on the score.
+
+    A parabola is fitted in each one alone, and to ranks, so that neither a log scale nor one ruined
+    model decides the outcome.
+    """
     scored = [trial for trial in trials if trial.rungs]
-    scores = [fmean(map(fmean, trial.rungs[0].marks.values())) for trial in scored]
-    if len(scored) < LEAST_TRIALS or len(set(scores)) == 1:
+    scores = [fmean(map(fmean, trial.rungs[0].row_scores.values())) for trial in scored]
+    if len(scored) < MIN_TRIALS or len(set(scores)) == 1:
         return []
     found, names = [], scored[0].point
     for name in names:
@@ -38,11 +41,11 @@ def influences(trials: Sequence[Trial]) -> list[Influence]:
             share, chance = _explained(stats.rankdata(values), stats.rankdata(scores), degree)
             points = list(zip(values, scores, strict=True))
             found.append(Influence(name, share, chance * len(names) < _CHANCE, points))
-    return sorted(found, key=lambda own: -own.share)
+    return sorted(found, key=lambda influence: -influence.share)
 
 
 def _explained(x: np.ndarray, y: np.ndarray, degree: int) -> tuple[float, float]:
-    """The adjusted R², and the F-test's p-value."""
+    """Return the adjusted R² and the F-test's p-value."""
     left = max(np.var(y - np.polynomial.Polynomial.fit(x, y, degree)(x)) / np.var(y), 1e-12)
     freedom = len(y) - degree - 1
     chance = stats.f.sf((1 - left) / degree / (left / freedom), degree, freedom)

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import PureWindowsPath
 from typing import Any
 
-from raymerge.checkpoints.reading import Checkpoint
-from raymerge.plan import Plan
+from raymerge.models.checkpoint import Checkpoint
 from raymerge.report.recipe import as_yaml
+from raymerge.tasks.plan import Plan
 
 # The other keys may hold prompts, or say where the data is.
 _SHOWN = ("method", "only", "polish", "export")
@@ -17,7 +17,7 @@ def model_card(plan: Plan, recipe: Mapping[str, Any], heads: Sequence[str]) -> s
     sources = [plan.base, *(expert.checkpoint for expert in plan.experts)]
     metadata: dict[str, Any] = {"library_name": "transformers", "tags": ["merge", "raymerge"]}
     # The hub refuses a card whose `base_model` names anything but its own models.
-    if on_hub := list(dict.fromkeys(own.hub_name for own in sources if own.hub_name)):
+    if on_hub := list(dict.fromkeys(source.hub_name for source in sources if source.hub_name)):
         metadata |= {"base_model": on_hub, "base_model_relation": "merge"}
     polish = ", and then trained briefly on their outputs" if recipe["polish"] else ""
     parts = [
@@ -27,7 +27,10 @@ def model_card(plan: Plan, recipe: Mapping[str, Any], heads: Sequence[str]) -> s
         "Their licences apply to it.",
         "\n".join(
             [f"- Base: {_source(plan.base)}"]
-            + [f"- Expert {_code(own.name)}: {_source(own.checkpoint)}" for own in plan.experts]
+            + [
+                f"- Expert {_code(expert.name)}: {_source(expert.checkpoint)}"
+                for expert in plan.experts
+            ]
         ),
     ]
     if heads:
@@ -37,7 +40,7 @@ def model_card(plan: Plan, recipe: Mapping[str, Any], heads: Sequence[str]) -> s
         )
     anchor = plan.anchor_checkpoint.hub_name if plan.anchor_checkpoint else None
     text = as_yaml(_without_paths({key: recipe[key] for key in _SHOWN if key in recipe}, anchor))
-    fence = _backticks(text, least=3)
+    fence = _backticks(text, minimum=3)
     parts += [
         "## Method",
         "The run's `recipe.yaml` has these keys, and its tasks and data besides.",
@@ -56,15 +59,15 @@ def _source(checkpoint: Checkpoint) -> str:
 
 def _without_paths(value: Any, hub_name: str | None) -> Any:
     if isinstance(value, dict):
-        return {key: _without_paths(own, hub_name) for key, own in value.items()}
+        return {key: _without_paths(inner, hub_name) for key, inner in value.items()}
     return PureWindowsPath(value).name if isinstance(value, str) and value != hub_name else value
 
 
 def _code(text: str) -> str:
-    """So that a name stays text, whatever it holds."""
-    ticks, padding = _backticks(text, least=1), " " * ("`" in text)
+    """Quote a name as Markdown code, so that it stays text whatever it holds."""
+    ticks, padding = _backticks(text, minimum=1), " " * ("`" in text)
     return f"{ticks}{padding}{' '.join(text.splitlines())}{padding}{ticks}"
 
 
-def _backticks(text: str, least: int) -> str:
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+def _backticks(text: str, minimum: int) -> str:
+    return "`" * max([minimum, *(len(run) + 1 for run in re.findall("`+", text))])

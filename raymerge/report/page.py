@@ -5,10 +5,9 @@ from importlib import resources
 
 import jinja2
 
+from raymerge.config.units import duration
 from raymerge.errors import RaymergeError
-from raymerge.output import JOURNAL, REPORT
 from raymerge.report.charts import Axis
-from raymerge.report.course import SearchCourse
 from raymerge.report.findings import (
     NEAR,
     Estimate,
@@ -17,30 +16,31 @@ from raymerge.report.findings import (
     tasks_without,
     time_by_stage,
 )
-from raymerge.report.importance import LEAST_TRIALS, influences
+from raymerge.report.history import SearchHistory
+from raymerge.report.importance import MIN_TRIALS, influences
 from raymerge.report.result import Result, read_result
 from raymerge.searching.journal import Journal
-from raymerge.storage.bucket import Place
-from raymerge.storage.places import read_bytes, write_bytes
-from raymerge.units import duration
+from raymerge.storage.bucket import StoragePath
+from raymerge.storage.output import JOURNAL, REPORT
+from raymerge.storage.paths import read_bytes, write_bytes
 
 
-def write_report(out: Place) -> Place:
+def write_report(out: StoragePath) -> StoragePath:
     journal = Journal(out / JOURNAL)
     if journal.header is None:
         raise RaymergeError(f"{out} holds no run. Give the --out of a search or a merge.")
     table = (read_bytes(out / "trials.csv") or b"").decode(errors="replace")
     try:
-        course = SearchCourse.of(journal, table)
+        history = SearchHistory.of(journal, table)
     except (KeyError, TypeError, ValueError):
         raise RaymergeError(
             f"{out / 'trials.csv'} has been changed. Run the search again, which rewrites it."
         ) from None
-    write_bytes(out / REPORT, render(out.name, read_result(out), journal, course).encode())
+    write_bytes(out / REPORT, render(out.name, read_result(out), journal, history).encode())
     return out / REPORT
 
 
-def render(name: str, result: Result | None, journal: Journal, course: SearchCourse) -> str:
+def render(name: str, result: Result | None, journal: Journal, history: SearchHistory) -> str:
     splits = [Scores(result, split) for split in ("test", "validation") if result]
     is_search = bool(journal.header and journal.header["command"] == "search")
     pages = jinja2.Environment(
@@ -53,10 +53,10 @@ def render(name: str, result: Result | None, journal: Journal, course: SearchCou
     return pages.get_template("report.html").render(
         name=name,
         result=result,
-        splits=[own for own in splits if own.rows],
-        course=course if is_search else None,
+        splits=[split for split in splits if split.rows],
+        history=history if is_search else None,
         influences=influences(journal.ended),
-        least_trials=LEAST_TRIALS,
+        min_trials=MIN_TRIALS,
         stages=time_by_stage(result) if result else [],
         method=result and exported_method(result),
         tasks_without=partial(tasks_without, result or {}),

@@ -6,32 +6,31 @@ from typing import Any
 
 import yaml
 
-from raymerge.assembly.candidate import Blend, Candidate
-from raymerge.checkpoints.adapter import Adapter
-from raymerge.checkpoints.reading import Checkpoint
-from raymerge.files import write_text
-from raymerge.job import JOB_FORMAT
-from raymerge.job_tasks import USES
-from raymerge.job_values import ROLES, DataSource, Grid, HubData
-from raymerge.plan import Plan
-from raymerge.polishing import Polisher
-from raymerge.sizing import moment_rank
+from raymerge.config.job import JOB_FORMAT
+from raymerge.config.tasks import USES
+from raymerge.config.values import DataSource, HubData
+from raymerge.methods.assembly.candidate import Candidate
+from raymerge.models.adapter import Adapter
+from raymerge.models.checkpoint import Checkpoint
 from raymerge.storage.downloads import lasting_name
-from raymerge.tasks.hub_data import pinned
+from raymerge.storage.files import write_text
+from raymerge.tasks.data.hub import pinned
+from raymerge.tasks.plan import Plan
 from raymerge.tasks.task import Task
+from raymerge.training.distiller import Distiller
 
 _ONE_RUNG = 10**9
 
 
-def write_recipe(path: Path, plan: Plan, candidate: Candidate, polisher: Polisher | None) -> None:
-    write_text(path, as_yaml(recipe_of(plan, candidate, polisher)))
+def write_recipe(path: Path, plan: Plan, candidate: Candidate, distiller: Distiller | None) -> None:
+    write_text(path, as_yaml(recipe_of(plan, candidate, distiller)))
 
 
 def as_yaml(recipe: Mapping[str, Any]) -> str:
     return yaml.safe_dump(dict(recipe), sort_keys=False, allow_unicode=True)
 
 
-def recipe_of(plan: Plan, candidate: Candidate, polisher: Polisher | None) -> dict[str, Any]:
+def recipe_of(plan: Plan, candidate: Candidate, distiller: Distiller | None) -> dict[str, Any]:
     job, method = plan.job, method_keys(plan, candidate)
     names = {expert.checkpoint: expert.name for expert in plan.experts}
     # In the job's order, which is that of their calibration rows.
@@ -48,7 +47,7 @@ def recipe_of(plan: Plan, candidate: Candidate, polisher: Polisher | None) -> di
         "precision": job.precision,
         "export": {"dtype": "base" if dtype == "float64" else dtype},
         "method": method,
-        "polish": _polish(polisher),
+        "polish": _polish(distiller),
         "objective": job.objective.model_dump(exclude_none=True),
         "experts": experts,
         "rows": job.rows.model_dump(exclude_none=True) | {"calibration": plan.calibration_rows},
@@ -76,7 +75,7 @@ def _task(task: Task, names: Mapping[Checkpoint, str]) -> dict[str, Any]:
             keys[section][key] = lasting_name(file)
     if task.spec.shots and task.spec.shots.file:
         keys["shots"]["file"] = _data(task.spec.shots.file)
-    if judging := task.marker.judging:
+    if judging := task.scorer.judging:
         keys["scorer"]["judge"] |= _source(judging.model)
     return keys
 
@@ -101,11 +100,11 @@ def _merged_source(checkpoint: Checkpoint, plan: Plan) -> dict[str, Any]:
     return _source(checkpoint) | {"trained_on": "ancestor" if checkpoint.ancestor else "fine-tune"}
 
 
-def _polish(polisher: Polisher | None) -> dict[str, Any] | bool:
-    if polisher is None:
+def _polish(distiller: Distiller | None) -> dict[str, Any] | bool:
+    if distiller is None:
         return False
-    rate = {"learning_rate": polisher.learning_rate} if polisher.learning_rate else {}
-    return {"steps": polisher.steps, **rate, "rank": polisher.rank, "keep": "always"}
+    rate = {"learning_rate": distiller.learning_rate} if distiller.learning_rate else {}
+    return {"steps": distiller.steps, **rate, "rank": distiller.rank, "keep": "always"}
 
 
 def method_keys(plan: Plan, candidate: Candidate) -> dict[str, Any]:
@@ -115,34 +114,7 @@ def method_keys(plan: Plan, candidate: Candidate) -> dict[str, Any]:
     if plan.anchor_checkpoint:
         anchor = _source(plan.anchor_checkpoint)
     anchor["scale"] = candidate.anchor_scale
-    solve = candidate.change
-    if solve is None and not plan.anchor_checkpoint:
-        return anchor
-    if solve is None:
-        return {"name": "bmm", "anchor": anchor, "ridge": float("inf")}
-    if isinstance(solve, Blend):
-        method, rank = plan.job.method, moment_rank(plan)
-        # Any emphasis at all costs a copy of the linear weights for each expert.
-        names = [lesson.name for lesson in plan.lessons] if any(solve.emphasis) else []
-        return {
-            "name": "two-sided",
-            "anchor": anchor,
-            "rounds": method.rounds,
-            **({"moments": "compact", "rank": rank} if rank else {"moments": "dense"}),
-            "ridge": _by_block(method.ridge),
-            "scale": _by_block(solve.scale),
-            "reach": _by_block(solve.reach),
-            "emphasis": dict(zip(names, solve.emphasis, strict=False)),
-        }
-    return {
-        "name": "bmm",
-        "anchor": anchor,
-        **({"statistics": plan.statistics} if plan.statistics else {}),
-        **({"mix": solve.mix} if plan.statistics == "mixed" else {}),
-        "ridge": _by_block(solve.ridge),
-        "scale": _by_block(solve.scale),
-    }
-
-
-def _by_block(grid: Grid) -> list[Any]:
-    return [row[0] if len(set(row)) == 1 else dict(zip(ROLES, row, strict=True)) for row in grid]
+    if candidate.change:
+        return candidate.change.to_recipe(plan, anchor)
+    # No plain method names a checkpoint, and an infinite ridge leaves BMM at its anchor.
+    return anchor if chosen.name else {"name": "bmm", "anchor": anchor, "ridge": float("inf")}

@@ -8,26 +8,26 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
+from raymerge.config.tasks import Split
 from raymerge.errors import RaymergeError
-from raymerge.job_tasks import Split
+from raymerge.evaluation.objective import Objective
+from raymerge.methods.space import Space
 from raymerge.report.uncertainty import gain
 from raymerge.searching.journal import Journal
 from raymerge.searching.selection import Choice
-from raymerge.searching.space import Space
-from raymerge.storage.bucket import Place
-from raymerge.storage.places import read_bytes, write_bytes
-from raymerge.tasks.objective import Objective
+from raymerge.storage.bucket import StoragePath
+from raymerge.storage.paths import read_bytes, write_bytes
 
 RESULT_FORMAT = 1
 Result = dict[str, Any]
 _POLISH_SIDES = ("unpolished", "polished")
 
 
-def write_result(path: Place, result: Result) -> None:
+def write_result(path: StoragePath, result: Result) -> None:
     write_bytes(path, (json.dumps(result, indent=2, ensure_ascii=False) + "\n").encode())
 
 
-def read_result(out: Place) -> Result | None:
+def read_result(out: StoragePath) -> Result | None:
     if (content := read_bytes(path := out / "result.json")) is None:
         return None
     try:
@@ -49,15 +49,17 @@ def search_summary(journal: Journal, winner: Choice, space: Space, objective: Ob
     for trial in trials:
         costs.update(trial.costs)
     # The first trial has the job's own settings, and may have been stopped short of some rows.
-    first = journal.trials[0].marks if 0 in journal.trials else {}
-    on_its_rows = {task: winner.marks[task][: len(own)] for task, own in first.items()}
+    first = journal.trials[0].row_scores if 0 in journal.trials else {}
+    on_its_rows = {task: winner.row_scores[task][: len(scores)] for task, scores in first.items()}
     return {
         "gain": gain(on_its_rows, first, objective),
         "winner": winner.trial.number if winner.trial else "anchor",
         "at_bounds": space.at_bounds(winner.trial.point) if winner.trial else [],
         "trials": len(trials),
         "statuses": dict(Counter(trial.status for trial in trials)),
-        "rows_scored": sum(len(marks) for trial in trials for marks in trial.marks.values()),
+        "rows_scored": sum(
+            len(row_scores) for trial in trials for row_scores in trial.row_scores.values()
+        ),
         "engines_started": len({trial.engine_id for trial in trials} - {None}),
         "seconds": journal.search_seconds,
         "costs": dict(costs),
@@ -65,7 +67,7 @@ def search_summary(journal: Journal, winner: Choice, space: Space, objective: Ob
 
 
 def score_table(scores: Mapping[str, Result], split: Split) -> Table | None:
-    """Accuracy in percent, with a row for each task and a column for each model."""
+    """Build a table of scores in percent, with a row for each task and a column for each model."""
     columns = {
         model: by_split[split]
         for model, by_split in scores.items()

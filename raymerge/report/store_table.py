@@ -7,12 +7,12 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 
 from raymerge.errors import RaymergeError
-from raymerge.statistics.inventory import take_inventory
-from raymerge.statistics.store import Store
-from raymerge.storage.bucket import Place
+from raymerge.storage.bucket import StoragePath
+from raymerge.storage.inventory import take_inventory
+from raymerge.storage.store import Store
 
 
-def show_store(root: Place | None, clean: bool) -> None:
+def show_store(root: StoragePath | None, clean: bool) -> None:
     place = Store(root).place
     if root and not place.exists():
         raise RaymergeError(

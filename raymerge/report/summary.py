@@ -5,20 +5,15 @@ from pathlib import Path
 
 from rich.console import Console
 
-from raymerge.job_tasks import SPLITS
-from raymerge.output import REPORT
+from raymerge.config.tasks import SPLITS
+from raymerge.models.families import family_named
 from raymerge.report.findings import tasks_without
 from raymerge.report.result import Result, score_table
-from raymerge.storage.bucket import Place
-
-_AUTO_CLASSES = {
-    "decoder": "AutoModelForCausalLM",
-    "seq2seq": "AutoModelForSeq2SeqLM",
-    "clip": "CLIPModel",
-}
+from raymerge.storage.bucket import StoragePath
+from raymerge.storage.output import REPORT
 
 
-def show(result: Result, out: Place | None = None) -> None:
+def show(result: Result, out: StoragePath | None = None) -> None:
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     for split in SPLITS:
         if table := score_table(result["scores"], split):
@@ -28,23 +23,23 @@ def show(result: Result, out: Place | None = None) -> None:
     if out:
         console.print(f"Model: {out / 'model'}\nRecipe: {out / 'recipe.yaml'}")
         console.print(f"Report: {out / REPORT}")
-        console.print("", *(f"    {own}" for own in loading_lines(result, out)), sep="\n")
+        console.print("", *(f"    {line}" for line in loading_lines(result, out)), sep="\n")
 
 
-def loading_lines(result: Result, out: Place) -> list[str]:
-    """Python. A model in a bucket must be copied first."""
+def loading_lines(result: Result, out: StoragePath) -> list[str]:
+    """Return the Python that loads a run's model."""
     folder, first = str(out / "model"), []
     if not isinstance(out, Path):
         folder, first = "model", [f"# Copy {folder!r} to ./model first."]
     if result["heads"]:
         call = f"raymerge.load_classifier({folder!r}, {result['heads'][0]!r})"
         return [*first, "import raymerge", f"model = {call}"]
-    loader = _AUTO_CLASSES.get(result["family"], "AutoModel")
+    loader = family_named(result["family"]).loader
     call = f"{loader}.from_pretrained({folder!r})"
     return [*first, f"from transformers import {loader}", f"model = {call}"]
 
 
-def _remarks(result: Result, out: Place | None) -> Iterator[str]:
+def _remarks(result: Result, out: StoragePath | None) -> Iterator[str]:
     if summary := result.get("search"):
         if summary["winner"] != "anchor":
             yield f"Trial {summary['winner']} won, of {summary['trials']}."

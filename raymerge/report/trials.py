@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from statistics import fmean
 
-from raymerge.files import write_text
+from raymerge.evaluation.objective import Objective
 from raymerge.searching.front import pareto_front
 from raymerge.searching.journal import Trial
-from raymerge.tasks.objective import Objective
+from raymerge.storage.files import write_text
 
 _COSTS = ("suggest_seconds", "assembly_seconds", "swap_seconds", "scoring_seconds")
 _IDLE_TO_BUSY = 30
@@ -52,21 +52,21 @@ def write_trials(
     writer = csv.DictWriter(text, columns, lineterminator="\n")
     writer.writeheader()
     for trial in trials:
-        marks = trial.marks
+        row_scores = trial.row_scores
         writer.writerow(
             {
                 "trial": trial.number,
                 "status": trial.status,
-                "score": objective.mean(marks) if marks else None,
-                "rows": sum(map(len, marks.values())),
+                "score": objective.mean(row_scores) if row_scores else None,
+                "rows": sum(map(len, row_scores.values())),
                 "ended_at": round(trial.ended_at or 0, 2),
                 **{name: round(trial.costs.get(name, 0), 3) for name in _COSTS},
                 "engine_id": trial.engine_id,
                 **trial.point,
-                **{f"score.{task}": fmean(values) for task, values in marks.items()},
+                **{f"score.{task}": fmean(values) for task, values in row_scores.items()},
                 # Behind a word, so that a spreadsheet never takes the text for a formula.
                 "error": trial.error and f"failed: {' '.join(trial.error.split())}",
-                "objective": objective.value(marks) if marks else None,
+                "objective": objective.value(row_scores) if row_scores else None,
                 "on_front": int(trial.number in front),
             }
         )

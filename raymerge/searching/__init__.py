@@ -1,1 +1,1 @@
-"""What to try next, on which rows, and the record of it."""
+"""The searcher, the rungs, the journal and the choice of a winner."""

@@ -13,13 +13,13 @@ _FAILURES_AT_THE_START, _FAILURES_IN_A_ROW = 4, 10
 
 
 @dataclass(frozen=True)
-class Budget:
+class TrialBudget:
     trials: int | None
     seconds: float | None
     is_out_of_money: Callable[[], bool] = lambda: False
 
     def is_spent(self, trials: int, seconds: float) -> bool:
-        """However short the time, there is one trial."""
+        """Whether no more trials may start. However short the time, there is one."""
         out_of_time = self.seconds is not None and seconds >= self.seconds
         is_cut_short = trials > 0 and (out_of_time or self.is_out_of_money())
         return is_cut_short or (self.trials is not None and trials >= self.trials)
@@ -30,7 +30,7 @@ class Dispatcher:
         self,
         journal: Journal,
         points: Lookahead,
-        budget: Budget,
+        budget: TrialBudget,
         rung_count: int,
         clock: Callable[[], float],
         on_ended: Callable[[Trial], None],
@@ -42,14 +42,16 @@ class Dispatcher:
         self._deaths: Counter[tuple[int, int]] = Counter()
         self._errors_in_a_row: list[str] = []
         self._has_scores = bool(journal.reports)
-        self._has_points, self._most_at_once = True, 1
+        self._has_points, self._max_at_once = True, 1
         self.running: set[int] = set()
         #: Once set, nothing more is written. The next start goes on from the journal.
         self.is_halted = False
 
     def resume(self, stopped: Collection[int]) -> None:
         """Take up the trials that an earlier start left. ASHA had `stopped` these."""
-        for trial in [own for own in self._journal.trials.values() if own.status == "running"]:
+        for trial in [
+            trial for trial in self._journal.trials.values() if trial.status == "running"
+        ]:
             if trial.number in stopped or len(trial.rungs) == self._rung_count:
                 self.end(trial.number, None)
             else:
@@ -60,15 +62,20 @@ class Dispatcher:
         """The latest error, once so many trials in a row have failed that the rest would too."""
         enough = min(_FAILURES_AT_THE_START, self._budget.trials or _FAILURES_AT_THE_START)
         if self._has_scores:
-            enough = max(_FAILURES_IN_A_ROW, self._most_at_once)
+            enough = max(_FAILURES_IN_A_ROW, self._max_at_once)
         return self._errors_in_a_row[-1] if len(self._errors_in_a_row) >= enough else None
 
+    @property
+    def has_more(self) -> bool:
+        """Whether another trial would start now, if it had a worker."""
+        started = len(self._journal.trials) - len(self._waiting)
+        is_over = self.is_halted or self.failure or self._budget.is_spent(started, self._clock())
+        return not is_over and bool(self._waiting or self._has_points)
+
     def next(self, workers: int) -> Trial | None:
-        """A trial to run now, from the first rung that it lacks."""
+        """Return a trial to run now, from the first rung that it lacks."""
         trials, started = self._journal.trials, self._clock()
-        if len(self.running) >= workers or self.is_halted or self.failure:
-            return None
-        if self._budget.is_spent(len(trials) - len(self._waiting), started):
+        if len(self.running) >= workers or not self.has_more:
             return None
         if not self._waiting and self._has_points:
             if point := self._points.next(list(trials.values()), workers):
@@ -80,7 +87,7 @@ class Dispatcher:
         if not self._waiting:
             return None
         self.running.add(self._waiting[0].number)
-        self._most_at_once = max(self._most_at_once, len(self.running))
+        self._max_at_once = max(self._max_at_once, len(self.running))
         return self._waiting.popleft()
 
     def next_rung(self, number: int) -> int:
@@ -107,7 +114,7 @@ class Dispatcher:
         self._on_ended(self._journal.trials[number])
 
     def count_death(self, number: int) -> int:
-        """How many workers have now died on the trial's present rung."""
+        """Count a death, and return how many workers have died on the trial's present rung."""
         self._deaths[number, self.next_rung(number)] += 1
         return self._deaths[number, self.next_rung(number)]
 

@@ -7,14 +7,19 @@ from raymerge.searching.journal import Trial
 
 
 def pareto_front(trials: Sequence[Trial]) -> list[Trial]:
-    """Among those scored on all validation rows, since scores on fewer don't compare."""
+    """List the trials, of those scored on all rows, that no other beats on every task."""
     completed = [trial for trial in trials if trial.status == "completed"]
-    scores = [[fmean(marks) for _, marks in sorted(trial.marks.items())] for trial in completed]
+    scores = [
+        [fmean(row_scores) for _, row_scores in sorted(trial.row_scores.items())]
+        for trial in completed
+    ]
 
-    def is_dominated(own: list[float]) -> bool:
+    def is_dominated(candidate: list[float]) -> bool:
         return any(
-            other != own and all(a >= b for a, b in zip(other, own, strict=True))
+            other != candidate and all(a >= b for a, b in zip(other, candidate, strict=True))
             for other in scores
         )
 
-    return [trial for trial, own in zip(completed, scores, strict=True) if not is_dominated(own)]
+    return [
+        trial for trial, by_task in zip(completed, scores, strict=True) if not is_dominated(by_task)
+    ]

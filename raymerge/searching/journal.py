@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raymerge.errors import RaymergeError
+from raymerge.evaluation.row_metrics import RowMetrics, join_row_metrics
 from raymerge.storage.appending import append_at, read_whole
-from raymerge.storage.bucket import Place
-from raymerge.tasks.metrics import Grades, Marks, join_grades
+from raymerge.storage.bucket import StoragePath
+from raymerge.tasks.metrics.metric import RowScores
 
 JOURNAL_FORMAT = 1
 Record = dict[str, Any]
@@ -19,28 +20,28 @@ class Trial:
     point: dict[str, float]
     #: running, completed, stopped (by ASHA) or failed.
     status: str = "running"
-    #: The grades on the rows that each rung added.
-    rungs: list[Grades] = field(default_factory=list)
+    #: The scores on the rows that each rung added.
+    rungs: list[RowMetrics] = field(default_factory=list)
     costs: dict[str, float] = field(default_factory=dict)
     engine_id: str | None = None
     ended_at: float | None = None
     error: str | None = None
 
     @property
-    def grades(self) -> Grades:
-        return join_grades(self.rungs)
+    def row_metrics(self) -> RowMetrics:
+        return join_row_metrics(self.rungs)
 
     @property
-    def marks(self) -> Marks:
-        return self.grades.marks
+    def row_scores(self) -> RowScores:
+        return self.row_metrics.row_scores
 
 
-def grades_in(record: Record) -> Grades:
-    return Grades(record["marks"], record["closeness"])
+def row_metrics_in(record: Record) -> RowMetrics:
+    return RowMetrics(record["marks"], record["closeness"])
 
 
 class Journal:
-    def __init__(self, path: Place) -> None:
+    def __init__(self, path: StoragePath) -> None:
         self.path = path
         self.header: Record | None = None
         self.anchor: Record | None = None
@@ -92,7 +93,7 @@ class Journal:
                 )
             case "rung":
                 trial = self.trials[record["trial"]]
-                trial.rungs.append(grades_in(record))
+                trial.rungs.append(row_metrics_in(record))
                 self.reports.append((trial, len(trial.rungs)))
                 trial.engine_id = record["engine_id"]
                 for name, cost in record["costs"].items():

@@ -8,8 +8,8 @@ from typing import Self
 
 import torch
 
+from raymerge.methods.lattice import Point
 from raymerge.searching.journal import Trial
-from raymerge.searching.lattice import Point
 from raymerge.searching.searcher import BayesianSearcher
 
 # A point made ahead knows less. This keeps that small beside what the running trials hide anyway.
@@ -32,7 +32,7 @@ class Lookahead:
         torch.set_num_threads(self._torch_threads)
 
     def next(self, trials: Sequence[Trial], workers: int) -> Point | None:
-        """None if no new point is left."""
+        """Return the next point, or None if no new one is left."""
         batch = max(1, workers // _WORKERS_A_POINT)
         if self._coming and (self._coming.done() or not self._ready):
             self._ready += self._coming.result()

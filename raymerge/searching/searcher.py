@@ -20,29 +20,29 @@ from gpytorch.kernels import LinearKernel, ScaleKernel
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from gpytorch.priors import GammaPrior
 
+from raymerge.evaluation.objective import Objective
+from raymerge.evaluation.row_metrics import RowMetrics
+from raymerge.methods.lattice import Point
+from raymerge.methods.space import Space
 from raymerge.searching.journal import Trial
-from raymerge.searching.lattice import Point
-from raymerge.searching.space import Space
-from raymerge.tasks.metrics import Grades
-from raymerge.tasks.objective import Objective
 
 INITIAL_TRIALS = 8
 _FIT_ITERATIONS = 25
 # For batches and long searches: the growth in trials between fits of the kernel, and their length.
 _REFIT_GROWTH, _REFIT_ITERATIONS = 1.1, 8
 _UNIFORM_CANDIDATES, _LOCAL_CANDIDATES, _LEADERS = 256, 768, 4
-_MOST_OBSERVED, _MOST_FAILURES = 200, 50
+_MAX_OBSERVED, _MAX_FAILURES = 200, 50
 # The candidates that are ranked again for a batch's later points, beyond its size.
 _SPARE = 96
 # Even if every trial so far has agreed on a task's rows, the next may not.
-_LEAST_ROW_VARIANCE = 1e-3
+_MIN_ROW_VARIANCE = 1e-3
 
 Units = tuple[float, ...]
 
 
 class _Offsets(LinearKernel):  # type: ignore[misc]
     def forward(self, *inputs: Any, **options: Any) -> Any:
-        """Added in its low-rank form, it would have the other kernel factored once more."""
+        """Return a dense matrix, since a low-rank one has the other kernel factored again."""
         return super().forward(*inputs, **options).to_dense()
 
 
@@ -56,11 +56,11 @@ class BayesianSearcher:
         self._units: dict[tuple[float, ...], Units] = {}
 
     def suggest(self, trials: Sequence[Trial]) -> Point | None:
-        """The next point, given all trials so far, running ones too. None if no new one is left."""
+        """Return the next point given all trials, running ones too, or None if none is left."""
         return next(iter(self.suggest_many(trials, 1)), None)
 
     def suggest_many(self, trials: Sequence[Trial], count: int) -> list[Point]:
-        """From one fit. There may be fewer."""
+        """Return up to `count` points from one fit."""
         if not trials:
             return [self._space.start()]
         tried = {self._units_of(trial) for trial in trials}
@@ -79,24 +79,24 @@ class BayesianSearcher:
     def _most_promising(
         self, trials: Sequence[Trial], observed: list[Trial], tried: set[Units], count: int
     ) -> list[torch.Tensor]:
-        """By expected improvement."""
+        """Choose the candidates with the greatest expected improvement."""
         generator = torch.Generator().manual_seed(self._seed * 1_000_003 + len(trials))
-        model, least_noise = self._fit(observed, self._iterations(len(trials), count))
+        model, min_noise = self._fit(observed, self._iterations(len(trials), count))
         with torch.no_grad():
             seen = self._stacked(observed)
             # The best score itself is partly luck, so improvement is over the best mean.
             believed = model.posterior(self._on_all_rows(seen)).mean.squeeze(-1)
             leaders, best = seen[believed.argsort(descending=True)], believed.max()
             candidates = _untried(self._candidates(leaders, generator), tried)
-            if failed := [t for t in trials if t.status == "failed"][-_MOST_FAILURES:]:
+            if failed := [t for t in trials if t.status == "failed"][-_MAX_FAILURES:]:
                 # Or the searcher would return to a place for the very reason that it has no score.
-                model, _ = self._imagine(model, self._stacked(failed), least_noise, believed.min())
+                model, _ = self._imagine(model, self._stacked(failed), min_noise, believed.min())
             pending = self._stacked([trial for trial in trials if trial.status == "running"])
             chosen: list[torch.Tensor] = []
             while len(chosen) < count and len(candidates):
                 if len(pending):
                     # Taking running trials to score as predicted sends the next one elsewhere.
-                    model, expected = self._imagine(model, pending, least_noise)
+                    model, expected = self._imagine(model, pending, min_noise)
                     best = best.maximum(expected.max())
                 inputs = self._on_all_rows(candidates).unsqueeze(1)
                 ranked = LogExpectedImprovement(model, best)(inputs).argsort(descending=True)
@@ -107,7 +107,7 @@ class BayesianSearcher:
     def _imagine(
         self, model: Any, units: torch.Tensor, noise: float, score: torch.Tensor | None = None
     ) -> tuple[Any, torch.Tensor]:
-        """The model as if these points had that score, or else the ones that it expects."""
+        """Condition the model on these points having that score, or else the scores it expects."""
         inputs = self._on_all_rows(units)
         expected = model.posterior(inputs).mean
         scores = expected if score is None else score.expand_as(expected)
@@ -115,10 +115,10 @@ class BayesianSearcher:
         return model.condition_on_observations(inputs, scores, noise=noises), scores
 
     def _telling(self, observed: list[Trial]) -> list[Trial]:
-        """The best and the latest. A fit's time grows with the cube of their number."""
-        if len(observed) <= _MOST_OBSERVED:
+        """Keep the best and the latest trials, since a fit's time grows with their number cubed."""
+        if len(observed) <= _MAX_OBSERVED:
             return observed
-        half = _MOST_OBSERVED // 2
+        half = _MAX_OBSERVED // 2
         earlier = sorted(
             observed[:-half], key=lambda t: (len(t.rungs), self._observe(t, len(t.rungs) - 1)[0])
         )
@@ -134,9 +134,9 @@ class BayesianSearcher:
         return torch.tensor(list(map(self._units_of, trials)), dtype=torch.float64)
 
     def _iterations(self, trials: int, count: int) -> int:
-        """Of this fit of the kernel. With none, the model still takes in every observation."""
+        """Return the iterations for this fit of the kernel, which may be none."""
         iterations = _FIT_ITERATIONS
-        if self._fitted_kernel and (count > 1 or trials > _MOST_OBSERVED):
+        if self._fitted_kernel and (count > 1 or trials > _MAX_OBSERVED):
             if trials < _REFIT_GROWTH * self._fitted_at:
                 return 0
             iterations = _REFIT_ITERATIONS
@@ -150,7 +150,7 @@ class BayesianSearcher:
         ).double()
         units = self._stacked([trial for trial, _ in entries])
         row_variances = _row_variances(
-            [trial.rungs[0] for trial in observed], self._objective.closeness_share
+            [trial.rungs[0] for trial in observed], self._objective.proxy_share
         )
         observations = [self._observe(trial, rung) for trial, rung in entries]
         scores = units.new_tensor([[standing] for standing, _ in observations])
@@ -188,26 +188,31 @@ class BayesianSearcher:
         return ScaleKernel(smooth, outputscale_prior=GammaPrior(2.0, 1.0)) + offsets
 
     def _on_all_rows(self, units: torch.Tensor) -> torch.Tensor:
-        """Inputs for `f(x)` with the rungs' mean offset, which is the same for every `x`."""
+        """Return the inputs of `f(x)` with the rungs' mean offset, the same for every `x`."""
         share = units.new_full((len(units), self._rung_count), 1 / self._rung_count)
         return torch.cat([units, share], dim=1)
 
     def _observe(self, trial: Trial, rung: int) -> tuple[float, dict[str, float]]:
-        """A rung's standing, and what each task's row variance adds to the noise of it."""
+        """Return a rung's standing, and what each task's row variance adds to its noise."""
         if (trial.number, rung) not in self._observations:
             skipped: Counter[str] = Counter()
             for earlier in trial.rungs[:rung]:
-                skipped.update({task: len(marks) for task, marks in earlier.marks.items()})
-            grades = trial.rungs[rung]
-            slopes = self._objective.slopes(grades.marks)
+                skipped.update(
+                    {task: len(row_scores) for task, row_scores in earlier.row_scores.items()}
+                )
+            row_metrics = trial.rungs[rung]
+            slopes = self._objective.slopes(row_metrics.row_scores)
             self._observations[trial.number, rung] = (
-                self._objective.standing(grades, skipped),
-                {task: slopes[task] ** 2 / len(marks) for task, marks in grades.marks.items()},
+                self._objective.standing(row_metrics, skipped),
+                {
+                    task: slopes[task] ** 2 / len(row_scores)
+                    for task, row_scores in row_metrics.row_scores.items()
+                },
             )
         return self._observations[trial.number, rung]
 
     def _candidates(self, best_first: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-        """The space is a lattice, so a wide draw of its points replaces gradient ascent."""
+        """Draw many lattice points, which replace gradient ascent on the acquisition function."""
 
         def uniform(*shape: int) -> torch.Tensor:
             return torch.rand(shape, generator=generator, dtype=torch.float64)
@@ -221,23 +226,32 @@ class BayesianSearcher:
 
 
 def _untried(candidates: torch.Tensor, tried: set[Units]) -> torch.Tensor:
-    """In their order, and each once."""
-    fresh = [own for own in dict.fromkeys(map(tuple, candidates.tolist())) if own not in tried]
+    """List the candidates that no trial has had, in their order and each once."""
+    fresh = [
+        units for units in dict.fromkeys(map(tuple, candidates.tolist())) if units not in tried
+    ]
     return candidates.new_tensor(fresh)
 
 
-def _row_variances(first_rungs: list[Grades], closeness_share: float) -> dict[str, float]:
-    """How much one row's grade varies between trials, beyond the row's and the trial's means.
+def _row_variances(first_rungs: list[RowMetrics], proxy_share: float) -> dict[str, float]:
+    """Estimate how much a row's score varies between trials, beyond both their means.
 
     Trials share their rows, so this is far below the binomial variance.
     """
     variances = {}
-    for task in first_rungs[0].marks:
-        marks = torch.tensor([rung.marks[task] for rung in first_rungs], dtype=torch.float64)
-        if all(rung.closeness for rung in first_rungs):
-            closeness = marks.new_tensor([rung.closeness[task] for rung in first_rungs])
-            marks.lerp_(closeness, closeness_share)
-        residual = marks - marks.mean(dim=0) - marks.mean(dim=1, keepdim=True) + marks.mean()
-        freedom = max(1, (marks.shape[0] - 1) * (marks.shape[1] - 1))
-        variances[task] = max(float(residual.square().sum()) / freedom, _LEAST_ROW_VARIANCE)
+    for task in first_rungs[0].row_scores:
+        row_scores = torch.tensor(
+            [rung.row_scores[task] for rung in first_rungs], dtype=torch.float64
+        )
+        if all(rung.proxy_score for rung in first_rungs):
+            proxy_score = row_scores.new_tensor([rung.proxy_score[task] for rung in first_rungs])
+            row_scores.lerp_(proxy_score, proxy_share)
+        residual = (
+            row_scores
+            - row_scores.mean(dim=0)
+            - row_scores.mean(dim=1, keepdim=True)
+            + row_scores.mean()
+        )
+        freedom = max(1, (row_scores.shape[0] - 1) * (row_scores.shape[1] - 1))
+        variances[task] = max(float(residual.square().sum()) / freedom, _MIN_ROW_VARIANCE)
     return variances

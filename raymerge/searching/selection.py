@@ -3,26 +3,27 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from raymerge.assembly.candidate import Candidate
+from raymerge.evaluation.objective import Objective
+from raymerge.evaluation.row_metrics import RowMetrics, join_row_metrics
+from raymerge.methods.assembly.candidate import Candidate
+from raymerge.methods.space import Space
 from raymerge.searching.journal import Trial
-from raymerge.searching.space import Space
-from raymerge.tasks.metrics import Grades, Marks, join_grades
-from raymerge.tasks.objective import Objective
+from raymerge.tasks.metrics.metric import RowScores
 
-#: Grades each candidate on the rows that the given rung adds. It has no way to reach test rows.
-ScoreRungs = Callable[[Sequence[tuple[Candidate, int]]], list[Grades]]
+#: Scores each candidate on the rows that the given rung adds. It has no way to reach test rows.
+ScoreRungs = Callable[[Sequence[tuple[Candidate, int]]], list[RowMetrics]]
 
 
 @dataclass(frozen=True)
 class Choice:
     candidate: Candidate
     #: On all validation rows.
-    grades: Grades
+    row_metrics: RowMetrics
     trial: Trial | None = None
 
     @property
-    def marks(self) -> Marks:
-        return self.grades.marks
+    def row_scores(self) -> RowScores:
+        return self.row_metrics.row_scores
 
 
 def choose_anchor(
@@ -32,25 +33,31 @@ def choose_anchor(
     objective: Objective,
     is_only_a_start: bool = False,
 ) -> Choice:
-    """Successive halving. Ties go to the earlier candidate.
+    """Choose a candidate by successive halving. Ties go to the earlier one.
 
-    The first runs to the end, so that the choice is never worse. A start for the two-sided
-    rounds matters too little for that, and is chosen on the first rungs.
+    The first runs to the end, so that the choice is never worse. A start for the two-sided rounds
+    matters too little for that, and is chosen on the first rungs.
     """
-    grades = {candidate: Grades({}) for candidate in candidates}
+    row_metrics = {candidate: RowMetrics({}) for candidate in candidates}
     for rung in range(rung_count):
-        results = score([(candidate, rung) for candidate in grades])
-        for candidate, added in zip(grades, results, strict=True):
-            grades[candidate] = join_grades([grades[candidate], added])
+        results = score([(candidate, rung) for candidate in row_metrics])
+        for candidate, added in zip(row_metrics, results, strict=True):
+            row_metrics[candidate] = join_row_metrics([row_metrics[candidate], added])
         if rung < rung_count - 1:
-            ranked = sorted(grades, key=lambda candidate: -objective.standing(grades[candidate]))
+            ranked = sorted(
+                row_metrics, key=lambda candidate: -objective.standing(row_metrics[candidate])
+            )
             if is_only_a_start:
                 kept = set(ranked[: 1 if rung == rung_count - 2 else max(2, len(ranked) // 4)])
             else:
                 kept = {candidates[0], *ranked[: max(2, len(ranked) // 2)]}
-            grades = {candidate: grades[candidate] for candidate in grades if candidate in kept}
-    best = max(grades, key=lambda candidate: objective.value(grades[candidate].marks))
-    return Choice(best, grades[best])
+            row_metrics = {
+                candidate: row_metrics[candidate] for candidate in row_metrics if candidate in kept
+            }
+    best = max(
+        row_metrics, key=lambda candidate: objective.value(row_metrics[candidate].row_scores)
+    )
+    return Choice(best, row_metrics[best])
 
 
 def score_finalists(
@@ -62,20 +69,22 @@ def score_finalists(
     score: ScoreRungs,
     objective: Objective,
 ) -> list[Choice]:
-    """The `count` trials that got furthest, and all that completed, on all validation rows."""
+    """Score the `count` trials that got furthest, and all that completed, on all rows."""
     scored = [trial for trial in trials if trial.rungs and trial.status != "failed"]
-    scored.sort(key=lambda t: (-len(t.rungs), -objective.standing(t.grades), t.number))
+    scored.sort(key=lambda t: (-len(t.rungs), -objective.standing(t.row_metrics), t.number))
     finalists = [
         (trial, replace(anchor, change=space.change(trial.point)))
         for place, trial in enumerate(scored)
         if place < count or len(trial.rungs) == rung_count
     ]
-    missing = [(own, rung) for t, own in finalists for rung in range(len(t.rungs), rung_count)]
+    missing = [
+        (candidate, rung) for t, candidate in finalists for rung in range(len(t.rungs), rung_count)
+    ]
     added = iter(score(missing))
     return [
         Choice(
             candidate,
-            join_grades(
+            join_row_metrics(
                 [*trial.rungs, *(next(added) for _ in range(len(trial.rungs), rung_count))]
             ),
             trial,
@@ -84,29 +93,29 @@ def score_finalists(
     ]
 
 
-def merit(marks: Marks, objective: Objective) -> tuple[bool, float]:
-    """A model that keeps every floor beats any that doesn't."""
-    return not objective.broken_floors(marks), objective.value(marks)
+def merit(row_scores: RowScores, objective: Objective) -> tuple[bool, float]:
+    """Return a sort key under which a model that keeps every floor beats any that doesn't."""
+    return not objective.broken_floors(row_scores), objective.value(row_scores)
 
 
 def choose_winner(anchor: Choice, finalists: Sequence[Choice], objective: Objective) -> Choice:
-    """The best of many scores is partly luck, so those near it are told apart by closeness.
+    """Choose the best finalist, telling those near it apart by proxy score, since luck counts.
 
-    Near is within two standard errors of the paired difference. A trial has to beat the anchor,
-    not equal it.
+    Near is within two standard errors of the paired difference. A trial has to beat the anchor, not
+    equal it.
     """
-    bar = merit(anchor.marks, objective)
-    contenders = [choice for choice in finalists if merit(choice.marks, objective) > bar]
+    bar = merit(anchor.row_scores, objective)
+    contenders = [choice for choice in finalists if merit(choice.row_scores, objective) > bar]
     if not contenders:
         return anchor
-    best = max(contenders, key=lambda choice: merit(choice.marks, objective))
-    if not all(choice.grades.closeness for choice in contenders):
+    best = max(contenders, key=lambda choice: merit(choice.row_scores, objective))
+    if not all(choice.row_metrics.proxy_score for choice in contenders):
         return best
-    keeps_floors, top = merit(best.marks, objective)
+    keeps_floors, top = merit(best.row_scores, objective)
     level = [
         choice
         for choice in contenders
-        if merit(choice.marks, objective)
-        >= (keeps_floors, top - 2 * objective.paired_error(best.marks, choice.marks))
+        if merit(choice.row_scores, objective)
+        >= (keeps_floors, top - 2 * objective.paired_error(best.row_scores, choice.row_scores))
     ]
-    return max(level, key=lambda choice: objective.closeness(choice.grades))
+    return max(level, key=lambda choice: objective.proxy_score(choice.row_metrics))

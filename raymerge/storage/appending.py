@@ -4,14 +4,14 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 from raymerge.errors import RaymergeError
-from raymerge.files import naming_a_full_disk
-from raymerge.storage.bucket import Place, S3Path
-from raymerge.storage.places import read_bytes, remove
+from raymerge.storage.bucket import S3Path, StoragePath
+from raymerge.storage.files import naming_a_full_disk
+from raymerge.storage.paths import read_bytes, remove
 
 _REQUESTS_AT_ONCE = 16
 
 
-def read_whole(place: Place) -> bytes:
+def read_whole(place: StoragePath) -> bytes:
     if not isinstance(place, S3Path):
         return read_bytes(place) or b""
     # Listed first: if they are joined meanwhile, the file has them.
@@ -26,8 +26,8 @@ def read_whole(place: Place) -> bytes:
     return bytes(content)
 
 
-def append_at(place: Place, offset: int, addition: bytes) -> None:
-    """It is safe when this returns. Whatever lay beyond `offset` in a local file is dropped."""
+def append_at(place: StoragePath, offset: int, addition: bytes) -> None:
+    """Write durably at `offset`, dropping whatever lay beyond it in a local file."""
     if isinstance(place, S3Path):
         # Named by its offset, so that of two writers only one can go on from any point.
         if not (_parts(place) / f"{offset:012}").write_over(None, addition):

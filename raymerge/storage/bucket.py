@@ -46,7 +46,7 @@ class S3Path:
         return None
 
     def listing(self) -> dict[str, Stamp]:
-        """Every file under it, by its relative name."""
+        """List every file under this path, by its relative name."""
         return {name: Stamp(item["Size"], item["ETag"]) for name, item in self.objects().items()}
 
     def objects(self) -> dict[str, Any]:
@@ -65,7 +65,7 @@ class S3Path:
         return bool(self.stamp() or self.listing())
 
     def read(self) -> tuple[bytes, str] | None:
-        """The content and its version, or None if there is no such file."""
+        """Return the content and its version, or None if there is no such file."""
         with self._asking(*_ABSENT) as client:
             found = client.get_object(Bucket=self.bucket, Key=self.key)
             return found["Body"].read(), found["ETag"]
@@ -99,7 +99,7 @@ class S3Path:
 
     @contextmanager
     def _asking(self, *expected: str) -> Iterator[Any]:
-        """An error with one of the `expected` codes only ends the block."""
+        """Explain the client's errors. One with an `expected` code only ends the block."""
         client = _client(tuple(sorted(x for x in os.environ.items() if x[0].startswith("AWS_"))))
         from botocore.exceptions import BotoCoreError, ClientError
 
@@ -113,14 +113,14 @@ class S3Path:
             raise RaymergeError(f"{self}: {str(error).rstrip('.')}. {_remedy(None)}") from None
 
 
-Place = Path | S3Path
+StoragePath = Path | S3Path
 
 
 def is_uri(text: object) -> bool:
     return bool(_URI.fullmatch(str(text)))
 
 
-def as_place(given: str | os.PathLike[str] | S3Path) -> Place:
+def as_storage_path(given: str | os.PathLike[str] | S3Path) -> StoragePath:
     if not (match := _URI.fullmatch(str(given) if isinstance(given, S3Path) else os.fspath(given))):
         return Path(str(given)).expanduser()
     scheme, rest = (match[1] or match[3]).lower(), match[2] or match[4] or ""

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from raymerge.files import replacing, write_text
 from raymerge.storage.bucket import is_uri
+from raymerge.storage.files import replacing, write_text
 from raymerge.storage.remote import RemotePath, Stamp
 
 # Ray stops spilling on a disk that is 95% full.

@@ -26,7 +26,7 @@ _reached: dict[Path, Path] = {}
 
 
 def work_for(driver: Driver | None) -> None:
-    """None on the driver's own node."""
+    """Set how this process reaches the driver's files, which is None on the driver's node."""
     global _driver
     _driver = driver
     _reached.clear()
@@ -36,8 +36,8 @@ def distant_driver() -> Driver | None:
     return _driver
 
 
-def reach(path: Path) -> Path:
-    """Where this node has an input of the job, be it a file or a checkpoint's folder."""
+def localize(path: Path) -> Path:
+    """Return where this node has an input of the job, be it a file or a checkpoint's folder."""
     if _driver is None:
         return path
     if path not in _reached:
@@ -50,7 +50,7 @@ def reach(path: Path) -> Path:
 def _fetch(driver: Driver, path: Path) -> Path:
     stamp = driver.path(path).stamp()
     folder, files = (path.parent, {path.name: stamp}) if stamp else (path, driver.model_files(path))
-    if not files or all(stamp_of(folder / name) == own for name, own in files.items()):
+    if not files or all(stamp_of(folder / name) == expected for name, expected in files.items()):
         return path
     copy = place_for("inputs", folder)
     # If there is a copy, the hub has refused this node before.
@@ -62,7 +62,7 @@ def _fetch(driver: Driver, path: Path) -> Path:
 
 
 def _from_hub(folder: Path, files: Mapping[str, Stamp]) -> Path | None:
-    """That spares the driver's network. A node with no login or no route gets None."""
+    """Fetch a snapshot from the hub, sparing the driver's network, or return None if refused."""
     kind, _, name = folder.parent.parent.name.partition("--")
     if kind == "models" and folder.parent.name == "snapshots":
         from huggingface_hub import snapshot_download
@@ -71,6 +71,6 @@ def _from_hub(folder: Path, files: Mapping[str, Stamp]) -> Path | None:
         with suppress(Exception):
             wanted = {"revision": folder.name, "allow_patterns": list(files)}
             snapshot = Path(snapshot_download(name.replace("--", "/"), **wanted))  # type: ignore[call-overload]
-            if all((snapshot / own).stat().st_size == files[own].size for own in files):
+            if all((snapshot / file).stat().st_size == files[file].size for file in files):
                 return snapshot
     return None

@@ -37,7 +37,7 @@ class Lease:
         return bool(self._version)
 
     def renew(self) -> bool:
-        """False once another run has taken it."""
+        """Renew the lease, and return False if another run has taken it."""
         with self._renewing:
             if self._version:
                 self._version = self._file.write_over(self._version, _new_content())

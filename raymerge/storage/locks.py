@@ -6,15 +6,15 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from filelock import FileLock, Timeout
 
-from raymerge.files import naming_a_full_disk
-from raymerge.storage.bucket import Place, S3Path
+from raymerge.storage.bucket import S3Path, StoragePath
+from raymerge.storage.files import naming_a_full_disk
 from raymerge.storage.lease import Lease
 
 _SECONDS_BETWEEN_TRIES = 0.2
 
 
 @contextmanager
-def try_lock(place: Place) -> Iterator[bool]:
+def try_lock(place: StoragePath) -> Iterator[bool]:
     """Yield whether the lock was free, and if so hold it for the block."""
     with ExitStack() as stack:
         if isinstance(place, S3Path):
@@ -31,7 +31,7 @@ def try_lock(place: Place) -> Iterator[bool]:
 
 
 @contextmanager
-def locked(place: Place, on_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
+def locked(place: StoragePath, on_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Wait for the lock, calling `on_waiting` after each try, and hold it for the block."""
     while True:
         with try_lock(place) as is_free:

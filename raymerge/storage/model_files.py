@@ -10,7 +10,7 @@ _LEFTOVERS = (
 
 
 def worth_sending(names: Collection[str]) -> list[str]:
-    """Less a trainer's state, and the weights in formats that wouldn't be read."""
+    """List a folder's files, less a trainer's state and weights that wouldn't be read."""
     has_safetensors = any(fnmatch(name, "model*.safetensors") for name in names)
     unread = (*_LEFTOVERS, *(["pytorch_model*"] if has_safetensors else []))
-    return [name for name in names if not any(fnmatch(name, own) for own in unread)]
+    return [name for name in names if not any(fnmatch(name, pattern) for pattern in unread)]

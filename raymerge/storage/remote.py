@@ -20,13 +20,13 @@ class RemotePath(Protocol):
     def name(self) -> str: ...
 
     def stamp(self) -> Stamp | None:
-        """None if there is no such file."""
+        """Return the file's stamp, or None if there is no such file."""
         ...
 
     def download(self, target: Path) -> None: ...
 
     def upload(self, source: Path) -> None:
-        """The file appears whole, or not at all."""
+        """Upload a file, which appears whole or not at all."""
         ...
 
 

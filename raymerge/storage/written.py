@@ -10,8 +10,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from raymerge.errors import RaymergeError
-from raymerge.storage import places
-from raymerge.storage.bucket import Place, S3Path
+from raymerge.storage import paths
+from raymerge.storage.bucket import S3Path, StoragePath
 
 RECORD, WRITTEN_FORMAT = ".written.json", 1
 #: What a user may add to or edit. The run's other files are made again from its journal.
@@ -30,20 +30,20 @@ _FIRST_NAMES = re.compile(
 class WrittenFiles:
     """A file is ours while it has a content that we wrote. An edited one is the user's."""
 
-    def __init__(self, out: Place) -> None:
+    def __init__(self, out: StoragePath) -> None:
         self._out = out
 
-    def replace(self, name: str, source: Path) -> list[Place]:
+    def replace(self, name: str, source: Path) -> list[StoragePath]:
         """Put `source`, or nothing if it is absent, in the place of our files under `name`.
 
         Returns where the user's files have gone that stood in the way of new ones.
         """
-        new = {f"{name}/{own}": source / own for own in places.files_under(source)}
+        new = {f"{name}/{file}": source / file for file in paths.files_under(source)}
         new |= {name: source} if source.is_file() else {}
-        for own, path in new.items():
-            self._marks[own] = sorted({*self._marks.get(own, ()), _mark(path)})
+        for file, path in new.items():
+            self._marks[file] = sorted({*self._marks.get(file, ()), _mark(path)})
         record = {"format": WRITTEN_FORMAT, "files": self._marks}
-        places.write_bytes(self._out / RECORD, json.dumps(record).encode())
+        paths.write_bytes(self._out / RECORD, json.dumps(record).encode())
         if isinstance(self._out, S3Path):
             return self._replace_in_bucket(self._out, name, new)
         target, old = self._out / name, self._out / f".{name}.old"
@@ -55,14 +55,16 @@ class WrittenFiles:
             source.rename(target)
         return moved + self._hand_back(name, old, target)
 
-    def _hand_back(self, name: str, old: Path, target: Path) -> list[Place]:
+    def _hand_back(self, name: str, old: Path, target: Path) -> list[StoragePath]:
         """Delete what is ours under `old`, and move the rest to its place under `target`."""
         if not old.is_symlink():
             if not old.exists():
                 return []
-            has_ours = any(own.startswith(f"{name}/") for own in self._marks)
+            has_ours = any(mark.startswith(f"{name}/") for mark in self._marks)
             if old.is_dir() and (has_ours or target.is_dir()):
-                parts = [(f"{name}/{own.name}", own, target / own.name) for own in old.iterdir()]
+                parts = [
+                    (f"{name}/{child.name}", child, target / child.name) for child in old.iterdir()
+                ]
                 moved = [place for part in parts for place in self._hand_back(*part)]
                 old.rmdir()
                 return moved
@@ -74,32 +76,34 @@ class WrittenFiles:
         old.rename(free)
         return [free] if free != target else []
 
-    def _replace_in_bucket(self, out: S3Path, name: str, new: dict[str, Path]) -> list[Place]:
-        moved: list[Place] = []
-        mark = f"{name}/{places.MODEL_MARK}"
-        for own in sorted(_files_at(out, name), key=lambda own: own != mark):
-            if self._is_ours(own, out / own):
-                (out / own).unlink()
-            elif own in new:
+    def _replace_in_bucket(self, out: S3Path, name: str, new: dict[str, Path]) -> list[StoragePath]:
+        moved: list[StoragePath] = []
+        mark = f"{name}/{paths.MODEL_MARK}"
+        for file in sorted(_files_at(out, name), key=lambda file: file != mark):
+            if self._is_ours(file, out / file):
+                (out / file).unlink()
+            elif file in new:
                 with TemporaryDirectory() as scratch:
-                    (out / own).download(Path(scratch, "copy"))
-                    free = out / f"{own}{_free_ending(out / own)}"
+                    (out / file).download(Path(scratch, "copy"))
+                    free = out / f"{file}{_free_ending(out / file)}"
                     free.upload(Path(scratch, "copy"))
                 moved.append(free)
-                (out / own).unlink()
-        for own in sorted(new, key=lambda own: own == mark):
-            (out / own).upload(new[own])
+                (out / file).unlink()
+        for file in sorted(new, key=lambda file: file == mark):
+            (out / file).upload(new[file])
         return moved
 
-    def _is_ours(self, name: str, place: Place) -> bool:
+    def _is_ours(self, name: str, place: StoragePath) -> bool:
         mark = _mark(place) if name in self._marks else ""
-        return any(own.startswith(mark) for own in self._marks.get(name, ()))
+        return any(known.startswith(mark) for known in self._marks.get(name, ()))
 
     @cached_property
     def _marks(self) -> dict[str, list[str]]:
-        if (content := places.read_bytes(path := self._out / RECORD)) is None:
-            held = (own for top in GUARDED for own in _files_at(self._out, top))
-            return {own: [_mark(self._out / own)] for own in filter(_FIRST_NAMES.fullmatch, held)}
+        if (content := paths.read_bytes(path := self._out / RECORD)) is None:
+            held = (file for top in GUARDED for file in _files_at(self._out, top))
+            return {
+                file: [_mark(self._out / file)] for file in filter(_FIRST_NAMES.fullmatch, held)
+            }
         try:
             record = json.loads(content)
             if record["format"] != WRITTEN_FORMAT:
@@ -109,22 +113,24 @@ class WrittenFiles:
             raise RaymergeError(f"{path} is damaged. Delete it.") from None
 
 
-def _files_at(out: Place, name: str) -> Collection[str]:
-    if places.size_of(out / name) is not None:
+def _files_at(out: StoragePath, name: str) -> Collection[str]:
+    if paths.size_of(out / name) is not None:
         return [name]
-    return [f"{name}/{own}" for own in places.files_under(out / name)]
+    return [f"{name}/{file}" for file in paths.files_under(out / name)]
 
 
-def _free_ending(place: Place) -> str:
-    """It goes after the file's own, or a loader would take the file for one of the model's."""
+def _free_ending(place: StoragePath) -> str:
+    """Find an unused ending to put after a file's own, so that no loader takes the file."""
     endings = chain(["", ".edited"], (f".edited-{number}" for number in count(2)))
-    return next(own for own in endings if not (place.parent / f"{place.name}{own}").exists())
+    return next(
+        ending for ending in endings if not (place.parent / f"{place.name}{ending}").exists()
+    )
 
 
-def _mark(place: Place) -> str:
-    size, content = places.size_of(place) or 0, hashlib.sha256()
+def _mark(place: StoragePath) -> str:
+    size, content = paths.size_of(place) or 0, hashlib.sha256()
     if size <= _PIECES * _PIECE_BYTES:
-        content.update(places.read_bytes(place) or b"")
+        content.update(paths.read_bytes(place) or b"")
     elif isinstance(place, S3Path):
         # A large file in a bucket is known by its size alone.
         return f"{size}:"

@@ -1,1 +1,1 @@
-"""Data files, their rows as tokens, and the marks that answers earn."""
+"""Task kinds, their data, and the scorers and metrics that judge predictions."""

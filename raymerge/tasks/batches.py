@@ -6,20 +6,20 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from raymerge.tasks.data.pixels import pixel_values
 from raymerge.tasks.example import Tokens
-from raymerge.tasks.pictures import pixel_values
 
 _MASKS = {"input_ids": "attention_mask", "decoder_input_ids": "decoder_attention_mask"}
 
 
 def token_count(row: Tokens) -> int:
     if "picture" in row:
-        return int(row["picture"].album.tokens)
+        return int(row["picture"].cache.tokens)
     return len(row["input_ids"]) + len(row.get("decoder_input_ids", ()))
 
 
 def length_batches(rows: Sequence[Tokens], token_budget: int) -> Iterator[list[int]]:
-    """Row indices, in batches of like length whose padded size is within the budget."""
+    """Yield row indices, in batches of like length whose padded size is within the budget."""
     batch: list[int] = []
     for index in sorted(range(len(rows)), key=lambda row: token_count(rows[row])):
         if batch and (len(batch) + 1) * token_count(rows[index]) > token_budget:
@@ -54,7 +54,7 @@ def inputs_for(model: Any, rows: Sequence[Tokens], device: torch.device) -> dict
 
 
 def parted(ids: list[int], answer_length: int, config: Any) -> Tokens:
-    """A prompt and its answer as a sequence-to-sequence model reads them."""
+    """Part a prompt and its answer as a sequence-to-sequence model reads them."""
     end = len(ids) - answer_length
     return {"input_ids": ids[:end], "decoder_input_ids": [decoder_start(config), *ids[end:]]}
 

@@ -1,4 +1,4 @@
-"""One row as a model is given it, and the model's reply."""
+"""One row as a model is given it, and the model's prediction."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ Tokens = dict[str, Any]
 Answer = int | float | str
 
 
-class Reading(NamedTuple):
+class LoglikelihoodRequest(NamedTuple):
     """Text that a generator reads, to give the likelihood of its last `scored` tokens."""
 
     ids: list[int]
@@ -20,26 +20,26 @@ class Reading(NamedTuple):
 @dataclass(frozen=True)
 class Example:
     tokens: Tokens
-    #: None where the expert's answer takes its place, or the marker needs none.
+    #: None where the expert's answer takes its place, or the scorer needs none.
     answer: Answer | None
     #: A row that has any is read, and nothing is generated for it.
-    readings: Sequence[Reading] = ()
-    #: Whatever else the task's marker needs.
+    loglikelihood_requests: Sequence[LoglikelihoodRequest] = ()
+    #: Whatever else the task's scorer needs.
     details: Any = None
 
     def identity(self) -> dict[str, Any]:
-        """Stored hashes rest on this, so fields that a plain row doesn't use are left out."""
-        extras = {"readings": self.readings, "details": self.details}
+        """Return what stored hashes rest on, which leaves out the fields that a row doesn't use."""
+        extras = {"readings": self.loglikelihood_requests, "details": self.details}
         used = {name: value for name, value in extras.items() if value}
         return {"tokens": self.tokens, "answer": self.answer, **used}
 
 
 @dataclass(frozen=True)
-class Reply:
+class Prediction:
     answer: Answer
     #: Of each class or, from a generator, of each token of the answer that it was shown.
     log_probabilities: Sequence[float] = ()
-    #: For each reading, its log-likelihood, and whether greedy decoding would have written it.
-    readings: Sequence[tuple[float, bool]] = ()
+    #: For each request, its log-likelihood, and whether greedy decoding would have written it.
+    loglikelihoods: Sequence[tuple[float, bool]] = ()
     #: The verdict of the task's judge, if it has one.
     refused: bool | None = None

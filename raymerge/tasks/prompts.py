@@ -8,7 +8,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from raymerge.errors import RaymergeError
-from raymerge.tasks.example import Reading, Tokens
+from raymerge.tasks.example import LoglikelihoodRequest, Tokens
 
 BETWEEN_SHOTS = "\n\n"
 
@@ -31,8 +31,8 @@ class Prompter:
         return not (self.chat or self.system or self.template or self.shots)
 
     def text(self, prompt: str) -> str:
-        def filled(own: str) -> str:
-            return fill(self.template or "{prompt}", prompt=own)
+        def filled(prompt: str) -> str:
+            return fill(self.template or "{prompt}", prompt=prompt)
 
         if not self.chat:
             solved = [joined(filled(shown), answer) for shown, answer in self.shots]
@@ -67,19 +67,19 @@ class Prompter:
         encoded = self.tokenizer(text, add_special_tokens=not self.chat, verbose=False)
         return {"input_ids": encoded["input_ids"]}
 
-    def reading(self, context: str, continuation: str) -> Reading:
-        """White space between the two belongs to the continuation, as it would to its token."""
+    def loglikelihood_request(self, context: str, continuation: str) -> LoglikelihoodRequest:
+        """Tokenize a context and a continuation, which takes any white space between them."""
         if self.is_seq2seq:
             ids = self.bare_ids(continuation.strip())
-            return Reading(self.tokens(context)["input_ids"] + ids, len(ids))
+            return LoglikelihoodRequest(self.tokens(context)["input_ids"] + ids, len(ids))
         if not context.strip():
             ids = self.bare_ids(context + continuation)
-            return Reading([self.opening_token, *ids], len(ids))
+            return LoglikelihoodRequest([self.opening_token, *ids], len(ids))
         before = self.tokens(context.rstrip())["input_ids"]
         added = self.tokens(context + continuation)["input_ids"][len(before) :]
         # The whole of it may have merged into the context's last token.
         added = added or self.bare_ids(continuation)
-        return Reading(before + added, len(added))
+        return LoglikelihoodRequest(before + added, len(added))
 
     def bare_ids(self, text: str) -> list[int]:
         ids: list[int] = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
@@ -87,18 +87,18 @@ class Prompter:
 
     @property
     def opening_token(self) -> int:
-        """What the first token of a text is predicted from."""
+        """Return the token from which a text's first token is predicted."""
         named = (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id, 0)
         return next(token for token in named if token is not None)
 
 
 def fill(template: str, **values: str) -> str:
-    """In one pass, so that braces in the values, and any others in the template, stay text."""
+    """Fill a template in one pass, so that any other braces stay text."""
     return re.sub(r"\{(\w+)\}", lambda found: values.get(found[1], found[0]), template)
 
 
 def following(prompt: str, answer: str) -> str:
-    """The answer as it follows the prompt: after a space, unless white space parts them."""
+    """Return an answer as it follows a prompt: after a space, unless white space parts them."""
     is_parted = not answer or prompt[-1:].isspace() or answer[0].isspace()
     return answer if is_parted else " " + answer
 
@@ -109,9 +109,9 @@ def joined(prompt: str, answer: str | None) -> str:
 
 def with_answer(
     tokenizer: Any, prompt: list[int], answer: str, longest: int, is_seq2seq: bool = False
-) -> Reading:
-    """The prompt's own tokens, then the answer's, cut to `longest`."""
+) -> LoglikelihoodRequest:
+    """Return the prompt's own tokens and then the answer's, cut to `longest`."""
     text = answer if is_seq2seq else following(tokenizer.decode(prompt[-1:]), answer)
     added = Prompter(tokenizer).bare_ids(text)
     ids = (prompt + added)[: max(longest, len(prompt))]
-    return Reading(ids, len(ids) - len(prompt))
+    return LoglikelihoodRequest(ids, len(ids) - len(prompt))

@@ -1,11 +1,20 @@
 """A task as the engines see it: token ids, and the answer that each row expects."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from raymerge.checkpoints.reading import Checkpoint
-from raymerge.job_tasks import Split, TaskSpec
+from raymerge.config.tasks import Split, TaskSpec
+from raymerge.models.checkpoint import Checkpoint
 from raymerge.tasks.example import Example
-from raymerge.tasks.marker import Marker
+from raymerge.tasks.kinds import kind_of
+from raymerge.tasks.metrics.metric import Metric
+from raymerge.tasks.outputs import Outputs
+from raymerge.tasks.scorers.scorer import Scorer
+
+if TYPE_CHECKING:
+    from raymerge.tasks.kinds.kind import TaskKind
 
 
 @dataclass(frozen=True)
@@ -15,8 +24,39 @@ class Task:
     head: Checkpoint | None
     examples: dict[Split, list[Example]]
     stop: tuple[str, ...]
-    marker: Marker = field(default_factory=Marker)
+    scorer: Scorer = field(default_factory=Scorer)
 
     @property
     def name(self) -> str:
         return self.spec.name
+
+    @property
+    def kind(self) -> "TaskKind":
+        return kind_of(self.spec)
+
+    @property
+    def metric(self) -> Metric:
+        return self.kind.metric(self.spec)
+
+    @property
+    def outputs(self) -> Outputs:
+        return self.kind.outputs
+
+    @property
+    def max_new_tokens(self) -> int:
+        return self.spec.max_new_tokens
+
+
+def task_shares(tasks: Sequence[TaskSpec]) -> dict[str, float]:
+    """Return each task's share of their mean, weighted within groups and then across them.
+
+    A named group counts once. A task with no group stands alone, with its own weight.
+    """
+    group_weights: dict[str | None, float] = defaultdict(float)
+    for task in tasks:
+        group_weights[task.group] += task.weight
+    raw = {
+        task.name: task.weight / (group_weights[task.group] if task.group else 1) for task in tasks
+    }
+    total = sum(raw.values())
+    return {name: weight / total for name, weight in raw.items()}

@@ -1,1 +1,0 @@
-"""From hyperparameters to weights."""

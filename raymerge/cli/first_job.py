@@ -1,0 +1,130 @@
+"""`raymerge init`: a commented job, from the checkpoints' configs. It fetches no weights."""
+
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from raymerge.cli.mergekit import Draft
+from raymerge.config.schema import job_schema
+from raymerge.config.values import Source
+from raymerge.errors import RaymergeError
+from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.families import family_of
+from raymerge.models.finder import Finder
+from raymerge.models.heads import is_classifier, unscored_kind
+from raymerge.report.progress import silence_libraries
+from raymerge.storage.bucket import is_uri
+from raymerge.storage.files import write_text
+from raymerge.tasks.kinds import default_kind, kind_named
+
+SCHEMA_FILE = "raymerge.schema.json"
+_UNTELLING_NAME = re.compile(r"checkpoint-\d+|final|best|last|model|output", re.IGNORECASE)
+_OPTIONS = """\
+# search: {time: 30m}       # or trials: 50
+# objective: {floor: 0.95}  # each task keeps 95% of its expert's score
+# trackers: [tensorboard]   # or wandb, mlflow"""
+
+
+def write_first_job(draft: Draft, path: Path, trusted: bool) -> bool:
+    """Write the job, and return whether it has any task.
+
+    Names are read from the working folder, and written as seen from the job's.
+    """
+    silence_libraries()
+    finder = Finder(Path.cwd(), trusted, with_weights=False)
+    base = finder.find(draft.base.checkpoint, draft.base.revision)
+    experts: dict[str, tuple[Source, Checkpoint]] = {}
+    for source in draft.experts:
+        expert = finder.find(source.checkpoint, source.revision, base)
+        if expert == base or expert in (other for _, other in experts.values()):
+            raise RaymergeError(f"{expert} is given twice. Name the base, then each expert once.")
+        if not expert.config.model_type.startswith(base.config.model_type):
+            raise RaymergeError(
+                f"{expert} is a {expert.config.model_type} model, and the base is a "
+                f"{base.config.model_type}. Name the model that it was tuned from first."
+            )
+        experts[_name(source, expert, list(experts))] = source, expert
+    folder = path.resolve().parent
+
+    def written(source: Source, found: Checkpoint) -> str:
+        name = source.checkpoint
+        if not found.hub_name and not is_uri(name):
+            is_inside = found.folder.is_relative_to(folder)
+            name = f"./{found.folder.relative_to(folder).as_posix()}" if is_inside else str(found)
+        return _yaml({"checkpoint": name, "revision": source.revision} if source.revision else name)
+
+    lines = [f"# yaml-language-server: $schema={SCHEMA_FILE}"]
+    lines += [_comment(notice) for notice in draft.notices]
+    lines += ["", f"base: {written(draft.base, base)}"]
+    if named := draft.tokenizer:
+        found = finder.find(named.checkpoint, named.revision, base)
+        lines.append(f"tokenizer: {written(named, found)}")
+    lines += ["trust_remote_code: true"] * trusted + ["", "experts:"]
+    kinds = {name: kind for name, (_, expert) in experts.items() if (kind := _kind(base, expert))}
+    for name, (source, expert) in experts.items():
+        if name in kinds or not kinds:
+            lines.append(f"  {_yaml(name)}: {written(source, expert)}")
+            continue
+        lines += [
+            f"  {_yaml(name)}:",
+            f"    checkpoint: {written(Source(checkpoint=source.checkpoint), expert)}",
+        ]
+        lines += [f"    revision: {_yaml(source.revision)}"] * bool(source.revision)
+        lines.append("    # No task can score its head. For a search, give it rows with no labels:")
+        lines.append(f"    # calibration: {_yaml(f'data/{name}.jsonl')}")
+    if kinds:
+        lines += ["", *_tasks(kinds, {name: expert for name, (_, expert) in experts.items()})]
+    lines.append("")
+    if draft.method:
+        lines.append("# Remove this for the default method, which needs the data above.")
+        lines.append(f"method: {_yaml(draft.method)}")
+    if draft.dtype:
+        lines.append(f"export: {_yaml({'dtype': draft.dtype})}")
+    write_text(folder / SCHEMA_FILE, job_schema())
+    write_text(path, "\n".join([*lines, _OPTIONS, ""]))
+    return bool(kinds)
+
+
+def _tasks(kinds: dict[str, str], experts: dict[str, Checkpoint]) -> Iterator[str]:
+    columns = kind_named(next(iter(kinds.values()))).columns_hint
+    yield f"# Give each task a `data` file that its expert wasn't trained on: rows of {columns}."
+    yield "# It is split for you. Or name `calibration`, `validation` and `test` files."
+    yield "tasks:"
+    for name, kind in kinds.items():
+        yield from (f"  - name: {_yaml(name)}", f"    expert: {_yaml(name)}", f"    kind: {kind}")
+        yield f"    # data: {_yaml(f'data/{name}.jsonl')}"
+        yield from (f"    {_comment(hint)}" for hint in kind_named(kind).key_hints(experts[name]))
+
+
+def _kind(base: Checkpoint, expert: Checkpoint) -> str | None:
+    """Name the kind of the expert's task, or None if no task can score its head."""
+    family = family_of(base, generates=False)
+    if family.is_zero_shot or (is_classifier(expert) and not unscored_kind(expert)):
+        return default_kind(family, expert)
+    return default_kind(family_of(base, generates=True), expert) if expert.generates else None
+
+
+def _name(source: Source, expert: Checkpoint, taken: list[str]) -> str:
+    parts = Path(source.checkpoint if expert.hub_name else expert.folder).parts
+    telling = next((part for part in reversed(parts) if not _UNTELLING_NAME.fullmatch(part)), "")
+    stem = name = re.sub(r"[^\w.-]+", "-", telling)[:60].strip("-.") or "expert"
+    number = 1
+    while name.casefold() in map(str.casefold, taken):
+        name = f"{stem}-{(number := number + 1)}"
+    return name
+
+
+def _yaml(value: Any) -> str:
+    """Write a value as one line of YAML, with quotes where it needs them."""
+    listed = yaml.safe_dump(
+        [value], default_flow_style=True, allow_unicode=True, sort_keys=False, width=math.inf
+    )
+    return listed.strip()[1:-1]
+
+
+def _comment(text: str) -> str:
+    return "# " + "".join(letter if letter.isprintable() else " " for letter in text)

@@ -1,0 +1,1 @@
+"""The typed job. Nothing here imports torch, so a mistake is reported at once."""

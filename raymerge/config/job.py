@@ -1,0 +1,273 @@
+"""The typed job. docs/job.md describes every key."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+
+from raymerge.config.anchor import Anchor, Only, Setting, is_plain_method, require_method
+from raymerge.config.tasks import KINDS, TaskSpec
+from raymerge.config.values import (
+    DataFile,
+    Finite,
+    FiniteGrid,
+    Floor,
+    Fraction,
+    Location,
+    PlainName,
+    Positive,
+    Range,
+    RidgeGrid,
+    Seconds,
+    Section,
+    Source,
+    Text,
+    as_grid,
+)
+
+JOB_FORMAT = 1
+
+Precision = Literal["auto", "float32", "bfloat16"]
+
+_MIN_GPU_SHARE = 0.01
+BMM_KEYS = frozenset({"statistics", "mix"})
+TWO_SIDED_KEYS = frozenset({"rounds", "moments", "rank", "reach", "emphasis"})
+
+
+class ExpertSource(Source):
+    calibration: DataFile | None = None
+    #: For an adapter that wasn't trained on the base: what its own model is to the base.
+    trained_on: Literal["ancestor", "fine-tune"] | None = None
+
+
+class Method(Section):
+    name: str = "two-sided"
+    anchor: Anchor = Anchor(name="tsv")
+    ridge: RidgeGrid = as_grid(0.01)
+    scale: FiniteGrid = as_grid(1.0)
+
+    statistics: Literal["activations", "data-free", "mixed"] | None = None
+    mix: Fraction = 0.5
+
+    rounds: PositiveInt = 8
+    moments: Literal["auto", "dense", "compact"] = "auto"
+    rank: PositiveInt | None = None
+    reach: FiniteGrid = as_grid(1.0)
+    emphasis: dict[Text, Finite] = Field(default_factory=dict)
+
+    @classmethod
+    def expand_shorthand(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            value = {"name": value}
+        if not isinstance(value, dict):
+            return value
+        if is_plain_method(value.get("name")):
+            # A plain merge is BMM's anchor, left as it is.
+            return {"name": value["name"], "anchor": value, "ridge": math.inf}
+        if "name" not in value and BMM_KEYS & value.keys() and not TWO_SIDED_KEYS & value.keys():
+            return {"name": "bmm", **value}
+        return value
+
+    @field_validator("name")
+    @classmethod
+    def _check_name(cls, name: str) -> str:
+        return require_method(name, "two-sided", "bmm")
+
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
+        owner, keys = ("bmm", BMM_KEYS) if self.is_two_sided else ("two-sided", TWO_SIDED_KEYS)
+        if foreign := sorted(keys & self.model_fields_set):
+            raise ValueError(
+                f"`{foreign[0]}` belongs to {owner}. Remove it, or set `name: {owner}`"
+            )
+        if self.rank and self.moments == "dense":
+            raise ValueError("`rank` belongs to compact moments. Remove it, or remove `moments`")
+        return self
+
+    @property
+    def is_default(self) -> bool:
+        """Whether no name or key chooses the method, so that the job's data does."""
+        return not self.model_fields_set & {"name", *TWO_SIDED_KEYS}
+
+    @property
+    def is_plain(self) -> bool:
+        return self.name not in ("bmm", "two-sided")
+
+    @property
+    def is_bmm(self) -> bool:
+        return self.name == "bmm"
+
+    @property
+    def is_two_sided(self) -> bool:
+        return self.name == "two-sided"
+
+    @property
+    def solves(self) -> bool:
+        """Whether any ridge is finite. An infinite one keeps the anchor."""
+        return any(math.isfinite(ridge) for block in self.ridge for ridge in block)
+
+
+class Search(Section):
+    trials: PositiveInt | None = None
+    time: Seconds | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    blocks: PositiveInt | None = None
+    ridge: Range | None = None
+    scale: Range = (0.7, 1.5)
+    first_rung: PositiveInt = 32
+    reduction: Annotated[int, Field(ge=2)] = 4
+    finalists: PositiveInt = 3
+    #: None sets it by the slowest rung so far.
+    rung_timeout: Seconds | None = None
+    #: Values to try for the anchor's options.
+    options: dict[Text, Annotated[list[Setting], Field(min_length=1)]] | None = None
+
+
+class ObjectiveSpec(Section):
+    name: Literal["mean", "normalised", "worst"] = "mean"
+    labels: bool = True
+    floor: Floor | None = None
+
+    @classmethod
+    def expand_shorthand(cls, value: Any) -> Any:
+        value = {"name": value} if isinstance(value, str) else value
+        if isinstance(value, dict) and value.get("name") == "label-free":
+            return value | {"name": "mean", "labels": False}
+        if isinstance(value, dict) and value.get("name") == "normalized":
+            return value | {"name": "normalised"}
+        return value
+
+
+class Polish(Section):
+    steps: NonNegativeInt | None = None
+    learning_rate: Positive | None = None
+    #: 0 trains whole weights. None does so if they fit.
+    rank: NonNegativeInt | None = None
+    keep: Literal["if-better", "always"] = "if-better"
+
+    @classmethod
+    def expand_shorthand(cls, value: Any) -> Any:
+        return ({} if value else {"steps": 0}) if isinstance(value, bool) else value
+
+
+class Posterior(Section):
+    samples: PositiveInt = 10
+    #: None chooses it on validation rows.
+    beta: Positive | None = None
+
+    @classmethod
+    def expand_shorthand(cls, value: Any) -> Any:
+        return {"samples": value} if isinstance(value, int) else value
+
+
+class Export(Section):
+    dtype: Literal["auto", "base", "float32", "bfloat16", "float16"] = "auto"
+
+
+class RowLimits(Section):
+    calibration: PositiveInt | None = None
+    validation: PositiveInt | None = None
+    test: PositiveInt | None = None
+
+
+class Resources(Section):
+    workers: PositiveInt | None = None
+    cpus: PositiveInt | None = None
+    gpus: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+    gpu_hours: Positive | None = None
+    object_store_gb: Annotated[float, Field(ge=0.1, allow_inf_nan=False)] | None = None
+    gram_memory_gb: Positive = 8.0
+    factor_cache_gb: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 2.0
+    gpu_memory_share: Annotated[float, Field(gt=0, lt=1)] = 0.6
+    keep_rounds: bool = False
+
+    @field_validator("gpus")
+    @classmethod
+    def _check_share(cls, share: float | None) -> float | None:
+        if share and share < _MIN_GPU_SHARE:
+            raise ValueError(f"no engine fits in that. Use 0, or {_MIN_GPU_SHARE} or more")
+        if share and share > 1 and share % 1:
+            raise ValueError("a worker takes a part of one GPU, or whole ones. Round it")
+        return share
+
+
+class Trackers(Section):
+    """The arguments of each one's Tune callback."""
+
+    tensorboard: dict[str, Any] | None = None
+    wandb: dict[str, Any] | None = None
+    mlflow: dict[str, Any] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _normalise(cls, value: Any) -> Any:
+        """Accept a list of names, and let an empty key turn its tracker on."""
+        if isinstance(value, str | list):
+            value = dict.fromkeys(map(str, [value] if isinstance(value, str) else value))
+        if not isinstance(value, dict):
+            return value
+        wanted = {name: options for name, options in value.items() if options is not False}
+        return {
+            name: {} if options is None or options is True else options
+            for name, options in wanted.items()
+        }
+
+
+class Job(Section):
+    format: int = JOB_FORMAT
+    base: Source
+    tokenizer: Source | None = None
+    engine: Literal["auto", "transformers", "vllm"] = "auto"
+    precision: Precision = "auto"
+    experts: dict[PlainName, ExpertSource] = Field(default_factory=dict)
+    tasks: list[TaskSpec] = Field(default_factory=list)
+    rows: RowLimits = RowLimits()
+    #: The side that keeps a row which is in both.
+    shared_rows: Literal["test", "train"] = "test"
+    preset: Literal["paper"] | None = None
+    method: Method = Method()
+    only: Only | None = None
+    objective: ObjectiveSpec = ObjectiveSpec()
+    search: Search = Search()
+    polish: Polish | None = None
+    posterior: Posterior | None = None
+    export: Export = Export()
+    resources: Resources = Resources()
+    trackers: Trackers = Trackers()
+    store: Location | None = None
+    run_code: bool = False
+    trust_remote_code: bool = False
+
+    @classmethod
+    def expand_shorthand(cls, value: Any) -> Any:
+        if isinstance(value, dict) and isinstance(value.get("posterior"), bool):
+            value = value | {"posterior": {} if value["posterior"] else None}
+        if isinstance(value, dict) and value.get("preset") == "paper":
+            method = value.get("method", {})
+            is_nameless = isinstance(method, dict) and method.get("name") is None
+            return value | {"method": method | {"name": "bmm"}} if is_nameless else value
+        return value
+
+    def floor_of(self, task: TaskSpec) -> float | None:
+        return self.objective.floor if task.floor is None else task.floor
+
+    @field_validator("format")
+    @classmethod
+    def _check_format(cls, version: int) -> int:
+        if version != JOB_FORMAT:
+            raise ValueError(f"this release reads format {JOB_FORMAT}. Upgrade raymerge")
+        return version
+
+    @field_validator("tasks")
+    @classmethod
+    def _check_tasks(cls, tasks: list[TaskSpec]) -> list[TaskSpec]:
+        names = [task.name.casefold() for task in tasks]
+        for task in tasks:
+            if names.count(task.name.casefold()) > 1:
+                raise ValueError(f"two tasks are named '{task.name}'. Rename one")
+            if KINDS[task.kind].model != KINDS[tasks[0].kind].model:
+                raise ValueError(
+                    f"'{task.name}' is {task.kind} but '{tasks[0].name}' is {tasks[0].kind}. "
+                    "Give each kind a job of its own"
+                )
+        return tasks

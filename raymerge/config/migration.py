@@ -1,0 +1,30 @@
+"""Reading the first release's recipes and searches by the rules that they were made under."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from raymerge.config.job import Export, Job
+from raymerge.config.tasks import KINDS
+
+_RECIPE_KEYS = {
+    "format", "base", "engine", "precision", "method", "polish", "objective", "experts", "rows",
+    "search", "tasks",
+}  # fmt: skip
+
+
+def is_first_recipe(content: Mapping[str, Any]) -> bool:
+    """Whether this is a recipe from before `export`, which every later one has."""
+    return content.keys() >= _RECIPE_KEYS and "export" not in content
+
+
+def with_first_defaults(job: Job) -> Job:
+    """Spell out the defaults that have changed, so that the job gives the model that it gave."""
+    first = {"shared_rows": "train", "export": Export(dtype="base")}
+    tasks = [
+        task.model_copy(update={"max_new_tokens": task.max_new_tokens})
+        if "scorer" in KINDS[task.kind].keys and not task.lm_eval
+        else task
+        for task in job.tasks
+    ]
+    unset = {key: value for key, value in first.items() if key not in job.model_fields_set}
+    return job.model_copy(update=unset | {"tasks": tasks})

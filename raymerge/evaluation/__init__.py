@@ -1,0 +1,1 @@
+"""Running a model on rows, and turning its predictions into scores."""

@@ -1,0 +1,139 @@
+"""Classification and greedy generation on transformers."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from raymerge.evaluation.engines.engine import Answers, Batches, Decoding, Loglikelihood, decode
+from raymerge.models.checkpoint import Checkpoint, load_tokenizer
+from raymerge.models.device import DeviceSettings
+from raymerge.models.end_tokens import end_tokens
+from raymerge.models.layout import Weights
+from raymerge.tasks.batches import decoder_start, inputs_for, length_batches, pad, parted
+from raymerge.tasks.example import LoglikelihoodRequest, Prediction, Tokens
+
+
+class _TransformersEngine:
+    takes_partial_loads = True
+
+    def __init__(self, settings: DeviceSettings, take_model: Callable[[], Any]) -> None:
+        self._device, self._token_budget = settings.device, settings.token_budget
+        self._take_model = take_model
+
+    @cached_property
+    def _model(self) -> Any:
+        return self._take_model()
+
+    def load(self, weights: Weights) -> None:
+        for name, tensor in weights:
+            self._backbone.get_parameter(name).copy_(tensor)
+
+    def sleep(self) -> None:
+        vars(self).pop("_model", None)
+
+    close = sleep
+
+    @property
+    def _backbone(self) -> Any:
+        return self._model
+
+    # Not inference mode, whose cached tensors a later backward pass on this model would refuse.
+    @torch.no_grad()
+    def answer(self, batches: Batches, requests: Sequence[LoglikelihoodRequest] = ()) -> Answers:
+        answers = []
+        for task, rows in batches:
+            by_row: dict[int, Prediction] = {}
+            for batch in length_batches(rows, self._token_budget):
+                given = self._answer_batch(task, [rows[row] for row in batch])
+                by_row.update(zip(batch, given, strict=True))
+            answers.append([by_row[row] for row in range(len(rows))])
+        return Answers(answers, self._read(requests) if requests else [])
+
+    def _read(self, requests: Sequence[LoglikelihoodRequest]) -> list[Loglikelihood]:
+        raise NotImplementedError
+
+    def _answer_batch(self, task: Decoding, rows: list[Tokens]) -> list[Prediction]:
+        raise NotImplementedError
+
+
+class Classifier(_TransformersEngine):
+    """Runs one backbone under a head for each task. Its model is a `LiveModel`."""
+
+    @property
+    def _backbone(self) -> Any:
+        return self._model.backbone
+
+    def _answer_batch(self, task: Decoding, rows: list[Tokens]) -> list[Prediction]:
+        classifier = self._model.with_head(task.head)
+        logits = classifier(**inputs_for(classifier, rows, self._device)).logits
+        return task.outputs.predictions(logits)
+
+
+class Generator(_TransformersEngine):
+    def __init__(
+        self,
+        settings: DeviceSettings,
+        take_model: Callable[[], Any],
+        base: Checkpoint,
+        tokenizer: Checkpoint,
+    ) -> None:
+        super().__init__(settings, take_model)
+        self._is_seq2seq = base.config.is_encoder_decoder
+        # Decoding reads every weight for one token a row, so it needs wider batches.
+        self._token_budget *= 4
+        self._tokenizer: Any = load_tokenizer(tokenizer)
+        self._ends = end_tokens(base, tokenizer, self._tokenizer)
+        self._pad_id = next(iter(self._ends), 0)
+
+    @cached_property
+    def _model(self) -> Any:
+        model = self._take_model()
+        # The checkpoint's own sampling settings must not reach a score.
+        model.generation_config = GenerationConfig(
+            do_sample=False, eos_token_id=self._ends or None, pad_token_id=self._pad_id
+        )
+        if self._is_seq2seq:
+            model.generation_config.decoder_start_token_id = decoder_start(model.config)
+        return model
+
+    def _read(self, requests: Sequence[LoglikelihoodRequest]) -> list[Loglikelihood]:
+        rows = [{"input_ids": request.ids} for request in requests]
+        read = "decoder_input_ids" if self._is_seq2seq else "input_ids"
+        if self._is_seq2seq:
+            rows = [parted(*request, self._model.config) for request in requests]
+        found: dict[int, Loglikelihood] = {}
+        # A quarter of decoding's budget, since each token has a logit for the whole vocabulary.
+        for batch in length_batches(rows, self._token_budget // 4):
+            inputs = pad([rows[row] for row in batch], self._pad_id, self._device)
+            logits = self._model(**inputs, use_cache=False).logits
+            for row, row_logits, ids in zip(batch, logits, inputs[read], strict=True):
+                end = len(rows[row][read])
+                start = end - requests[row].scored
+                predicted = row_logits[start - 1 : end - 1].float().log_softmax(dim=-1)
+                by_token = predicted.gather(1, ids[start:end, None])[:, 0].tolist()
+                found[row] = Loglikelihood(by_token, predicted.argmax(dim=-1).equal(ids[start:end]))
+        return [found[row] for row in range(len(rows))]
+
+    def _answer_batch(self, task: Decoding, rows: list[Tokens]) -> list[Prediction]:
+        inputs = pad(rows, self._pad_id, self._device, "right" if self._is_seq2seq else "left")
+        width = 1 if self._is_seq2seq else inputs["input_ids"].shape[1]
+
+        def texts(sequences: torch.Tensor) -> list[str]:
+            return [
+                decode(self._tokenizer, new, self._ends) for new in sequences[:, width:].tolist()
+            ]
+
+        def reached_stop(sequences: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+            reached = [any(stop in text for stop in task.stop) for text in texts(sequences)]
+            return torch.tensor(reached, device=sequences.device)
+
+        generated = self._model.generate(
+            **inputs,
+            max_new_tokens=task.max_new_tokens,
+            stopping_criteria=[reached_stop] if task.stop else None,
+            use_cache=True,
+        )
+        return list(map(Prediction, texts(generated)))

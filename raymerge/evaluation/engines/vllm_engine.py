@@ -1,0 +1,232 @@
+"""Greedy generation on one vLLM engine, whose weights are swapped in place."""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import cache
+from typing import Any
+from unittest import mock
+
+import torch
+
+from raymerge.evaluation.engines.engine import Answers, Batches, Decoding, Loglikelihood, decode
+from raymerge.evaluation.engines.handover import hand_over, received
+from raymerge.models.device import DeviceSettings
+from raymerge.models.end_tokens import end_tokens
+from raymerge.models.layout import Weights
+from raymerge.tasks.example import Example, LoglikelihoodRequest, Prediction
+from raymerge.tasks.plan import Plan
+
+ENVIRONMENT = {
+    # Left alone, vLLM finds its address through a public DNS server and reports its usage.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    # It would log to standard output, where `eval --json` writes.
+    "VLLM_CONFIGURE_LOGGING": "0",
+    # With the worker in this process, tensors reach it as they are, unserialised.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    # Ray has shared out the cores already, and every engine would bind to the first ones.
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
+log = logging.getLogger(__name__)
+_CPU_BLOCK_TOKENS = 32
+_CPU_SEQUENCES = 128
+_CPU_CACHE_BYTES = 4 * 2**30
+
+
+class VllmEngine:
+    # A fused or packed weight can only be rebuilt from all of its parts.
+    takes_partial_loads = False
+
+    def __init__(self, settings: DeviceSettings, plan: Plan) -> None:
+        self._cleanup = ExitStack()
+        # vLLM sets variables of its own too, such as LD_PRELOAD, which mustn't outlive it.
+        self._cleanup.enter_context(mock.patch.dict(os.environ, ENVIRONMENT))
+        _relay_logs()
+        from vllm import LLM
+
+        base, layout, tokenizer = plan.base, plan.layout, plan.tokenizer or plan.base
+        longest, asked = longest_sequence(plan), plan.job.resources
+        share = asked.gpu_memory_share * min(asked.gpus or 1, 1)
+        hardware: dict[str, Any] = {"gpu_memory_utilization": share, "enable_sleep_mode": True}
+        if not settings.on_gpu:
+            hardware = _cpu_options(base.config, settings.dtype, longest)
+        # The base may have no head to load, and every weight is replaced before any use.
+        untied = {"hf_overrides": {"tie_word_embeddings": False}, "load_format": "dummy"}
+        set_num_threads = torch.set_num_threads
+        self._llm = LLM(
+            model=str(base.files),
+            tokenizer=str(tokenizer.files),
+            dtype=settings.precision,
+            max_model_len=longest,
+            # The checkpoint's own sampling settings must not reach a score.
+            generation_config="vllm",
+            tensor_parallel_size=settings.shards,
+            distributed_executor_backend="mp" if settings.shards > 1 else "uni",
+            worker_extension_cls=f"{__name__}.{WorkerExtension.__name__}",
+            trust_remote_code=base.trusted,
+            use_tqdm_on_load=False,
+            **hardware,
+            **(untied if layout.unties else {}),
+        )
+        # On a CPU vLLM disables this to protect its binding of threads, which we have turned off.
+        torch.set_num_threads = set_num_threads
+        self._cleanup.callback(self._llm.llm_engine.engine_core.shutdown)
+        self._can_sleep, self._is_asleep = settings.on_gpu, False
+        self._shards, self._names = settings.shards, layout.names
+        is_tied = base.config.tie_word_embeddings and not layout.unties
+        self._packs_tied_head = is_tied and not settings.on_gpu
+        self._tokenizer = self._llm.get_tokenizer()
+        self._ends = end_tokens(base, tokenizer, self._tokenizer)
+
+    def sleep(self) -> None:
+        if self._can_sleep and not self._is_asleep:
+            # This level drops the weights too, which the next load replaces anyway.
+            self._llm.sleep(level=2)
+            self._is_asleep = True
+
+    def close(self) -> None:
+        del self._llm
+        self._cleanup.close()
+
+    def load(self, weights: Weights) -> None:
+        if self._is_asleep:
+            self._llm.wake_up()
+            self._is_asleep = False
+        call = self._llm.collective_rpc
+        weights = ((self._names.saved(name), tensor) for name, tensor in weights)
+        if self._shards > 1:
+            hand_over(weights, self._shards, lambda folder: call("take_weights", args=(folder,)))
+        else:
+            call("reload_weights", kwargs={"weights_iterator": weights})
+        if self._packs_tied_head:
+            call("repack_tied_head")
+        # Cached keys and values came from the old weights.
+        if not self._llm.reset_prefix_cache():
+            raise RuntimeError("vLLM kept its prefix cache after a swap of weights.")
+
+    def answer(self, batches: Batches, requests: Sequence[LoglikelihoodRequest] = ()) -> Answers:
+        """Generate for all tasks at once, so that no task's last rows leave the device idle."""
+        from vllm import SamplingParams
+
+        prompts: list[Any] = []
+        sampling = []
+        for task, rows in batches:
+            greedy = SamplingParams(
+                temperature=0.0,
+                max_tokens=task.max_new_tokens,
+                stop=list(task.stop),
+                stop_token_ids=self._ends,
+                logprobs=0 if requests else None,
+            )
+            prompts += [{"prompt_token_ids": row["input_ids"]} for row in rows]
+            sampling += [greedy] * len(rows)
+        results = self._llm.generate(prompts, sampling, use_tqdm=False) if prompts else []
+        written = {tuple(result.prompt_token_ids): result.outputs[0] for result in results}
+        texts = (
+            decode(self._tokenizer, result.outputs[0].token_ids, self._ends) for result in results
+        )
+        predictions = [[Prediction(next(texts)) for _ in rows] for _, rows in batches]
+        known = [_as_written(request, written) for request in requests]
+        read = self._read(
+            [request for request, found in zip(requests, known, strict=True) if not found]
+        )
+        return Answers(predictions, [found or next(read) for found in known])
+
+    def _read(self, requests: Sequence[LoglikelihoodRequest]) -> Iterator[Loglikelihood]:
+        from vllm import SamplingParams
+
+        prompts: list[Any] = [{"prompt_token_ids": request.ids} for request in requests]
+        # vLLM gives a prompt's log-probabilities only if it generates a token too.
+        read = SamplingParams(temperature=0.0, max_tokens=1, prompt_logprobs=0, detokenize=False)
+        results = self._llm.generate(prompts, read, use_tqdm=False)
+        for request, result in zip(requests, results, strict=True):
+            scored = range(len(request.ids) - request.scored, len(request.ids))
+            found = [result.prompt_logprobs[at][request.ids[at]] for at in scored]
+            yield Loglikelihood(
+                [token.logprob for token in found], all(token.rank == 1 for token in found)
+            )
+
+
+def _as_written(
+    request: LoglikelihoodRequest, written: Mapping[tuple[int, ...], Any]
+) -> Loglikelihood | None:
+    """Return a request's log-likelihood if the model has just generated those very tokens."""
+    start = len(request.ids) - request.scored
+    output, tokens = written.get(tuple(request.ids[:start])), request.ids[start:]
+    if output is None or list(output.token_ids[: len(tokens)]) != tokens:
+        return None
+    return Loglikelihood(
+        [output.logprobs[at][token].logprob for at, token in enumerate(tokens)], True
+    )
+
+
+class WorkerExtension:
+    """vLLM adds these methods to each of its workers."""
+
+    def take_weights(self: Any, folder: str) -> None:
+        self.reload_weights(weights_iterator=received(folder, self.rank))
+
+    def repack_tied_head(self: Any) -> None:
+        """Refresh the CPU's packed copy of the embeddings, which a reload leaves stale."""
+        from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+        for module in self.get_model().modules():
+            if isinstance(module, ParallelLMHead):
+                module.quant_method.process_weights_after_loading(module)
+
+
+class _Relay(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        log.debug("vLLM: %s", record.getMessage())
+
+
+@cache
+def _relay_logs() -> None:
+    logger = logging.getLogger("vllm")
+    logger.addHandler(_Relay())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+def longest_sequence(plan: Plan) -> int:
+    """Count the tokens of the longest row that is scored, or that a teacher writes an answer to."""
+    rows: list[tuple[Decoding, Example]] = [
+        (task, row) for task in plan.tasks for split in task.examples.values() for row in split
+    ]
+    rows += [(x, row) for x in plan.calibration_sets for row in x.rows if row.answer is None]
+    lengths = (
+        max(len(request.ids) + 1 for request in row.loglikelihood_requests)
+        if row.loglikelihood_requests
+        else len(row.tokens["input_ids"]) + decoding.max_new_tokens
+        for decoding, row in rows
+    )
+    # A calibration prompt need not leave room for the longest answer.
+    return min(max(lengths, default=1), plan.base.positions)
+
+
+def token_bytes(config: Any, dtype: torch.dtype) -> int:
+    """Return the bytes of one token's keys and values."""
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return int(2 * config.num_hidden_layers * heads * width * dtype.itemsize)
+
+
+def cpu_cache_bytes(config: Any, dtype: torch.dtype, longest: int) -> int:
+    sequence_bytes = token_bytes(config, dtype) * (longest + 2 * _CPU_BLOCK_TOKENS)
+    return max(sequence_bytes, min(sequence_bytes * _CPU_SEQUENCES, _CPU_CACHE_BYTES))
+
+
+def _cpu_options(config: Any, dtype: torch.dtype, longest: int) -> dict[str, Any]:
+    """Return options that keep vLLM from claiming most of the host's memory, or compiling."""
+    return {
+        "enforce_eager": True,
+        "block_size": _CPU_BLOCK_TOKENS,
+        "max_num_seqs": _CPU_SEQUENCES,
+        "max_num_batched_tokens": 1024,
+        "kv_cache_memory_bytes": cpu_cache_bytes(config, dtype, longest),
+    }

@@ -1,0 +1,78 @@
+"""Predictions in the store, so that none is paid for twice."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from raymerge.evaluation.engines import engine_version
+from raymerge.evaluation.grading import Predictions, ScoreRequest
+from raymerge.models.device import DeviceSettings
+from raymerge.models.end_tokens import decoding_fingerprint
+from raymerge.storage.store import Store, digest
+from raymerge.tasks.example import Prediction
+from raymerge.tasks.plan import Plan
+from raymerge.tasks.scorers.scorer import Judging
+
+
+def judge_key(judging: Judging, store: Store) -> object:
+    model = judging.model
+    return store.fingerprint(model), store.tokenizer_fingerprint(model), judging.settings
+
+
+class PredictionCache:
+    def __init__(
+        self, plan: Plan, settings: DeviceSettings, store: Store, key_of: Callable[[Any], object]
+    ) -> None:
+        self._store, self._key_of = store, key_of
+        self._tasks = {task.name: task for task in plan.tasks}
+        self._engine: tuple[object, ...] = (
+            (settings.engine, settings.precision, settings.on_gpu),
+            engine_version(settings.engine),
+            str(torch.__version__),
+            store.fingerprint(plan.base),
+        )
+        if settings.shards > 1:
+            self._engine += (settings.shards,)
+        if plan.layout.generates and plan.tokenizer and plan.tasks:
+            self._engine += (decoding_fingerprint(store, plan.base, plan.tokenizer),)
+        self._judges = {
+            task.name: judge_key(judging, store)
+            for task in plan.tasks
+            if (judging := task.scorer.judging)
+        }
+
+    def key(self, request: ScoreRequest) -> str:
+        asked, questions = request.asked, []
+        for name, rows in asked.rows.items():
+            task = self._tasks[name]
+            head = task.head and self._store.fingerprint(task.head)
+            examples = [task.examples[asked.split][row] for row in rows]
+            tokens = [row.loglikelihood_requests or row.tokens for row in examples]
+            question: list[object] = [name, head, task.stop, task.spec.max_new_tokens, tokens]
+            if name in self._judges:
+                question += [self._judges[name], [row.details for row in examples]]
+            questions.append(question)
+        split = (asked.split, "probabilities") if asked.with_probabilities else asked.split
+        return digest(self._engine, self._key_of(request.model), split, questions, asked.shown)
+
+    def get(self, key: str) -> Predictions:
+        held = self._store.recall("replies", key) or {}
+        return {
+            task: [Prediction(*prediction) for prediction in stored]
+            for task, stored in held.items()
+        }
+
+    def put(self, key: str, predictions: Predictions) -> None:
+        held = {task: list(map(_fields, given)) for task, given in predictions.items()}
+        self._store.remember("replies", key, held)
+
+
+def _fields(prediction: Prediction) -> tuple[object, ...]:
+    fields = (
+        prediction.answer,
+        prediction.log_probabilities,
+        prediction.loglikelihoods,
+        prediction.refused,
+    )
+    return fields if prediction.loglikelihoods or prediction.refused is not None else fields[:2]

@@ -1,0 +1,68 @@
+"""The hyperparameters that name one merged model."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.layout import Layer, Layout
+from raymerge.tasks.plan import Plan
+
+
+@dataclass(frozen=True)
+class Setting:
+    """All that decides one tensor's value."""
+
+    anchor: str
+    anchor_scale: float
+    ridge: float = math.inf
+    scale: float = 1.0
+    mix: float = 0.0
+    reach: float = 0.0
+    emphasis: tuple[float, ...] = ()
+    #: The posterior's precision, and the seed of a draw from it.
+    draw: tuple[float, int] | None = None
+
+
+class Params(ABC):
+    """What a solver does to the anchor."""
+
+    #: Whether the weights depend on the rounds' solution, and not on BMM's sums.
+    uses_rounds: ClassVar[bool] = False
+
+    @abstractmethod
+    def setting(self, anchor: Setting, layout: Layout, layer: Layer, name: str) -> Setting:
+        """Return a linear weight's setting, given the anchor's."""
+
+    @abstractmethod
+    def to_key(self) -> dict[str, Any]:
+        """Return the fields that store keys hash."""
+
+    @abstractmethod
+    def to_recipe(self, plan: Plan, anchor: dict[str, Any]) -> dict[str, Any]:
+        """Return the `method` of a job that makes this model from `anchor`."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """An anchor at a scale, and any change that a solver makes to it."""
+
+    anchor: str
+    anchor_scale: float
+    change: Params | None = None
+
+    def setting(self, layout: Layout, layer: Layer, name: str) -> Setting:
+        if name in layer.left_out:
+            return Setting(self.anchor, 1.0)
+        anchor = Setting(self.anchor, self.anchor_scale)
+        if self.change is None or name not in layer.matrices:
+            return anchor
+        return self.change.setting(anchor, layout, layer, name)
+
+    def to_key(self) -> dict[str, Any]:
+        change = self.change and self.change.to_key()
+        return {"anchor": self.anchor, "anchor_scale": self.anchor_scale, "change": change}
+
+
+Model = Candidate | Checkpoint

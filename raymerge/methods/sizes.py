@@ -1,0 +1,117 @@
+"""The bytes and operations of a plan's tensors and passes, from which stages estimate their own."""
+
+import math
+from functools import cached_property
+from statistics import fmean
+
+from raymerge.config.tasks import SPLITS, Split
+from raymerge.methods.grams import forward_dtype
+from raymerge.models.device import DeviceSettings
+from raymerge.models.export import SHARD_BYTES
+from raymerge.models.layout import Layer, Layout
+from raymerge.tasks.batches import token_count
+from raymerge.tasks.plan import Plan
+
+_LOGIT_COPIES = 6
+# A backward pass keeps the input and output of each linear layer, and the steps between them.
+_KEPT_ACTIVATIONS = 2.5
+
+
+class Sizes:
+    def __init__(self, plan: Plan, settings: DeviceSettings) -> None:
+        self.plan, self.settings, self.layout = plan, settings, plan.layout
+        layout, layers = plan.layout, plan.layout.layers
+        self.parameters, self.solved = layout.parameter_count, layout.solved_count
+        #: Bytes for each weight of the export, and of a model that collects Grams.
+        self.stored = layout.dtype.itemsize
+        self.gram_itemsize = forward_dtype(layout, settings.device).itemsize
+        self.model = self.stored * self.parameters
+        # The bytes of the largest of each, in float32.
+        self.tensor = 4 * max(map(math.prod, layout.shapes.values()))
+        self.matrix = 4 * max(math.prod(x.shapes[name]) for x in layers for name in x.matrices)
+        self.gram = 4 * max(gram_widths(layout, "activations")) ** 2
+        self.layer = 4 * max(sum(map(math.prod, x.shapes.values())) for x in layers)
+        self.layer_grams = max(map(layer_gram_bytes, layers))
+        self.layer_matrices = max(map(layer_matrix_bytes, layers))
+        #: The bytes of BMM's sums, and of one shard of an export.
+        self.sums = sum(gram_bytes(layout, kind) + 4 * self.solved for kind in plan.gram_kinds)
+        self.shard = min(SHARD_BYTES, self.model)
+        #: The operations of one token's forward pass, and of each solved matrix times its Gram.
+        self.token_operations = 2 * self.solved
+        self.product_operations = sum(
+            2 * math.prod(x.shapes[name]) * x.input_width(name) for x in layers for name in x.solved
+        )
+
+    def student(self, trains: bool) -> float:
+        is_half = self.settings.on_gpu and self.settings.is_reduced and self.stored == 2
+        # Autocast keeps a half-size copy of float32 weights.
+        return self.parameters * (2 if is_half and not trains else 4 + 2 * self.settings.is_reduced)
+
+    def forward(self, tokens: int, itemsize: int) -> float:
+        return 4 * tokens * max(moment_widths(self.layout)) * itemsize
+
+    @cached_property
+    def backward(self) -> float:
+        rows = (row for each in self.plan.calibration_sets for row in each.rows)
+        tokens = max(self.settings.training_tokens, *(token_count(row.tokens) for row in rows))
+        kept = _KEPT_ACTIVATIONS * sum(moment_widths(self.layout)) * self.settings.dtype.itemsize
+        vocabulary = self.plan.base.config.vocab_size if self.layout.generates else 0
+        return float(tokens * (kept + _LOGIT_COPIES * 4 * vocabulary))
+
+    @cached_property
+    def gram_tokens(self) -> int:
+        return sum(token_count(row) for expert in self.plan.experts for row in expert.calibration)
+
+    @cached_property
+    def row_operations(self) -> list[float]:
+        """The operations of a forward pass on the mean row of each calibration set."""
+        return [
+            self.token_operations
+            * fmean(token_count(row.tokens) + len(str(row.answer or "")) / 4 for row in each.rows)
+            for each in self.plan.calibration_sets
+        ]
+
+    @cached_property
+    def split_operations(self) -> dict[Split, float]:
+        """The operations of scoring one model on each split."""
+        return {split: self.token_operations * self._tokens(split) for split in SPLITS}
+
+    def _tokens(self, split: Split) -> float:
+        rows = [row for task in self.plan.tasks_with(split) for row in task.examples[split]]
+        tokens = sum(token_count(row.tokens) for row in rows if not row.loglikelihood_requests)
+        tokens += sum(len(request.ids) for row in rows for request in row.loglikelihood_requests)
+        # An answer's tokens, at about four characters each, cost three times a prompt's.
+        answers = sum(len(str(row.answer)) / 4 + 1 for row in rows) if self.layout.generates else 0
+        return tokens + 3 * answers
+
+
+def gram_widths(layout: Layout, kind: str) -> list[int]:
+    widths = {
+        matrix.source if kind == "activations" else name: layer.input_width(name)
+        for layer in layout.layers
+        for name, matrix in layer.solved.items()
+    }
+    return list(widths.values())
+
+
+def gram_bytes(layout: Layout, kind: str) -> int:
+    return 4 * sum(width**2 for width in gram_widths(layout, kind))
+
+
+def moment_widths(layout: Layout) -> list[int]:
+    """List the widths of one calibration set's two-sided moments."""
+    outputs = [
+        math.prod(layer.shapes[name]) // layer.input_width(name)
+        for layer in layout.layers
+        for name in layer.solved
+    ]
+    return gram_widths(layout, "activations") + outputs
+
+
+def layer_gram_bytes(layer: Layer) -> int:
+    widths = {matrix.source: layer.input_width(name) for name, matrix in layer.matrices.items()}
+    return 4 * sum(width**2 for width in widths.values())
+
+
+def layer_matrix_bytes(layer: Layer) -> int:
+    return 4 * sum(math.prod(layer.shapes[name]) for name in layer.matrices)

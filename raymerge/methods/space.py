@@ -1,0 +1,35 @@
+"""What a search may vary, for each method."""
+
+from raymerge.config.job import Job
+from raymerge.config.paper import paper_protocol
+from raymerge.config.values import ROLES, Grid, grid_value
+from raymerge.methods.assembly.candidate import Params
+from raymerge.methods.lattice import Lattice, Point
+
+SCALE_STEPS = 80
+
+
+class Space(Lattice):
+    """As it stands it has no dimensions, which suits a plain merge."""
+
+    def __init__(self, job: Job, generates: bool, depth: int) -> None:
+        super().__init__({})
+        self._method = job.method
+        self._blocks = job.search.blocks or min(paper_protocol(generates).blocks, depth)
+
+    def start(self) -> Point:
+        """Return the point nearest to the job's own `method`."""
+        return self.point(self.units(self._given()))
+
+    def change(self, point: Point) -> Params | None:
+        return None
+
+    def _given(self) -> Point:
+        return {}
+
+    def _grid(self, point: Point, name: str) -> Grid:
+        return tuple((point[f"{name}.{block}"],) * len(ROLES) for block in range(self._blocks))
+
+    def _by_block(self, grid: Grid, name: str) -> Point:
+        blocks = self._blocks
+        return {f"{name}.{b}": grid_value(grid, b, blocks, ROLES[0]) for b in range(blocks)}

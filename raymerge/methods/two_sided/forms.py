@@ -1,0 +1,34 @@
+"""The forms that two-sided BMM takes at a plan's size."""
+
+from raymerge.methods.sizes import moment_widths
+from raymerge.tasks.plan import Plan
+
+# Fixed limits, and not the machine's, so that a job means the same merge wherever it runs.
+_MAX_DENSE_BYTES, _MAX_MOMENT_RANK = 2e9, 512
+_MAX_RESPONSE_BYTES = 4e9
+
+
+def moment_rank(plan: Plan) -> int | None:
+    """Return the rank of compact moments, or None for dense ones."""
+    method, widths = plan.job.method, moment_widths(plan.layout)
+    fits = 4 * len(plan.calibration_sets) * sum(width**2 for width in widths) <= _MAX_DENSE_BYTES
+    if method.moments == "dense" or (method.moments == "auto" and fits and not method.rank):
+        return None
+    return method.rank or min(max(plan.model_config.hidden_size // 4, 16), _MAX_MOMENT_RANK)
+
+
+def moment_bytes(plan: Plan) -> int:
+    """Count the bytes of one round's moments."""
+    rank = moment_rank(plan)
+    each = sum(width * min(rank or width, width) for width in moment_widths(plan.layout))
+    return 4 * len(plan.calibration_sets) * each
+
+
+def has_responses(plan: Plan) -> bool:
+    """Whether emphasis can be searched, which takes a copy of the solved weights a teacher."""
+    fits = 4 * len(plan.calibration_sets) * plan.layout.solved_count <= _MAX_RESPONSE_BYTES
+    return (fits and len(plan.calibration_sets) > 1) or bool(plan.job.method.emphasis)
+
+
+def response_bytes(plan: Plan) -> int:
+    return 4 * plan.layout.solved_count * len(plan.calibration_sets) * has_responses(plan)

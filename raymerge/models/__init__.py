@@ -1,0 +1,1 @@
+"""Checkpoints, adapters, model families and the export."""

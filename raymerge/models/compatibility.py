@@ -1,0 +1,87 @@
+"""Refusing checkpoints that would merge into a silently wrong model."""
+
+import torch
+
+from raymerge.errors import RaymergeError
+from raymerge.models.adapter import Adapter
+from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.heads import head_names
+from raymerge.models.layout import Layout, is_optional
+from raymerge.models.vocabulary import require_rows_unused
+
+# Settings that change what the same weights compute.
+_SETTINGS = (
+    "model_type", "num_hidden_layers", "num_decoder_layers", "num_attention_heads",
+    "num_key_value_heads", "head_dim", "hidden_act", "hidden_activation", "activation",
+    "activation_function", "dense_act_fn", "rope_parameters", "sliding_window", "layer_types",
+    "layer_norm_eps", "layer_norm_epsilon", "rms_norm_eps", "is_decoder", "do_layer_norm_before",
+    "use_parallel_residual", "scale_attn_weights", "scale_attn_by_inverse_layer_idx",
+    "scale_embedding", "scale_decoder_outputs", "relative_attention_max_distance",
+    "attn_logit_softcapping", "final_logit_softcapping", "query_pre_attn_scalar", "alibi",
+)  # fmt: skip
+# Fine-tuning leaves the cosine near 1, and separate pre-training leaves it near 0.
+_MIN_COSINE = 0.3
+_FIX = "Use checkpoints that were tuned from the job's `base`."
+
+
+def require_same_structure(other: Checkpoint, base: Checkpoint, layout: Layout) -> None:
+    for setting in _SETTINGS:
+        configs = map(layout.family.merged_config, (other, base))
+        theirs, ours = (getattr(config, setting, None) for config in configs)
+        if theirs != ours:
+            raise RaymergeError(
+                f"{other}: config.json has {setting} = {theirs}, but the base has {ours}. {_FIX}"
+            )
+    for name, shape in layout.shapes.items():
+        found = other.shape_of(name, layout.names)
+        if found is None and not is_optional(name):
+            raise RaymergeError(f"{other} lacks the base's tensor {name}. {_FIX}")
+        if found is None or found == shape:
+            continue
+        if name not in layout.token_tables or found[1:] != shape[1:]:
+            raise RaymergeError(
+                f"{other}: {name} has shape {list(found)}, but the base's has {list(shape)}. {_FIX}"
+            )
+        require_rows_unused(other, name, found[0], shape[0])
+    for name in layout.buffers:
+        is_held = all(side.shape_of(name, layout.names) is not None for side in (other, base))
+        if is_held and not _is_unchanged(other, base, layout, name):
+            raise RaymergeError(
+                f"{other}: {name} differs from the base's, and isn't a weight that can be merged. "
+                "Leave this expert out."
+            )
+    if isinstance(other, Adapter):
+        _require_all_applied(other, layout)
+
+
+def require_descendant(other: Checkpoint, base: Checkpoint, layout: Layout) -> None:
+    require_same_structure(other, base, layout)
+    name = layout.names.probe
+    theirs, ours = (layout.read(side, name, base).float().flatten() for side in (other, base))
+    cosine = float(torch.cosine_similarity(theirs, ours, dim=0))
+    if cosine < _MIN_COSINE:
+        raise RaymergeError(
+            f"{other}: {name} is unrelated to the base's (cosine {cosine:.2f}). {_FIX}"
+        )
+
+
+def is_the_base(other: Checkpoint, base: Checkpoint, layout: Layout) -> bool:
+    # From the last layer, which even a fine-tune that freezes the others has changed.
+    layers = (*reversed(layout.layers[:-1]), layout.layers[-1])
+    return all(_is_unchanged(other, base, layout, n) for layer in layers for n in layer.shapes)
+
+
+def _is_unchanged(other: Checkpoint, base: Checkpoint, layout: Layout, name: str) -> bool:
+    theirs, ours = (layout.read(side, name, base) for side in (other, base))
+    return torch.equal(theirs.to(ours.dtype), ours.to(theirs.dtype).to(ours.dtype))
+
+
+def _require_all_applied(adapter: Adapter, layout: Layout) -> None:
+    known = [*layout.shapes, *layout.names.tied_to, *layout.buffers, *head_names(adapter, layout)]
+    for keys in (adapter.tensors, adapter.factors):
+        unused = keys.keys() - {layout.names.find(keys, name) for name in known}
+        if unused := {key for key in unused if not key.startswith("text_model.")}:
+            raise RaymergeError(
+                f"{adapter} changes {min(unused)}, which a {layout.architecture} doesn't have. "
+                "Check the job's `base` and the tasks' `kind`."
+            )

@@ -1,0 +1,62 @@
+"""The device, the precision and the engine that a run's models use."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+#: The torch device type of a worker that has a GPU.
+ACCELERATOR = "cuda"
+
+
+@dataclass(frozen=True)
+class DeviceSettings:
+    engine: str
+    precision: str
+    on_gpu: bool
+    #: The devices that one engine's weights are split over.
+    shards: int = 1
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.precision)
+        return dtype
+
+    @property
+    def is_reduced(self) -> bool:
+        return self.precision != "float32"
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(ACCELERATOR if self.on_gpu else "cpu")
+
+    @property
+    def token_budget(self) -> int:
+        """The tokens in a scoring batch. On a CPU, more lose to padding and cache misses."""
+        return 16384 if self.on_gpu else 512
+
+    @property
+    def training_tokens(self) -> int:
+        """The tokens in a training batch, whose backward pass keeps every activation."""
+        return 2048 if self.on_gpu else 768
+
+    @property
+    def uses_vllm(self) -> bool:
+        return self.engine == "vllm"
+
+    def clock(self) -> float:
+        """Return the time once the device's queued work has ended."""
+        if self.on_gpu:
+            accelerator().current_stream().synchronize()
+        return time.perf_counter()
+
+
+def accelerator() -> Any:
+    """Return the accelerator's torch module, such as `torch.cuda`."""
+    return torch.get_device_module(ACCELERATOR)
+
+
+def cpu_has_bfloat16() -> bool:
+    # Without these instructions bfloat16 is emulated, and several times slower than float32.
+    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())

@@ -1,0 +1,25 @@
+"""The tokens that end a generation. Both engines and the export use these, so that they agree."""
+
+from typing import Any
+
+from transformers import GenerationConfig
+
+from raymerge.models.checkpoint import Checkpoint, load_tokenizer
+from raymerge.storage.store import Store, digest
+
+
+def end_tokens(base: Checkpoint, source: Checkpoint, tokenizer: Any) -> list[int]:
+    """List the base's end tokens, and any that the tokenizer's chat template adds."""
+    named = [tokenizer.eos_token_id]
+    for checkpoint in {base, source}:
+        named.append(getattr(checkpoint.config, "eos_token_id", None))
+        if (checkpoint.files / "generation_config.json").is_file():
+            named.append(GenerationConfig.from_pretrained(checkpoint.files).eos_token_id)
+    ids = {each for item in named for each in (item if isinstance(item, list) else [item])}
+    return sorted(each for each in ids if each is not None)
+
+
+def decoding_fingerprint(store: Store, base: Checkpoint, tokenizer: Checkpoint) -> str:
+    """Hash what turns a generator's tokens into text: its tokenizer and its end tokens."""
+    ends = end_tokens(base, tokenizer, load_tokenizer(tokenizer))
+    return digest(store.tokenizer_fingerprint(tokenizer), ends)

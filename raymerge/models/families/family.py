@@ -1,0 +1,124 @@
+"""The interface of a model family, with the behaviour that most families share."""
+
+import copy
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+import transformers
+from transformers.pytorch_utils import Conv1D
+
+from raymerge.config.values import Role
+from raymerge.errors import RaymergeError
+from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.linear_map import DEFAULT_ROLES, LinearMap, is_linear
+
+_SUPPORTED = "docs/models.md lists the models that can be merged."
+
+
+@dataclass(frozen=True)
+class ModelFamily:
+    """How to build one kind of model, and how to find its layers and linear maps."""
+
+    generates: ClassVar[bool] = False
+    sees_images: ClassVar[bool] = False
+    is_seq2seq: ClassVar[bool] = False
+    #: Whether its heads are made from the names of the classes, and not trained.
+    is_zero_shot: ClassVar[bool] = False
+    runs_on_vllm: ClassVar[bool] = False
+    #: The transformers classes that load an export, and a checkpoint with a trained head.
+    loader: ClassVar[str] = "AutoModel"
+    classifier: ClassVar[str] = "AutoModelForSequenceClassification"
+    roles: ClassVar[Mapping[Role, str]] = DEFAULT_ROLES
+
+    @property
+    def name(self) -> str:
+        return type(self).__module__.rpartition(".")[2]
+
+    def matches(self, config: Any) -> bool:
+        return True
+
+    def merged_config(self, checkpoint: Checkpoint) -> Any:
+        """Return the config of the part of a checkpoint that is merged."""
+        return checkpoint.config
+
+    def skeleton(self, base: Checkpoint, unties: bool = False) -> Any:
+        """Build the model's modules, with no weights."""
+        with torch.device("meta"):
+            model = self._from_config(base)
+        return _untied(model) if unties else model
+
+    def load(self, base: Checkpoint, dtype: torch.dtype, unties: bool = False) -> Any:
+        """Load a frozen model on the CPU."""
+        model_class, config = self._class_and_config(base)
+        model = model_class.from_pretrained(
+            base.files, config=config, dtype=dtype, trust_remote_code=base.trusted
+        )
+        model.config.use_cache = False
+        return (_untied(model) if unties else model).requires_grad_(False)
+
+    def layers(self, model: Any, base: Checkpoint) -> list[str]:
+        """Name the layers' modules in the order that they run."""
+        stacks: dict[str, int] = {}
+        for name, module in model.named_modules():
+            is_outermost = not any(name.startswith(f"{stack}.") for stack in stacks)
+            is_stack = isinstance(module, torch.nn.ModuleList) and is_outermost
+            fits = is_stack and self._is_next_stack(base, len(module), len(stacks))
+            if fits and any(map(is_linear, module[0].modules())):
+                stacks[name] = len(module)
+        if not stacks:
+            raise RaymergeError(
+                f"{base}: a {type(model).__name__} has no list of transformer layers. {_SUPPORTED}"
+            )
+        return [f"{stack}.{index}" for stack, count in stacks.items() for index in range(count)]
+
+    def role_of(self, module_name: str, base: Checkpoint) -> Role:
+        # A routed expert sees only some of the tokens, and so no Gram of all of them fits it.
+        if not re.search(r"cross|\.experts\.", module_name):
+            for role, pattern in self.roles.items():
+                if re.search(rf"\.({pattern})$", module_name):
+                    return role
+        raise RaymergeError(f"{base}: the role of {module_name} is unknown. {_SUPPORTED}")
+
+    def linear_map(self, name: str, module: torch.nn.Module, role: Role | None) -> LinearMap:
+        shares_input = role in ("attention_in", "mlp_in")
+        source = f"{name.rpartition('.')[0]}:{role}" if shares_input else f"{name}.weight"
+        return LinearMap(source, role, isinstance(module, Conv1D))
+
+    def backbone_prefix(self, model: Any) -> str:
+        """Return what a checkpoint with a head puts before the backbone's tensor names."""
+        return f"{model.base_model_prefix}."
+
+    def exported_architecture(self, merged: str) -> str:
+        return merged
+
+    def unmerged_tensors(self, base: Checkpoint) -> Iterable[tuple[str, torch.Tensor]]:
+        """Return the base's tensors that lie outside the merged part, for the export."""
+        return ()
+
+    def _is_next_stack(self, base: Checkpoint, length: int, found: int) -> bool:
+        return not found and length == getattr(self.merged_config(base), "num_hidden_layers", None)
+
+    def _from_config(self, base: Checkpoint) -> Any:
+        model_class, config = self._class_and_config(base)
+        return model_class.from_config(config, trust_remote_code=base.trusted)
+
+    def _class_and_config(self, base: Checkpoint) -> tuple[Any, Any]:
+        auto_class, config = getattr(transformers, self.loader), copy.deepcopy(base.config)
+        is_remote = base.trusted and self.loader in getattr(config, "auto_map", {})
+        is_known = is_remote or type(config) in auto_class._model_mapping
+        if not is_known or config.is_encoder_decoder != self.is_seq2seq:
+            raise RaymergeError(
+                f"{base} is a {config.model_type} model. Use an encoder or a decoder for "
+                "classification, or a language model for generation."
+            )
+        return auto_class, config
+
+
+def _untied(model: Any) -> Any:
+    # Not by the config, where T5's setting would untie its encoder's embeddings too.
+    head = model.get_output_embeddings()
+    head.weight = torch.nn.Parameter(head.weight.detach().clone())
+    return model

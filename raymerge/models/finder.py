@@ -1,0 +1,115 @@
+"""From a name in a job to a checkpoint: on disk or on the hub, and whole or an adapter."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError
+
+from raymerge.config.values import beside_job
+from raymerge.errors import RaymergeError
+from raymerge.models.adapter import ADAPTER_CONFIG, Adapter, adapter_settings
+from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.open_clip import OPEN_CLIP_FILES, OpenClipWeights
+from raymerge.models.weight_files import find_weight_files
+from raymerge.storage.bucket import as_storage_path, is_uri
+from raymerge.storage.downloads import download
+
+_HUB_WEIGHTS = ["model*.safetensors", "pytorch_model*.bin", "adapter_model.*", *OPEN_CLIP_FILES]
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+@dataclass(frozen=True)
+class Finder:
+    job_folder: Path
+    trusted: bool = False
+    with_weights: bool = True
+
+    def find(self, name: str, revision: str | None, base: Checkpoint | None = None) -> Checkpoint:
+        """Find the folder of this name beside the job, or else the model of this name on the hub.
+
+        Without `base`, only a whole model will do.
+        """
+        path, hub_name = beside_job(name, self.job_folder), None
+        if is_uri(name):
+            place = as_storage_path(name)
+            path = place if isinstance(place, Path) else download(place, True, self.with_weights)
+        if not path.exists():
+            path, hub_name = self._download(name, revision, path), name
+        whole = Checkpoint(path, hub_name, self.trusted)
+        is_clip = base is not None and base.config.model_type.startswith("clip")
+        if path.is_file() and (not is_clip or path.suffix == ".gguf"):
+            raise RaymergeError(f"{path} is a file. Name the full-precision checkpoint's folder.")
+        if (path / ADAPTER_CONFIG).is_file() and not self._has_whole_model(path):
+            if base is None:
+                raise RaymergeError(
+                    f"{whole} is an adapter. Name the model that it was trained on."
+                )
+            return Adapter(path, hub_name, self.trusted, base=self._base_of(path, base))
+        is_open_clip = find_weight_files(path, OPEN_CLIP_FILES) and not self._has_whole_model(path)
+        if base and (path.is_file() or is_open_clip):
+            return OpenClipWeights(path, hub_name, base=base)
+        return whole
+
+    @staticmethod
+    def _has_whole_model(folder: Path) -> bool:
+        """Whether a folder has full weights, which may or may not have its adapter folded in."""
+        is_whole = bool(find_weight_files(folder, ("model.safetensors", "pytorch_model.bin")))
+        if is_whole and any(folder.glob("adapter_model.*")):
+            raise RaymergeError(
+                f"{folder} holds both an adapter and a whole model. Give each a folder of its own."
+            )
+        return is_whole
+
+    def _base_of(self, adapter: Path, base: Checkpoint) -> Checkpoint:
+        """Find the model that an adapter was trained on, which needn't be the job's base."""
+        settings = adapter_settings(adapter)
+        named = str(settings.get("base_model_name_or_path") or "")
+        if not named or named == base.hub_name:
+            return base
+        if not beside_job(named, self.job_folder).is_dir():
+            # A path from the machine that trained it, or the hub name of a local copy.
+            base_name = (base.hub_name or base.folder.name).rpartition("/")[2]
+            parts = PureWindowsPath(named.casefold()).parts
+            cached_as = f"models--{(base.hub_name or '').replace('/', '--')}"
+            if parts[-1] == base_name.casefold() or cached_as.casefold() in parts:
+                return base
+        try:
+            found = self.find(named, settings.get("revision"))
+            _ = found.config
+        except RaymergeError:
+            raise RaymergeError(
+                f"{adapter / ADAPTER_CONFIG}: it was trained on '{named}', which is missing or "
+                f"quantised. If that is a form of {base}, put that in `base_model_name_or_path`."
+            ) from None
+        return base if found.folder == base.folder else found
+
+    def _download(self, name: str, revision: str | None, missing: Path) -> Path:
+        # A missing folder under one that exists is a typing mistake, which the hub need not see.
+        looks_local = "/" in name and missing.parent.is_dir() and not revision
+        if looks_local or not _HUB_NAME.fullmatch(name):
+            raise RaymergeError(
+                f"there is no folder {missing}. Paths are relative to the job file; "
+                "for a hub model of this name, give it a `revision`, under `experts` or `base`."
+            )
+        small = _SMALL_FILES if self.with_weights else [ADAPTER_CONFIG]
+        small = [*small, *(["*.py"] if self.trusted else [])]
+        try:
+            for wanted in _HUB_WEIGHTS if self.with_weights else ["config.json"]:
+                files = [*small, wanted]
+                snapshot = Path(snapshot_download(name, revision=revision, allow_patterns=files))
+                if any(snapshot.glob(wanted)):
+                    break
+        except GatedRepoError:
+            raise RaymergeError(
+                f"'{name}' is gated. Ask for access on its hub page, and log in with "
+                "`hf auth login`."
+            ) from None
+        except Exception as error:  # The hub's errors share no base class with its HTTP layer's.
+            raise RaymergeError(
+                f"there is no folder {missing}, and the hub didn't give '{name}' "
+                f"({type(error).__name__}). Correct the name, or log in with `hf auth login`."
+            ) from None
+        return snapshot

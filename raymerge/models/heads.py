@@ -1,0 +1,164 @@
+"""Task heads: all of a classifier or regressor that lies outside the merged backbone."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from raymerge.errors import RaymergeError, choices_hint
+from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.discovery import find_layout
+from raymerge.models.layout import Layout
+from raymerge.models.zero_shot import HEAD_TENSOR, ZERO_SHOT, ZeroShotClassifier
+
+HEADS_FOLDER = "heads"
+_OTHER_HEADS = {
+    "token-classification": "ForTokenClassification",
+    "multiple-choice": "ForMultipleChoice",
+}
+_OTHER_PROBLEMS = {"multi_label_classification": "multi-label", "regression": "multi-target"}
+
+
+def is_classifier(checkpoint: Checkpoint) -> bool:
+    kinds = ("ForSequenceClassification", "ForImageClassification", ZERO_SHOT)
+    return any(name.endswith(kinds) for name in checkpoint.config.architectures or [])
+
+
+def labels_of(head: Checkpoint) -> list[str]:
+    id2label: Any = head.config.id2label
+    return [str(id2label[index]) for index in sorted(id2label)]
+
+
+def unscored_kind(head: Checkpoint) -> str | None:
+    """Name the head's kind if no task can score it, though its tensors would fit a classifier."""
+    for kind, ending in _OTHER_HEADS.items():
+        if any(name.endswith(ending) for name in head.config.architectures or []):
+            return kind
+    has_several = is_classifier(head) and len(labels_of(head)) > 1
+    return _OTHER_PROBLEMS.get(head.config.problem_type or "") if has_several else None
+
+
+def require_scorable(head: Checkpoint, layout: Layout) -> None:
+    if not layout.generates and (kind := unscored_kind(head)):
+        raise RaymergeError(
+            f"{head} has a {kind} head, which can't be scored or distilled. List it under "
+            "`experts` with no task, and use `method: bmm` or a plain merge."
+        )
+    head_tensors(head, layout)
+
+
+def head_names(head: Checkpoint, layout: Layout) -> list[str]:
+    if layout.generates:
+        return []
+    if layout.family.is_zero_shot:
+        return [HEAD_TENSOR]
+    names = [name for name, _ in _skeleton(head, layout).named_parameters()]
+    backbone = layout.shapes
+    return [name for name in names if name.removeprefix(layout.names.prefix) not in backbone]
+
+
+def head_tensors(head: Checkpoint, layout: Layout) -> dict[str, torch.Tensor]:
+    names = head_names(head, layout)
+    if missing := [name for name in names if head.shape_of(name, layout.names) is None]:
+        raise RaymergeError(
+            f"{head} has no classification head ({missing[0]} is missing). Save it from "
+            f"{layout.family.classifier}; an adapter needs the head in `modules_to_save`."
+        )
+    return {name: head.tensor(name, layout.names) for name in names}
+
+
+def head_for_scoring(
+    model: Checkpoint, task: str, head: Checkpoint, experts: list[Checkpoint], layout: Layout
+) -> Checkpoint:
+    """Return the model's own head for this task if it has one, or else the task's `head`."""
+    exported = Checkpoint(model.folder / HEADS_FOLDER / task, trusted=model.trusted)
+    if exported.folder.is_dir() and labels_of(exported) != labels_of(head):
+        raise RaymergeError(
+            f"{exported} has other labels than {head}. Use the job that made this model."
+        )
+    # Another task's expert may have the same labels, such as LABEL_0, and mean other things.
+    fits = is_classifier(model) and model not in experts and labels_of(model) == labels_of(head)
+    chosen = exported if exported.folder.is_dir() else model if fits else head
+    require_scorable(chosen, layout)
+    return chosen
+
+
+def attach_head(backbone: Any, head: Checkpoint, layout: Layout) -> Any:
+    """Build a classifier that shares `backbone`'s tensors, and so follows every change to them."""
+    head_weights = {
+        name: torch.nn.Parameter(tensor.to(backbone.device, backbone.dtype), requires_grad=False)
+        for name, tensor in head_tensors(head, layout).items()
+    }
+    if layout.family.is_zero_shot:
+        return ZeroShotClassifier(backbone, head_weights[HEAD_TENSOR], head.config).eval()
+    model = _skeleton(head, layout, backbone.config._attn_implementation)
+    _fill(model, model.named_buffers(), lambda name: _shared(backbone, layout, name))
+    _fill(
+        model,
+        model.named_parameters(),
+        lambda name: (
+            head_weights[name] if name in head_weights else _shared(backbone, layout, name)
+        ),
+    )
+    return model.eval()
+
+
+def save_head(head: Checkpoint, layout: Layout, folder: Path) -> None:
+    head.config.save_pretrained(folder)
+    tensors = {name: tensor.contiguous() for name, tensor in head_tensors(head, layout).items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def load_classifier(model: str | Path, task: str, trusted: bool) -> Any:
+    """Load the merged backbone in the folder `model` with one task's head."""
+    folder = Path(model).expanduser()
+    tasks = sorted(path.name for path in (folder / HEADS_FOLDER).glob("*"))
+    if not tasks:
+        raise RaymergeError(f"{folder} has no {HEADS_FOLDER}/. Name a classifier run's model/.")
+    if task not in tasks:
+        raise RaymergeError(f"{folder} has no head for '{task}'. {choices_hint(task, tasks)}")
+    merged, head = (
+        Checkpoint(path, None, trusted) for path in (folder, folder / HEADS_FOLDER / task)
+    )
+    layout = find_layout(merged, generates=False)
+    # A head has its own pooler if the base had none. The export's is then only a placeholder.
+    *layers, rest = layout.layers
+    shapes = {n: shape for n, shape in rest.shapes.items() if not head.shape_of(n, layout.names)}
+    layout = replace(layout, layers=(*layers, replace(rest, shapes=shapes)))
+    return attach_head(layout.load(merged, layout.dtype).requires_grad_(), head, layout)
+
+
+def _skeleton(head: Checkpoint, layout: Layout, attention: str | None = None) -> Any:
+    config = copy.deepcopy(head.config)
+    if layout.token_tables and hasattr(config, "pad_token_id"):
+        # A decoder finds each row's last token by its padding, and may have none that is merged.
+        config.vocab_size = min(layout.token_tables.values())
+        ends = getattr(config, "eos_token_id", None)
+        usable = (config.pad_token_id, *(ends if isinstance(ends, list) else [ends]), 0)
+        config.pad_token_id = next(i for i in usable if i is not None and i < config.vocab_size)
+    try:
+        with torch.device("meta"):
+            return getattr(transformers, layout.family.classifier).from_config(
+                config, attn_implementation=attention, trust_remote_code=head.trusted
+            )
+    except ValueError:
+        raise RaymergeError(
+            f"{head}: transformers has no classifier for a {config.model_type} model. "
+            "Check the tasks' `kind`."
+        ) from None
+
+
+def _shared(backbone: Any, layout: Layout, name: str) -> Any:
+    owner, _, leaf = name.removeprefix(layout.names.prefix).rpartition(".")
+    return getattr(backbone.get_submodule(owner), leaf)
+
+
+def _fill(model: Any, placeholders: Any, tensor_for: Callable[[str], torch.Tensor]) -> None:
+    for name, _ in list(placeholders):
+        owner, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(owner), leaf, tensor_for(name))

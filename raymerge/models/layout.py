@@ -1,0 +1,118 @@
+"""Which tensors a model has, the layer of each, and the role of each linear weight."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.families.family import ModelFamily
+from raymerge.models.linear_map import LinearMap
+from raymerge.models.names import Names
+
+Weights = Iterable[tuple[str, torch.Tensor]]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A transformer layer or, with no index, all the tensors outside the layers."""
+
+    index: int | None
+    shapes: dict[str, tuple[int, ...]]
+    matrices: dict[str, LinearMap]
+    #: Its name in the live model.
+    module: str = ""
+    #: Tensors outside the job's `only`, which no method, scale or polish touches.
+    left_out: frozenset[str] = frozenset()
+
+    @property
+    def name(self) -> str:
+        return "rest" if self.index is None else f"layer-{self.index}"
+
+    @property
+    def solved(self) -> dict[str, LinearMap]:
+        """The matrices that BMM solves for."""
+        return {name: matrix for name, matrix in self.matrices.items() if matrix.role}
+
+    def input_width(self, name: str) -> int:
+        return self.shapes[name][0 if self.matrices[name].transposed else 1]
+
+    def orient(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """Turn a matrix from its stored form to (out, in), or back."""
+        transposed = name in self.matrices and self.matrices[name].transposed
+        return tensor.T.contiguous() if transposed else tensor
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The tensors that are merged: a language model, a backbone, or CLIP's vision tower."""
+
+    family: ModelFamily
+    architecture: str
+    names: Names
+    #: Of the merged model, to which every candidate is rounded.
+    dtype: torch.dtype
+    base_dtype: torch.dtype
+    layers: tuple[Layer, ...]
+    #: The tensors with a row for each token, and the base's number of rows.
+    token_tables: dict[str, int]
+    #: State that isn't trained, such as running statistics. The export takes the base's.
+    buffers: tuple[str, ...] = ()
+    #: Whether the output head is merged apart from embeddings that the base's config ties it to.
+    unties: bool = False
+
+    @property
+    def generates(self) -> bool:
+        return self.family.generates
+
+    @property
+    def sees_images(self) -> bool:
+        return self.family.sees_images
+
+    @property
+    def depth(self) -> int:
+        return len(self.layers) - 1
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: shape for layer in self.layers for name, shape in layer.shapes.items()}
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    @property
+    def solved_count(self) -> int:
+        return sum(math.prod(layer.shapes[name]) for layer in self.layers for name in layer.solved)
+
+    @property
+    def last_matrix(self) -> str:
+        """The name of the last MLP's output matrix."""
+        return [
+            name for name, matrix in self.layers[-2].matrices.items() if matrix.role == "mlp_out"
+        ][-1]
+
+    def load(self, base: Checkpoint, dtype: torch.dtype) -> Any:
+        """Load a frozen model on the CPU. Fill it before use: the base's weights may be missing."""
+        return self.family.load(base, dtype, self.unties)
+
+    def read_all(self, checkpoint: Checkpoint, base: Checkpoint) -> Weights:
+        return ((name, self.read(checkpoint, name, base)) for name in self.shapes)
+
+    def read(self, checkpoint: Checkpoint, name: str, base: Checkpoint) -> torch.Tensor:
+        """Read a tensor with the base's vocabulary rows, or the base's own if it is missing."""
+        if checkpoint.shape_of(name, self.names) is None:
+            return base.tensor(name, self.names)
+        tensor = checkpoint.tensor(name, self.names)
+        if name not in self.token_tables:
+            return tensor
+        if len(tensor) < (rows := self.token_tables[name]):
+            return torch.cat([tensor, base.tensor(name, self.names)[len(tensor) : rows]])
+        return tensor[:rows]
+
+
+def is_optional(name: str) -> bool:
+    """Whether fine-tunes are often saved without this tensor, which they don't train."""
+    return name.startswith(("pooler.", "visual_projection.")) or name.endswith(".mask_token")

@@ -1,0 +1,89 @@
+"""What `raymerge check` says: first from the configs alone, and then from the whole job."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from raymerge.config.job_file import JobFile
+from raymerge.config.tasks import SPLITS
+from raymerge.config.units import gb
+from raymerge.errors import RaymergeError
+from raymerge.methods.solvers import solver_of
+from raymerge.pipeline.estimate import Rates, estimate_seconds
+from raymerge.pipeline.memory_plan import MemoryPlan
+from raymerge.pipeline.planning.sketch import sketch_plan
+from raymerge.pipeline.setting_up import checked_plan
+from raymerge.report.progress import Progress, silence_libraries
+from raymerge.runtime.machine import Machine
+from raymerge.storage.store import Store
+from raymerge.tasks.plan import Command, Plan
+from raymerge.training.distiller import polish_rank, polish_steps
+
+
+def check_job(
+    file: JobFile, name: str, configs_only: bool, other_machine: Mapping[str, Any]
+) -> Iterator[str]:
+    """Yield the lines of `raymerge check`. `other_machine` has `Machine.but_with`'s arguments."""
+    silence_libraries()
+    can_search = any(task.has_rows("validation") for task in file.job.tasks)
+    command: Command = "search" if can_search else "merge"
+    here = Machine.here(Store(file.job.store).folder)
+    machine = here.but_with(**other_machine)
+    memory = MemoryPlan.of(sketch_plan(file, command), machine)
+    if not configs_only and not memory.shortages():
+        # Rows of their real lengths take the place of the usual ones.
+        memory = MemoryPlan.of(checked_plan(file, command, Progress()), machine)
+    else:
+        yield from memory.plan.notices
+    yield from describe(memory)
+    if shortages := memory.shortages():
+        raise RaymergeError("\n".join([f"{name} doesn't fit.", *shortages]))
+    if configs_only:
+        yield f"{name} fits. Its weights and rows were not read."
+        return
+    for task in memory.plan.tasks:
+        counts = [f"{len(task.examples.get(split, []))} {split}" for split in SPLITS]
+        yield f"Task {task.name}: {' and '.join(counts)} rows"
+    if here.gpus or not memory.workers.gpus:
+        seconds = estimate_seconds(memory, Rates.measure(memory))
+        yield f"Time: roughly {max(1, round(seconds / 60))} min, if nothing is stored yet"
+    yield f"{name} is ready to {command}."
+
+
+def describe(memory: MemoryPlan) -> Iterator[str]:
+    plan, machine, settings = memory.plan, memory.machine, memory.settings
+    layout = plan.layout
+    count = layout.parameter_count
+    yield f"Model: {layout.architecture}, {layout.depth} layers, {count:,} parameters"
+    yield f"Experts: {', '.join(expert.name for expert in plan.experts)}"
+    yield f"Method: {plan.job.method.name}. Statistics: {solver_of(plan).describe_statistics()}"
+    yield f"Polish: {_describe_polish(plan)}"
+    yield f"Workers: {memory.workers}. Engine: {settings.engine}, {settings.precision}"
+    if memory.notice:
+        yield memory.notice
+    rows = [["Stage", "Workers", "Each GPU", "Processes", "Object store"]]
+    for stage in memory.rows:
+        sizes = (
+            gb(size) if size else "-" for size in (stage.gpu, stage.host, memory.shared(stage))
+        )
+        rows.append([stage.estimate.title, str(stage.workers.count), *sizes])
+    for first, *others in rows:
+        yield f"  {first:<16}" + "".join(f"{cell:>14}" for cell in others)
+    if memory.workers.gpus:
+        yield f"GPU: {gb(max(stage.gpu for stage in memory.rows))} of {gb(machine.gpu_memory)}"
+    yield (
+        f"Memory: {gb(memory.peak_memory)} of {gb(machine.memory)}. The object store has "
+        f"{gb(memory.object_store)} of the {gb(machine.shared_memory)} in /dev/shm"
+    )
+    yield (
+        f"Disk: {gb(memory.disk)} of {gb(machine.disk)}: {gb(memory.stored)} in "
+        f"{Store(plan.job.store).place}, {gb(memory.spilled)} spilled by Ray, and "
+        f"{gb(memory.sizes.model)} for model/"
+    )
+
+
+def _describe_polish(plan: Plan) -> str:
+    if plan.polish is None:
+        return "none"
+    rank = polish_rank(plan)
+    steps = polish_steps(plan)
+    return f"{steps} steps, on {f'changes of rank {rank}' if rank else 'whole weights'}"

@@ -1,0 +1,108 @@
+"""`search`, `merge` and `eval`. The stages of the first two are listed in `stages/`."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+from raymerge.config.job_file import JobFile
+from raymerge.config.tasks import SPLITS
+from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.compatibility import require_same_structure
+from raymerge.models.device import DeviceSettings
+from raymerge.models.discovery import find_layout, with_dtype
+from raymerge.models.finder import Finder
+from raymerge.models.heads import head_for_scoring
+from raymerge.pipeline.context import Context
+from raymerge.pipeline.setting_up import checked_plan, open_run, open_workbench
+from raymerge.pipeline.stages import stages_of
+from raymerge.report.logs import RunLog
+from raymerge.report.page import write_report
+from raymerge.report.progress import Progress
+from raymerge.report.result import RESULT_FORMAT, Result, write_result
+from raymerge.runtime.executor import Executor
+from raymerge.storage.bucket import StoragePath
+from raymerge.storage.holds import Hold
+from raymerge.storage.store import Store
+from raymerge.tasks.kinds import kind_of
+from raymerge.tasks.plan import Plan
+
+
+def search(
+    file: JobFile,
+    out: StoragePath,
+    where: Executor | str | None,
+    smoke: bool = False,
+    heard: set[str] | None = None,
+) -> Result:
+    """Search on an executor, or at an address. Notices that were `heard` aren't repeated."""
+    with open_run(file, "search", out, Progress(heard), where, smoke) as run:
+        return run_stages(*run, {"smoke": True} if smoke else {})
+
+
+def merge(
+    file: JobFile, out: StoragePath, where: Executor | str | None, overwrite: bool = False
+) -> Result:
+    with open_run(file, "merge", out, Progress(), where, overwrite=overwrite) as run:
+        return run_stages(*run, {})
+
+
+def evaluate(file: JobFile, model: str, where: Executor | str | None) -> Result:
+    """Score a checkpoint afresh, so that a reported score can be checked."""
+    progress = Progress()
+    has_pixels = any(kind_of(task).sees_images for task in file.job.tasks)
+    with Hold(Store(file.job.store), model).living() if has_pixels else nullcontext():
+        plan, checkpoint = _with_model(checked_plan(file, "eval", progress), model)
+        with open_workbench(plan, progress, where) as bench:
+            state = bench.first_state()
+            if not plan.job.objective.labels:
+                state = replace(state, grader=bench.evaluator(state).consult_references()[0])
+            whole = bench.evaluator(state).whole
+            rows = {split: whole(f"{split.title()} rows", checkpoint, split) for split in SPLITS}
+    scores = {split: state.objective.summary(rows[split]) for split in SPLITS}
+    return _header(bench.settings) | {"scores": {"model": scores}}
+
+
+def run_stages(context: Context, run_log: RunLog, extras: Result) -> Result:
+    plan, progress, state = context.plan, context.progress, context.first_state()
+    for stage in stages_of(plan):
+        with progress.timing(stage.id):
+            state = stage.run(context, state)
+        run_log.publish()
+    context.budget.save()
+    workers = context.executor.workers
+    result = _header(context.settings) | state.result | extras
+    result |= {
+        "family": plan.layout.family.name,
+        "experts_merged": [expert.name for expert in plan.experts],
+        "workers": {"count": workers.count, "cpus": workers.cpus, "gpus": workers.gpus},
+        "seconds": progress.seconds,
+        "stage_seconds": progress.stage_seconds,
+        "gpu_hours": context.budget.hours,
+        "wall_seconds": progress.wall_seconds,
+    }
+    # Where there is a result.json, all else is whole, but for the report that is made from it.
+    write_result(context.output.folder / "result.json", result)
+    context.output.publish("result.json")
+    write_report(context.output.place)
+    if state.scratch and not plan.job.resources.keep_rounds:
+        context.hold.drop(state.scratch)
+    return result
+
+
+def _header(settings: DeviceSettings) -> Result:
+    return {"format": RESULT_FORMAT, "engine": settings.engine, "precision": settings.precision}
+
+
+def _with_model(plan: Plan, model: str) -> tuple[Plan, Checkpoint]:
+    """Find the checkpoint, and give the plan its type and its heads."""
+    checkpoint = Finder(Path.cwd(), plan.job.trust_remote_code).find(model, None, plan.base)
+    experts = [expert.checkpoint for expert in plan.experts]
+    widest = find_layout(plan.base, plan.layout.generates, [*experts, checkpoint])
+    layout = with_dtype(widest, plan.job.export.dtype)
+    require_same_structure(checkpoint, plan.base, layout)
+    tasks = [
+        replace(task, head=head_for_scoring(checkpoint, task.name, task.head, experts, layout))
+        for task in plan.tasks
+        if task.head
+    ]
+    return replace(plan, layout=layout, tasks=tasks or plan.tasks), checkpoint

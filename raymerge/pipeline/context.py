@@ -1,0 +1,233 @@
+"""What every stage of a run is given, and what each hands on to the next."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Self
+
+import torch
+
+from raymerge.config.tasks import SPLITS
+from raymerge.evaluation.evaluator import Evaluator
+from raymerge.evaluation.grading import Grader, Predictions, ScoreRequest
+from raymerge.evaluation.objective import Objective
+from raymerge.evaluation.prediction_cache import PredictionCache
+from raymerge.methods.assembly.candidate import Candidate, Model
+from raymerge.methods.assembly.preparation import Preparation
+from raymerge.methods.two_sided.rounds import Iterate, Round
+from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.device import DeviceSettings
+from raymerge.report.progress import Progress
+from raymerge.report.result import Result
+from raymerge.runtime.budget import Budget
+from raymerge.runtime.executor import Executor, Item, Value
+from raymerge.runtime.worker import Work, Worker
+from raymerge.searching.journal import Journal
+from raymerge.searching.rungs import row_sets
+from raymerge.searching.selection import Choice
+from raymerge.storage.holds import Hold
+from raymerge.storage.locks import locked
+from raymerge.storage.output import Output
+from raymerge.storage.store import LOCKS, Artifact, Store
+from raymerge.tasks.metrics.metric import RowScores
+from raymerge.tasks.plan import Plan
+from raymerge.training.distillation_data import DistillationData
+from raymerge.training.distiller import Distiller
+
+
+@dataclass(frozen=True)
+class Solution:
+    """What the two-sided rounds have reached."""
+
+    iterate: Iterate
+    last_round: Round
+    #: Tells apart two makings of that round, which may differ by more than rounding.
+    making: str | None
+
+
+@dataclass(frozen=True)
+class Polished:
+    model: Checkpoint
+    distiller: Distiller
+    is_kept: bool = False
+
+
+@dataclass(frozen=True)
+class State:
+    #: Both know the experts' validation predictions once the `references` stage has run.
+    grader: Grader
+    objective: Objective
+    chosen_anchor: Choice | None = None
+    solution: Solution | None = None
+    chosen_winner: Choice | None = None
+    polished: Polished | None = None
+    #: The models to report on, by their names in result.json, with their validation scores.
+    models: Mapping[str, tuple[Model, RowScores]] = field(default_factory=dict)
+    #: The rounds and the polish, whose keys no other job is likely to share.
+    scratch: tuple[Artifact, ...] = ()
+    result: Result = field(default_factory=lambda: {"statistics": {"computed": 0, "reused": 0}})
+
+    @property
+    def anchor(self) -> Choice:
+        assert self.chosen_anchor, "An earlier stage chooses the anchor."
+        return self.chosen_anchor
+
+    @property
+    def winner(self) -> Choice:
+        assert self.chosen_winner, "An earlier stage chooses the winner."
+        return self.chosen_winner
+
+    def reporting(self, **entries: Any) -> Self:
+        """Return the state with these entries added to result.json."""
+        return replace(self, result=self.result | entries)
+
+    def counting(self, computed: int, needed: int) -> Self:
+        """Return the state with more pieces of statistics counted as computed or reused."""
+        added = {"computed": computed, "reused": needed - computed}
+        return self.reporting(
+            statistics={k: n + added[k] for k, n in self.result["statistics"].items()}
+        )
+
+
+@dataclass(frozen=True)
+class Workbench:
+    """A plan with its workers, which is all that `eval` needs."""
+
+    plan: Plan
+    settings: DeviceSettings
+    executor: Executor
+    progress: Progress
+
+    def each(
+        self,
+        title: str,
+        function: Callable[[Worker, Item], Value],
+        items: Sequence[Item],
+        work: Work,
+    ) -> Iterator[tuple[int, Value]]:
+        """Yield each item's index and result as they finish, under a progress bar."""
+        if items:
+            with self.progress.bar(title, len(items)) as advance:
+                for numbered in self.executor.map(function, items, work):
+                    yield numbered
+                    advance("")
+
+    def run(
+        self,
+        title: str,
+        function: Callable[[Worker, Item], None],
+        items: Sequence[Item],
+        work: Work,
+    ) -> None:
+        deque(self.each(title, function, items, work), maxlen=0)
+
+    def first_state(self) -> State:
+        tasks = {task.name: task for task in self.plan.tasks}
+        return State(Grader(tasks, with_proxy_score=False), Objective(self.plan.job))
+
+    def evaluator(self, state: State) -> Evaluator:
+        pieces = {split: row_sets(self.plan, split) for split in SPLITS}
+        return Evaluator(self.plan, pieces, state.grader, self._predict, self._cache(state))
+
+    def _predict(
+        self, title: str, requests: Sequence[ScoreRequest]
+    ) -> Iterator[tuple[int, Predictions]]:
+        return self.each(title, _predictions, requests, Work.ENGINE)
+
+    def _cache(self, state: State) -> PredictionCache | None:
+        return None
+
+
+@dataclass(frozen=True)
+class Context(Workbench):
+    """A workbench for a run that has an output and uses the store."""
+
+    output: Output
+    journal: Journal
+    store: Store
+    hold: Hold
+    budget: Budget
+    distillation: DistillationData
+    preparation: Preparation
+    is_resumed: bool
+
+    @classmethod
+    def of(
+        cls, bench: Workbench, output: Output, journal: Journal, hold: Hold, budget: Budget
+    ) -> Self:
+        """Name the run's artifacts in the store, and hold them."""
+        plan, store = bench.plan, Store(bench.plan.job.store)
+        distillation = DistillationData.of(plan, store, bench.settings)
+        preparation = Preparation.of(plan, store, distillation)
+        shared = (*distillation.output_artifacts, *preparation.artifacts)
+        hold.add([*(artifact.name for artifact in shared), *_planned_artifacts(plan)])
+        return cls(
+            plan, bench.settings, bench.executor, bench.progress, output, journal, store, hold,
+            budget, distillation, preparation, is_resumed=bool(journal.trials),
+        )  # fmt: skip
+
+    def key_of(self, state: State, model: Model) -> object:
+        """Return all that decides a model's weights, for the store's keys."""
+        if isinstance(model, Checkpoint):
+            return self.store.fingerprint(model)
+        sources: list[str] = []
+        if model.change and not model.change.uses_rounds:
+            sources = [artifact.key for artifact in self.preparation.moment_artifacts.values()]
+        elif model.change and (solution := state.solution):
+            sources = [solution.last_round.path.key, *filter(None, [solution.making])]
+        if (layout := self.plan.layout).dtype != layout.base_dtype:
+            sources.append(str(layout.dtype))
+        return self.preparation.anchors[model.anchor].artifact.key, model.to_key(), sources
+
+    def validation_scores(
+        self, state: State, choice: Choice, title: str = "Finalists on validation rows"
+    ) -> RowScores:
+        """Return a candidate's scores on all validation rows, as `raymerge eval` would give them.
+
+        A correlation isn't the mean of its rungs', and a resumed run may have remade its rounds.
+        """
+        change = choice.candidate.change
+        is_remade = self.is_resumed and change and change.uses_rounds
+        if choice.row_scores and self.plan.has_additive_metrics and not is_remade:
+            return choice.row_scores
+        return self.evaluator(state).whole(title, choice.candidate, "validation")
+
+    def layer_weights(self, candidate: Candidate, position: int) -> dict[str, torch.Tensor]:
+        """Return a layer of a candidate, from the same code and device that score it."""
+        ((_, tensors),) = self.executor.map(_layer_weights, [(candidate, position)], Work.ENGINE)
+        return tensors
+
+    @contextmanager
+    def making_alone(self, artifacts: Sequence[Artifact], stage: str) -> Iterator[None]:
+        """Hold these artifacts, and wait for any other run that is making them."""
+        self.hold.add(artifact.name for artifact in artifacts)
+
+        def on_waiting() -> None:
+            self.progress.give_notice(f"Waiting for another run on this store to end its {stage}.")
+            self.budget.update()
+
+        with locked(self.store.place / LOCKS / artifacts[-1].key, on_waiting):
+            yield
+
+    def _cache(self, state: State) -> PredictionCache:
+        return PredictionCache(self.plan, self.settings, self.store, partial(self.key_of, state))
+
+
+def _predictions(worker: Worker, request: ScoreRequest) -> Predictions:
+    return worker.score(request).predictions
+
+
+def _layer_weights(worker: Worker, item: tuple[Candidate, int]) -> dict[str, torch.Tensor]:
+    return worker.layer_weights(*item)
+
+
+def _planned_artifacts(plan: Plan) -> set[str]:
+    """Name the pixels and zero-shot heads that the check has put in the store."""
+    rows = [row for task in plan.tasks for split in task.examples.values() for row in split]
+    rows += [row for calibration_set in plan.calibration_sets for row in calibration_set.rows]
+    inputs = [row.tokens for row in rows] + [x for each in plan.experts for x in each.calibration]
+    caches = {tokens["picture"].cache.file.stem for tokens in inputs if "picture" in tokens}
+    heads = [task.head for task in plan.tasks if task.head and plan.layout.family.is_zero_shot]
+    return {f"pixels/{key}" for key in caches} | {f"heads/{head.folder.name}" for head in heads}

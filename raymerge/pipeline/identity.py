@@ -1,0 +1,101 @@
+"""A hash for each job key that shapes a score or a model: of contents, so files may move."""
+
+from typing import Any
+
+from raymerge.config.tasks import SPLITS
+from raymerge.evaluation.prediction_cache import judge_key
+from raymerge.methods.rules import rule_of
+from raymerge.models.end_tokens import decoding_fingerprint
+from raymerge.storage.store import Store, digest
+from raymerge.tasks.plan import Plan
+from raymerge.tasks.task import Task
+from raymerge.training.distiller import polish_steps
+
+# Keys that an identity has only if the job sets them.
+_IF_SET = (".scorer", "only", "search.options", ".head")
+Identity = dict[str, str]
+
+
+def changed_keys(recorded: Identity, identity: Identity) -> list[str]:
+    """Compare the keys that a journal has, since the first release recorded fewer."""
+    keys = [*recorded, *(key for key in identity.keys() - recorded if key.endswith(_IF_SET))]
+    return [key for key in keys if identity.get(key) != recorded.get(key)]
+
+
+def identity_of(plan: Plan, command: str, engine: str, store: Store) -> Identity:
+    job, method = plan.job, plan.job.method
+    parts: dict[str, Any] = {
+        "base": store.fingerprint(plan.base),
+        "engine": engine,
+        "precision": job.precision,
+        "set of experts": [store.fingerprint(expert.checkpoint) for expert in plan.experts],
+        "set of calibration rows": [expert.calibration for expert in plan.experts],
+        "set of lessons": [
+            (
+                store.fingerprint(calibration_set.teacher),
+                [row.identity() for row in calibration_set.rows],
+            )
+            for calibration_set in plan.calibration_sets
+            if method.is_two_sided
+        ],
+        "choice of anchor": len(plan.anchors) > 1,
+        "set of rows for the anchor": [
+            [row.identity() for row in calibration_set.rows]
+            for calibration_set in plan.calibration_sets
+            if rule_of(method.anchor).needs_teachers
+        ],
+        "version of the method's code": rule_of(method.anchor).source,
+        "export.dtype": plan.layout.dtype,
+        "preset": job.preset,
+        "objective": job.objective.model_dump(),
+        "set of tasks": [task.name for task in plan.tasks],
+        "method.statistics": plan.statistics,
+        "method.anchor": (
+            method.anchor.model_dump(exclude={"checkpoint", "revision"}, exclude_none=True),
+            plan.anchor_checkpoint and store.fingerprint(plan.anchor_checkpoint),
+        ),
+    }
+    for key, value in method.model_dump(exclude={"anchor", "statistics"}).items():
+        parts[f"method.{key}"] = value
+    for key, value in job.search.model_dump(
+        exclude={"trials", "time", "finalists", "options", "rung_timeout"}
+    ).items():
+        parts[f"search.{key}"] = value
+    if plan.tokenizer and plan.layout.generates:
+        parts["tokenizer or end token"] = decoding_fingerprint(store, plan.base, plan.tokenizer)
+    if command == "merge":
+        # A search may change these as it goes on, since its trials don't depend on them.
+        parts["polish"] = plan.polish and plan.polish.model_dump()
+        parts["polish.steps"] = plan.polish and polish_steps(plan)
+        parts["tokenizer"] = plan.tokenizer and store.tokenizer_fingerprint(plan.tokenizer)
+        parts["set of rows for the polish"] = [
+            [row.identity() for row in calibration_set.rows]
+            for calibration_set in plan.calibration_sets
+            if plan.polish
+        ]
+    if job.search.options is not None:
+        parts["search.options"] = job.search.options
+    if job.only:
+        parts["only"] = job.only.model_dump()
+    for task in plan.tasks:
+        settings = task.spec.model_dump(include={"group", "weight", "floor", "max_new_tokens"})
+        settings |= {"stop": task.stop, "expert": task.expert and store.fingerprint(task.expert)}
+        settings |= {s: [row.identity() for row in task.examples.get(s, [])] for s in SPLITS}
+        if plan.layout.family.is_zero_shot and task.head:
+            settings["head"] = store.fingerprint(task.head)
+        if not task.scorer.is_exact:
+            settings["scorer"] = _scorer_identity(task, store)
+        if judging := task.scorer.judging:
+            settings["scorer.judge"] = judge_key(judging, store)
+        parts |= {f"tasks.{task.name}.{key}": value for key, value in settings.items()}
+    return {key: digest(value) for key, value in parts.items()}
+
+
+def _scorer_identity(task: Task, store: Store) -> object:
+    spec, judging = task.spec, task.scorer.judging
+    return (
+        spec.scorer.model_dump(exclude={"judge", "function"}, exclude_defaults=True),
+        spec.lm_eval and (spec.lm_eval.metric, spec.lm_eval.filter),
+        judging and (store.fingerprint(judging.model), judging.settings),
+        task.scorer.identity(),
+    )

@@ -1,0 +1,362 @@
+"""A job becomes a plan only if its checkpoints and data are fit for the work."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+
+from raymerge.config.job import Method, Polish
+from raymerge.config.job_file import JobFile, KeyPath
+from raymerge.config.paper import paper_protocol
+from raymerge.config.values import beside_job
+from raymerge.errors import choices_hint
+from raymerge.evaluation.engines import require_engine
+from raymerge.methods.rules import rule_of
+from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.discovery import find_layout, with_dtype
+from raymerge.models.finder import Finder
+from raymerge.models.heads import is_classifier, require_scorable, unscored_kind
+from raymerge.models.layout import Layout
+from raymerge.models.lineage import Lineage, against_base
+from raymerge.models.parts import restricted
+from raymerge.pipeline.planning.anchor_choice import rival_anchors, settle_anchor
+from raymerge.pipeline.planning.calibration import read_calibration_sets
+from raymerge.pipeline.planning.checkpoint_check import check_checkpoints
+from raymerge.pipeline.planning.held_out import separate, without_unlabelled_tests
+from raymerge.pipeline.planning.task_reader import CalibrationFile, TaskReader
+from raymerge.pipeline.planning.tokenizer_choice import choose_image_processor, choose_tokenizer
+from raymerge.tasks.kinds import kind_of
+from raymerge.tasks.kinds.kind import TaskSources
+from raymerge.tasks.plan import CalibrationSet, Command, Expert, Plan
+from raymerge.tasks.task import Task
+
+_DISTILLATION_ROWS = 1024
+
+
+@dataclass(frozen=True)
+class ResumeState:
+    """What an earlier start of a run settled, and a later one keeps."""
+
+    #: The commit of each hub name.
+    revisions: Mapping[str, str] = field(default_factory=dict)
+    chooses_anchor: bool = False
+
+
+def make_plan(file: JobFile, command: Command, resumed: ResumeState | None = None) -> Plan:
+    return Planner(file, command, resumed or ResumeState()).plan()
+
+
+class Planner:
+    _reads_weights = True
+
+    def __init__(self, file: JobFile, command: Command, resumed: ResumeState) -> None:
+        self.file, self.job, self.command, self.resumed = file, file.job, command, resumed
+        self.experts: dict[Checkpoint, Expert] = {}
+        self.places: dict[Checkpoint, KeyPath] = {}
+        self.by_name: dict[str, Checkpoint] = {}
+        self.notices: list[str] = []
+        self._base: Checkpoint | None = None
+
+    def plan(self) -> Plan:
+        if self._reads_weights:
+            self.file = without_unlabelled_tests(self.file, self.notices)
+        job = self.job = self.file.job
+        self._require_data_for_purpose()
+        with self.file.blaming("engine"):
+            require_engine(job.engine, kind_of(job.tasks[0]) if job.tasks else None)
+        self._require_trackers()
+        base = self._base = self._find(job.base.checkpoint, job.base.revision, "base")
+        self._find_experts()
+        anchor = None
+        if (source := job.method.anchor).checkpoint and self.command != "eval":
+            anchor = self._find_merged(source.checkpoint, source.revision, None, "method", "anchor")
+        others = [*self.experts, *filter(None, [anchor])]
+        with self.file.blaming("base"):
+            widest = self._layout(base, others)
+        layout = with_dtype(widest, job.export.dtype)
+        self._require_kinds_fit(base, layout)
+        if widest.dtype.itemsize > max(layout.dtype.itemsize, layout.base_dtype.itemsize):
+            self.notices.append(
+                f"export.dtype is {job.export.dtype}, which rounds away much of the experts' "
+                "smaller changes. `auto` would keep them."
+            )
+        with self.file.blaming("only", "layers"):
+            layout = restricted(layout, job.only) if job.only else layout
+        job = self.job = job.model_copy(update={"method": self._settle_method(base, layout)})
+        polish = self._settle_polish()
+        self._require_blocks_fit(layout.depth)
+        self._require_posterior_fits(layout, polish)
+        default = settle_anchor(self.file, job.method.anchor, base.config.model_type)
+        anchors = {default.name or "checkpoint": default}
+        if self.command == "search":
+            has_several = self.resumed.chooses_anchor
+            anchors = rival_anchors(self.file, job, default, layout, has_several, self.notices)
+        tokenizer = self._check_checkpoints(base, layout, others)
+        gram_kinds = self._choose_gram_kinds()
+        calibrates = "activations" in gram_kinds or rule_of(default).needs_grams
+        distils = job.method.is_two_sided or polish is not None
+        teaches = distils or rule_of(default).needs_teachers
+        limit = job.rows.calibration or self._default_rows(layout, distils)
+        tasks, calibration_sets = [], []
+        if job.tasks or calibrates or teaches:
+            reader = self._reader(base, layout, tokenizer)
+            experts = [self.by_name.get(task.expert or "") for task in job.tasks]
+            tasks = [reader.task(index, expert) for index, expert in enumerate(experts)]
+            if calibrates:
+                self._read_calibration(base, reader, limit)
+            if teaches:
+                calibration_sets = self._read_calibration_sets(base, layout, tasks, reader, limit)
+        return Plan(
+            self.command, job, base, layout, list(self.experts.values()), tasks, tokenizer,
+            anchors, anchor,
+            gram_kinds, calibration_sets, limit, polish, list(dict.fromkeys(self.notices)),
+            {name: self.by_name[name] for name in job.experts},
+        )  # fmt: skip
+
+    def _layout(self, base: Checkpoint, others: list[Checkpoint]) -> Layout:
+        return find_layout(base, self._generates(), others)
+
+    def _check_checkpoints(
+        self, base: Checkpoint, layout: Layout, others: list[Checkpoint]
+    ) -> Checkpoint | None:
+        """Gives the checkpoint whose tokenizer or image processor the job uses."""
+        named = None
+        if self.job.tokenizer:
+            name, revision = self.job.tokenizer.checkpoint, self.job.tokenizer.revision
+            named = self.by_name.get(name) or self._find(name, revision, "tokenizer")
+        choose = choose_image_processor if layout.sees_images else choose_tokenizer
+        source = choose(self.file, named, base, self.by_name, self.notices)
+        places = {checkpoint: self.places[checkpoint] for checkpoint in others}
+        self.notices += check_checkpoints(self.file, base, layout, places, source)
+        return source
+
+    def _check_heads(self, layout: Layout, calibration_sets: list[CalibrationSet]) -> None:
+        for calibration_set in calibration_sets:
+            with self.file.blaming(*self.places[calibration_set.teacher]):
+                require_scorable(calibration_set.head, layout)
+
+    def _reader(self, base: Checkpoint, layout: Layout, source: Checkpoint | None) -> TaskReader:
+        if source is None:
+            lacking = "image processor" if layout.sees_images else "tokenizer"
+            raise self.file.error(("base",), f"{base} has no {lacking}. Save one beside it.")
+        separation = separate(self.file, self.notices)
+        return TaskReader(TaskSources(self.file, base, layout, source, self._find, separation))
+
+    def _default_rows(self, layout: Layout, distils: bool) -> int:
+        method = self.job.method
+        if distils and not method.is_bmm:
+            return _DISTILLATION_ROWS
+        asked = rule_of(method.anchor).calibration_rows if method.is_plain else None
+        return asked or paper_protocol(layout.generates).calibration_rows
+
+    def _require_kinds_fit(self, base: Checkpoint, layout: Layout) -> None:
+        for index, spec in enumerate(self.job.tasks):
+            if not kind_of(spec).suits_family(layout.family):
+                message = f"{base} is a {layout.architecture}, which can't do {spec.kind}."
+                place = ("tasks", index, "kind")
+                raise self.file.error(place, f"{message} Correct one of the two.")
+
+    def _require_posterior_fits(self, layout: Layout, polish: Polish | None) -> None:
+        job = self.job
+        if not job.posterior or self.command == "eval":
+            return
+        is_drawn = layout.last_matrix not in layout.layers[-2].left_out
+        if not job.method.is_bmm or polish or not is_drawn:
+            message = (
+                "it is that of `method: bmm`, unpolished, in the last MLP. Set that, or remove it."
+            )
+            raise self.file.error(("posterior",), message)
+        tasks = [task for task in job.tasks if kind_of(task).classifies]
+        if not job.objective.labels or not any(task.validation for task in tasks):
+            message = "it needs labelled `validation` rows of a classification task. Add some."
+            raise self.file.error(("posterior",), message)
+
+    def _require_trackers(self) -> None:
+        for name in ("wandb", "mlflow"):
+            is_wanted = self.command == "search" and getattr(self.job.trackers, name) is not None
+            if is_wanted and not find_spec(name):
+                raise self.file.error(("trackers",), f"{name} isn't installed: pip install {name}.")
+
+    def _require_data_for_purpose(self) -> None:
+        tasks = self.job.tasks
+        if self.command == "search" and not any(task.has_rows("validation") for task in tasks):
+            raise self.file.error(
+                ("tasks",),
+                "a search needs a `validation` file, or a `data` file to split. Give one to each "
+                "task, or use `raymerge merge`.",
+            )
+        if self.command == "eval" and not any(
+            task.has_rows("validation") or task.test for task in tasks
+        ):
+            raise self.file.error(
+                ("tasks",), "nothing to score. Add a `data`, `validation` or `test` file."
+            )
+        if self.command != "eval" and not self.job.experts and not any(t.expert for t in tasks):
+            raise self.file.error((), "nothing to merge. Add `experts`, or an `expert` to a task.")
+
+    def _find(self, name: str, revision: str | None, *place: str | int) -> Checkpoint:
+        finder = Finder(self.file.folder, self.job.trust_remote_code, self._reads_weights)
+        with self.file.blaming(*place):
+            checkpoint = finder.find(name, revision or self.resumed.revisions.get(name), self._base)
+            # Read now, so that a fault is blamed on this place.
+            _ = checkpoint.config, self._reads_weights and checkpoint.tensors
+        self.places.setdefault(checkpoint, place)
+        return checkpoint
+
+    def _find_merged(
+        self, name: str, revision: str | None, lineage: Lineage | None, *place: str | int
+    ) -> Checkpoint:
+        """Find a checkpoint whose difference from the base is to be merged."""
+        found = self._find(name, revision, *place)
+        if self._base and self._reads_weights:
+            tasks = self.job.tasks
+            generates = kind_of(tasks[0]).generates if tasks else found.generates
+            with self.file.blaming(*place):
+                found = against_base(found, self._base, lineage, generates, self.notices)
+            self.places.setdefault(found, place)
+        return found
+
+    def _find_experts(self) -> None:
+        for name, source in self.job.experts.items():
+            given = source.checkpoint, source.revision, source.trained_on
+            self._add_expert(name, name, self._find_merged(*given, "experts", name))
+        for index, task in enumerate(self.job.tasks):
+            if task.expert is None or task.expert in self.by_name:
+                continue
+            place = ("tasks", index, "expert")
+            is_bare_word = "/" not in task.expert and "\\" not in task.expert
+            is_folder = beside_job(task.expert, self.file.folder).exists()
+            if self.job.experts and is_bare_word and not is_folder:
+                hint = choices_hint(task.expert, self.job.experts)
+                raise self.file.error(place, f"'{task.expert}' isn't in `experts`. {hint}")
+            self._add_expert(
+                task.expert, task.name, self._find_merged(task.expert, None, None, *place)
+            )
+
+    def _add_expert(self, reference: str, name: str, checkpoint: Checkpoint) -> None:
+        self.by_name[reference] = checkpoint
+        while any(expert.name == name for expert in self.experts.values()):
+            name += "_"
+        self.experts.setdefault(checkpoint, Expert(name, checkpoint))
+
+    def _generates(self) -> bool:
+        if self.job.tasks:
+            return kind_of(self.job.tasks[0]).generates
+        return next(iter(self.experts)).generates
+
+    def _require_blocks_fit(self, depth: int) -> None:
+        counts = {
+            ("search", "blocks"): self.job.search.blocks or 1,
+            ("method", "ridge"): len(self.job.method.ridge),
+            ("method", "scale"): len(self.job.method.scale),
+            ("method", "reach"): len(self.job.method.reach),
+        }
+        for place, count in counts.items():
+            if count > depth:
+                message = f"{count} blocks can't be made of {depth} layers. Use {depth} or fewer."
+                raise self.file.error(place, message)
+
+    def _settle_method(self, base: Checkpoint, layout: Layout) -> Method:
+        """Return the method, which by default is two-sided if the job has what that needs."""
+        job = self.job
+        if job.preset and not job.method.is_bmm:
+            raise self.file.error(("preset",), "the paper's method is bmm. Remove one of the two.")
+        if self.command == "eval":
+            # Nothing is merged, so the workers needn't have room for the job's method.
+            return Method.model_validate("average")
+        if not job.method.is_two_sided:
+            return job.method
+        if job.method.is_default:
+            bmm = job.method.model_copy(update={"name": "bmm"})
+            if not self._calibration_files(base):
+                return bmm
+            for expert in self.experts.values():
+                has_task = any(
+                    self.by_name.get(t.expert or "") == expert.checkpoint for t in job.tasks
+                )
+                has_head = (
+                    has_task if layout.family.is_zero_shot else is_classifier(expert.checkpoint)
+                )
+                if not layout.generates and (not has_head or unscored_kind(expert.checkpoint)):
+                    self.notices.append(f"'{expert.name}' has no usable head: the method is bmm.")
+                    return bmm
+        if job.search.ridge:
+            self.notices.append("search.ridge has no effect: it belongs to `method: bmm`.")
+        return job.method
+
+    def _settle_polish(self) -> Polish | None:
+        job = self.job
+        can_judge = any(task.has_rows("validation") for task in job.tasks)
+        polish = job.polish or (Polish() if job.method.is_two_sided and can_judge else None)
+        if self.command == "eval" or polish is None or polish.steps == 0:
+            return None
+        if polish.keep == "if-better" and not can_judge:
+            raise self.file.error(
+                ("polish",),
+                "nothing can judge it. Add a `validation` file, or `polish.keep: always`.",
+            )
+        return polish
+
+    def _choose_gram_kinds(self) -> tuple[str, ...]:
+        method = self.job.method
+        solves = method.is_bmm if self.command == "search" else method.solves
+        if method.is_two_sided or not solves:
+            return ()
+        if method.statistics == "mixed":
+            return ("activations", "data-free")
+        if method.statistics:
+            return (method.statistics,)
+        files = [task.has_rows("calibration") for task in self.job.tasks]
+        if any(files) or any(source.calibration for source in self.job.experts.values()):
+            return ("activations",)
+        self.notices.append("The job has no calibration files, so its statistics are data-free.")
+        return ("data-free",)
+
+    def _calibration_files(self, base: Checkpoint) -> list[CalibrationFile]:
+        files = [
+            CalibrationFile(path, ("experts", name, "calibration"), self.by_name[name], None)
+            for name, source in self.job.experts.items()
+            if (path := source.calibration)
+        ]
+        for index, spec in enumerate(self.job.tasks):
+            if spec.has_rows("calibration"):
+                teacher = self.by_name[spec.expert] if spec.expert else base
+                place = ("tasks", index, "calibration")
+                files.append(CalibrationFile(spec.calibration, place, teacher, spec))
+        return files
+
+    def _require_calibration(self, files: list[CalibrationFile]) -> None:
+        for checkpoint, expert in self.experts.items():
+            if not any(file.teacher == checkpoint for file in files):
+                raise self.file.error(
+                    self.places[checkpoint],
+                    f"'{expert.name}' has no calibration rows. Add a `calibration` file, or use "
+                    "`method: {name: bmm, statistics: data-free}` with `polish: false`.",
+                )
+
+    def _read_calibration(self, base: Checkpoint, reader: TaskReader, limit: int) -> None:
+        files = [f for f in self._calibration_files(base) if f.spec is None or f.spec.expert]
+        self._require_calibration(files)
+        for file in files:
+            with self.file.blaming(*file.place):
+                rows = reader.gram_rows(file, limit)
+            self.experts[file.teacher].calibration.extend(rows)
+
+    def _read_calibration_sets(
+        self, base: Checkpoint, layout: Layout, tasks: list[Task], reader: TaskReader, limit: int
+    ) -> list[CalibrationSet]:
+        files = self._calibration_files(base)
+        self._require_calibration(files)
+        teachers = {checkpoint: expert.name for checkpoint, expert in self.experts.items()}
+        name = "base"
+        while name in teachers.values():
+            name += "_"
+        teachers.setdefault(base, name)
+        calibration_sets = read_calibration_sets(
+            self.file, files, teachers, tasks, base, reader, limit
+        )
+        self._check_heads(layout, calibration_sets)
+        names = [calibration_set.name for calibration_set in calibration_sets]
+        for unknown in self.job.method.emphasis.keys() - names:
+            message = f"no expert is named '{unknown}'. {choices_hint(unknown, names)}"
+            raise self.file.error(("method", "emphasis", unknown), message)
+        return calibration_sets

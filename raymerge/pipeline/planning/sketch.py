@@ -1,0 +1,70 @@
+"""A plan from the job and its checkpoints' configs alone, for counting memory. It can't be run."""
+
+from typing import Any
+
+from raymerge.config.job_file import JobFile
+from raymerge.config.tasks import SPLITS
+from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.discovery import layout_from_config
+from raymerge.models.layout import Layout
+from raymerge.pipeline.planning.planner import Planner, ResumeState
+from raymerge.pipeline.planning.task_reader import CalibrationFile, TaskReader
+from raymerge.tasks.data.separation import Separation
+from raymerge.tasks.example import Example, Tokens
+from raymerge.tasks.kinds.kind import TaskSources
+from raymerge.tasks.plan import Command, Plan
+from raymerge.tasks.scorers import make_scorer
+from raymerge.tasks.scorers.scorer import Scorer
+from raymerge.tasks.task import Task
+
+#: What is taken for granted of rows that aren't read.
+PROMPT_TOKENS, ANSWER_TOKENS, TEXT_TOKENS, IMAGE_SIDE, ROWS = 512, 128, 64, 384, 1000
+
+
+def sketch_plan(file: JobFile, command: Command) -> Plan:
+    return _Sketcher(file, command, ResumeState()).plan()
+
+
+class _Sketcher(Planner):
+    _reads_weights = False
+
+    def _layout(self, base: Checkpoint, others: list[Checkpoint]) -> Layout:
+        return layout_from_config(base, self._generates(), others)
+
+    def _check_checkpoints(self, *_: Any) -> None:
+        """Check nothing, since only the checkpoints' configs are here."""
+
+    def _check_heads(self, *_: Any) -> None:
+        """Check nothing, since the heads are among the weights."""
+
+    def _reader(self, base: Checkpoint, layout: Layout, source: Checkpoint | None) -> TaskReader:
+        sources = TaskSources(self.file, base, layout, base, self._find, Separation(self.notices))
+        return _TypicalRows(sources)
+
+
+class _TypicalRows(TaskReader):
+    def task(self, index: int, expert: Checkpoint | None) -> Task:
+        job, scorer = self.sources.file.job, Scorer()
+        spec = job.tasks[index]
+        if judge := spec.scorer.judge:
+            place = "tasks", index, "scorer", "judge"
+            model = self.sources.find(judge.checkpoint, judge.revision, *place)
+            scorer = make_scorer(spec.scorer, model)
+        splits = filter(spec.has_rows, SPLITS)
+        examples = {split: self._rows(getattr(job.rows, split) or ROWS) for split in splits}
+        return Task(spec, expert, None, examples, (), scorer)
+
+    def gram_rows(self, file: CalibrationFile, limit: int) -> list[Tokens]:
+        return [row.tokens for row in self._rows(limit)]
+
+    def calibration_examples(self, file: CalibrationFile, limit: int) -> list[Example]:
+        return self._rows(limit)
+
+    def _rows(self, count: int) -> list[Example]:
+        base, family = self.sources.base, self.sources.layout.family
+        length = min(PROMPT_TOKENS if family.generates else TEXT_TOKENS, base.positions)
+        if family.sees_images:
+            config = family.merged_config(base)
+            length = 1 + (min(config.image_size, IMAGE_SIDE) // config.patch_size) ** 2
+        answer = "four" * ANSWER_TOKENS if family.generates else 0
+        return [Example({"input_ids": [0] * length}, answer)] * count

@@ -1,0 +1,66 @@
+"""Whose tokenizer and chat template, or image processor, a job scores with and exports."""
+
+from collections.abc import Mapping
+
+from raymerge.config.job_file import JobFile
+from raymerge.models.checkpoint import Checkpoint, load_tokenizer
+from raymerge.models.image_processor import has_image_processor, load_image_processor
+
+
+def choose_tokenizer(
+    file: JobFile,
+    named: Checkpoint | None,
+    base: Checkpoint,
+    experts: Mapping[str, Checkpoint],
+    notices: list[str],
+) -> Checkpoint | None:
+    """Choose one tokenizer for the job, since the merged model will have one template."""
+    if named and not named.has_tokenizer():
+        raise file.error(("tokenizer",), f"{named} has no tokenizer. Name a checkpoint with one.")
+    holders = [each for each in (base, *experts.values()) if each.has_tokenizer()]
+    chats = {index: task for index, task in enumerate(file.job.tasks) if task.chat}
+    chosen = named or next(iter(holders), None)
+    if chats:
+        tuned = [experts[task.expert] for task in chats.values() if task.expert]
+        templates = {
+            each: template
+            for each in dict.fromkeys(filter(None, (named, *tuned, *holders)))
+            if each.has_tokenizer() and (template := load_tokenizer(each).chat_template)
+        }
+        chosen = named or next(iter(templates), None)
+        if chosen is None or chosen not in templates:
+            raise file.error(
+                ("tasks", min(chats), "chat"),
+                f"{named or 'no checkpoint of the job'} has {'no' if named else 'a'} chat "
+                "template. Name one that has as the job's `tokenizer`, or remove `chat`.",
+            )
+        notices += [
+            f"{each} has a chat template of its own, but every model is prompted with that of "
+            f"{chosen}. The job's `tokenizer` chooses another."
+            for each in tuned
+            if templates.get(each, templates[chosen]) != templates[chosen]
+        ]
+    return chosen
+
+
+def choose_image_processor(
+    file: JobFile,
+    named: Checkpoint | None,
+    base: Checkpoint,
+    experts: Mapping[str, Checkpoint],
+    notices: list[str],
+) -> Checkpoint | None:
+    """Choose an image processor, preferring the experts', whose resolution may be their own."""
+    if named and not has_image_processor(named):
+        raise file.error(("tokenizer",), f"{named} has no image processor. Name one that has.")
+    holders = list(filter(has_image_processor, dict.fromkeys(experts.values())))
+    chosen = named or next(filter(has_image_processor, (*holders, base)), None)
+    if chosen:
+        settings = load_image_processor(chosen).to_dict()
+        notices += [
+            f"{each} has an image processor of its own, but every model is given images by that "
+            f"of {chosen}. The job's `tokenizer` chooses another."
+            for each in holders
+            if load_image_processor(each).to_dict() != settings
+        ]
+    return chosen

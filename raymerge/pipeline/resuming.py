@@ -1,0 +1,158 @@
+"""Whether a run may go on in its folder: never over others' files, or another job's trials."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from raymerge.config.job_file import JobFile
+from raymerge.config.migration import with_first_defaults
+from raymerge.config.tasks import SPLITS
+from raymerge.config.values import DataPart
+from raymerge.errors import RaymergeError
+from raymerge.evaluation.row_metrics import PROXY_SCORE_VERSION
+from raymerge.models.adapter import Adapter
+from raymerge.models.device import DeviceSettings
+from raymerge.pipeline.identity import Identity, changed_keys, identity_of
+from raymerge.pipeline.planning.planner import ResumeState
+from raymerge.report.result import read_result
+from raymerge.searching.journal import JOURNAL_FORMAT, Journal, Record
+from raymerge.storage import paths
+from raymerge.storage.bucket import StoragePath
+from raymerge.storage.downloads import lasting_name, ray_working_folder
+from raymerge.storage.output import BUDGET, DRAWS_FILE, JOURNAL, REPORT, Output
+from raymerge.storage.store import Store, digest
+from raymerge.storage.written import GUARDED
+from raymerge.tasks.plan import Plan
+
+_REMADE = ("result.json", "trials.csv", DRAWS_FILE, REPORT)
+
+
+def inspect_folder(out: StoragePath, command: str) -> Journal:
+    """Refuse a folder that isn't this command's to write. Returns its journal."""
+    if isinstance(out, Path) and out.exists() and not out.is_dir():
+        raise RaymergeError(f"{out} is a file. Give a folder as --out.")
+    if isinstance(out, Path) and ray_working_folder(out.resolve()):
+        raise RaymergeError(
+            f"{out} is in the job's working directory, which Ray deletes. Give --out as "
+            "s3://BUCKET/KEY, or as an absolute path on the head."
+        )
+    journal = Journal(out / JOURNAL)
+    if journal.header is None:
+        if taken := [name for name in (*GUARDED, *_REMADE) if (out / name).exists()]:
+            raise RaymergeError(f"{out / taken[0]} would be overwritten. Choose another --out.")
+    elif journal.header["command"] != command:
+        raise RaymergeError(f"{out} holds a {journal.header['command']}. Choose another --out.")
+    return journal
+
+
+def as_begun(file: JobFile, journal: Journal) -> JobFile:
+    """Keep a search of the first release on the rows and the type that its scores came from."""
+    if (header := _search_to_resume(journal)) and _is_first_release(header):
+        return replace(file, job=with_first_defaults(file.job))
+    return file
+
+
+def settled_in(journal: Journal) -> ResumeState:
+    if (header := journal.header) is None or header["command"] != "search":
+        return ResumeState()
+    return ResumeState(header["revisions"], header["identity"]["choice of anchor"] == digest(True))
+
+
+def require_inputs_elsewhere(out: StoragePath, plan: Plan) -> None:
+    model = out / "model"
+    target = str(model.resolve() if isinstance(model, Path) else model)
+    experts = [expert.checkpoint for expert in plan.experts]
+    starts = (expert.ancestor or expert.base for expert in experts if isinstance(expert, Adapter))
+    inputs = (plan.base, plan.anchor_checkpoint, plan.tokenizer, *experts, *starts)
+    for checkpoint in filter(None, inputs):
+        names = (checkpoint.folder, lasting_name(checkpoint.folder))
+        if any(Path(name).is_relative_to(target) for name in names):
+            raise RaymergeError(f"{checkpoint} is an input of the job. Choose another --out.")
+
+
+def forget_smoke_run(output: Output, header: Record) -> None:
+    """Delete an earlier smoke run's files, since the job has often been corrected since."""
+    if not header.get("smoke"):
+        raise RaymergeError(f"{output.place} holds a whole search. Choose another --out.")
+    for name in GUARDED:
+        with output.replacing(name):
+            pass
+    for name in (*_REMADE, BUDGET, JOURNAL):
+        paths.remove(output.place / name)
+
+
+def with_engine_as_begun(plan: Plan, journal: Journal) -> Plan:
+    """Pin the engine and the precision that `auto` chose for a search's first trials."""
+    if not (header := _search_to_resume(journal)):
+        return plan
+    pinned = {
+        key: header[key] for key in ("engine", "precision") if getattr(plan.job, key) == "auto"
+    }
+    return replace(plan, job=plan.job.model_copy(update=pinned))
+
+
+def begin(
+    journal: Journal,
+    command: str,
+    plan: Plan,
+    settings: DeviceSettings,
+    smoke: bool = False,
+    overwrite: bool = False,
+) -> None:
+    """Start the journal, unless that would cost another job its trials or its model."""
+    identity = identity_of(plan, command, settings.engine, Store(plan.job.store))
+    if journal.header and not overwrite:
+        changed = _changes(journal, identity, plan)
+        if changed and _has_work(journal):
+            remedy = "add --overwrite to replace its model"
+            raise RaymergeError(
+                f"{journal.path.parent} holds a {command} with another {', '.join(changed[:6])}. "
+                f"Choose another --out, or {remedy if command == 'merge' else 'undo the change'}."
+            )
+        if _search_to_resume(journal) or (journal.trials and not changed):
+            return
+    journal.append(
+        "started",
+        format=JOURNAL_FORMAT,
+        proxy_score=PROXY_SCORE_VERSION,
+        command=command,
+        identity=identity,
+        revisions=plan.hub_revisions,
+        engine=settings.engine,
+        precision=settings.precision,
+        smoke=smoke,
+    )
+
+
+def _changes(journal: Journal, identity: Identity, plan: Plan) -> list[str]:
+    """Name what has changed since the run began, by the job's own keys."""
+    assert journal.header
+    recorded = journal.header["identity"]
+    if _is_first_release(journal.header):
+        recorded = recorded | {"export.dtype": digest(plan.layout.base_dtype)}
+        if journal.header["command"] == "merge":
+            polish = (read_result(journal.path.parent) or {}).get("polish", {})
+            recorded["polish.steps"] = digest(polish.get("steps"))
+    changed = changed_keys(recorded, identity)
+    parts: dict[str, str] = {}
+    for spec in plan.job.tasks:
+        uses = (use for use in SPLITS if isinstance(getattr(spec, use), DataPart))
+        parts |= {f"tasks.{spec.name}.{use}": f"tasks.{spec.name}.data" for use in uses}
+    if plan.job.shared_rows == "train":
+        # The first release counted test rows that are left out now. No trial saw any.
+        changed = [key for key in changed if not key.endswith(".test")]
+    return list(dict.fromkeys(parts.get(key, key) for key in changed))
+
+
+def _has_work(journal: Journal) -> bool:
+    """Whether the run has a score or a model. Until then, its job can be corrected."""
+    model = journal.path.parent / "model"
+    return bool(journal.reports) or paths.size_of(model / paths.MODEL_MARK) is not None
+
+
+def _search_to_resume(journal: Journal) -> Record | None:
+    header = journal.header
+    return header if header and header["command"] == "search" and _has_work(journal) else None
+
+
+def _is_first_release(header: Record) -> bool:
+    return "export.dtype" not in header["identity"]

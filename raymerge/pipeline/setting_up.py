@@ -1,0 +1,174 @@
+"""What precedes a command's stages: the check, the output, the workers and the journal."""
+
+import logging
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import get_args
+
+from raymerge.config.job import Precision
+from raymerge.config.job_file import JobFile
+from raymerge.config.units import gb
+from raymerge.methods.rules import collects_grams
+from raymerge.models.device import DeviceSettings, accelerator
+from raymerge.pipeline.context import Context, Workbench
+from raymerge.pipeline.memory_plan import MemoryPlan, cpu_worker_bytes, fit_workers
+from raymerge.pipeline.planning.planner import ResumeState, make_plan
+from raymerge.pipeline.resuming import (
+    as_begun,
+    begin,
+    forget_smoke_run,
+    inspect_folder,
+    require_inputs_elsewhere,
+    settled_in,
+    with_engine_as_begun,
+)
+from raymerge.pipeline.smoke import SMOKE_FOLDER, with_few_rows, with_few_steps
+from raymerge.report.logs import RunLog
+from raymerge.report.progress import Progress, silence_libraries
+from raymerge.runtime.budget import Budget
+from raymerge.runtime.executor import Executor
+from raymerge.runtime.executors import has_ray, open_executor
+from raymerge.runtime.local import LocalExecutor
+from raymerge.runtime.machine import Machine
+from raymerge.runtime.sizing import Workers
+from raymerge.runtime.worker import WorkerSetup
+from raymerge.searching.journal import Journal
+from raymerge.storage import paths
+from raymerge.storage.bucket import StoragePath
+from raymerge.storage.holds import Hold
+from raymerge.storage.output import BUDGET, JOURNAL, claim
+from raymerge.storage.store import Store, store_root
+from raymerge.tasks.plan import Command, Plan
+
+log = logging.getLogger(__name__)
+
+
+def checked_plan(
+    file: JobFile, command: Command, progress: Progress, resumed: ResumeState | None = None
+) -> Plan:
+    silence_libraries()
+    with progress.timing("check"), progress.bar("Check"):
+        plan = make_plan(file, command, resumed)
+    for notice in plan.notices:
+        progress.give_notice(notice)
+    return plan
+
+
+@contextmanager
+def open_workbench(
+    plan: Plan,
+    progress: Progress,
+    where: Executor | str | None,
+    settle: Callable[[DeviceSettings], Plan] | None = None,
+) -> Iterator[Workbench]:
+    """Fit workers to the executor or the address. `settle` gives the plan that they get."""
+    asked = plan.job.resources
+    with ExitStack() as stack:
+        if not isinstance(executor := where, Executor):
+            room = partial(object_store_for, [plan], progress)
+            executor = stack.enter_context(
+                open_executor(plan.job, executor, _needs_ray(plan), room)
+            )
+            if isinstance(executor, LocalExecutor) and plan.command != "eval":
+                _warn_of_shortages(MemoryPlan.in_process(plan, _machine(plan)), progress)
+        executor.require_room(Workers(1, asked.cpus or 1, asked.gpus or 0))
+        workers, settings, notice = fit_workers(plan, executor.nodes())
+        executor.require_room(workers)
+        if notice:
+            log.info(notice)
+        bytes_each = None if asked.workers else cpu_worker_bytes(plan, settings)
+        plan = settle(settings) if settle else plan
+        stack.enter_context(executor.serving(WorkerSetup(plan, settings), workers, bytes_each))
+        log.info("Workers: %s. Engine: %s, %s.", executor, settings.engine, settings.precision)
+        yield Workbench(plan, settings, executor, progress)
+
+
+@contextmanager
+def open_run(
+    file: JobFile,
+    command: Command,
+    out: StoragePath,
+    progress: Progress,
+    where: Executor | str | None,
+    smoke: bool = False,
+    overwrite: bool = False,
+) -> Iterator[tuple[Context, RunLog]]:
+    # Statistics on the head's disk would be lost with the head.
+    root = store_root(file.job.store, None if isinstance(out, Path) else out / "store")
+    if smoke:
+        # Apart, so that no stage is skipped for what an earlier run has stored.
+        out, root = out / SMOKE_FOLDER, root / SMOKE_FOLDER / uuid.uuid4().hex
+        file = with_few_rows(file)
+    file, store = replace(file, job=file.job.model_copy(update={"store": root})), Store(root)
+    earlier = inspect_folder(out, command)
+    with ExitStack() as stack:
+        run_log = stack.enter_context(RunLog())
+        if smoke:
+            stack.callback(paths.remove, root)
+        hold = stack.enter_context(Hold(store, out).living())
+        if smoke:
+            plan = with_few_steps(checked_plan(file, command, progress))
+        else:
+            plan = checked_plan(as_begun(file, earlier), command, progress, settled_in(earlier))
+        require_inputs_elsewhere(out, plan)
+        output = stack.enter_context(claim(out))
+        if smoke and earlier.header:
+            forget_smoke_run(output, earlier.header)
+        journal = Journal(out / JOURNAL)
+
+        def settle(settings: DeviceSettings) -> Plan:
+            store.hash_ahead([plan.base, *(expert.checkpoint for expert in plan.experts)])
+            begin(journal, command, plan, settings, smoke, overwrite)
+            # Only now, so that a run that is refused leaves the folder as it was.
+            stack.enter_context(run_log.writing_to(output))
+            if settings.precision not in get_args(Precision):
+                return plan
+            # For the recipe, since the rounds and the polish depend on it.
+            return replace(plan, job=plan.job.model_copy(update={"precision": settings.precision}))
+
+        pinned = with_engine_as_begun(plan, journal)
+        bench = stack.enter_context(open_workbench(pinned, progress, where, settle))
+        limit, executor = plan.job.resources.gpu_hours, bench.executor
+        budget = stack.enter_context(Budget(out / BUDGET, limit, executor.gpus, progress.started))
+        executor.on_wait = budget.update
+        yield Context.of(bench, output, journal, hold, budget), run_log
+
+
+def object_store_for(plans: Iterable[Plan], progress: Progress) -> int | None:
+    """Size our own Ray's object store for the largest plan, or return None to leave it to Ray."""
+    largest = 0
+    for plan in plans:
+        memory = MemoryPlan.of(plan, _machine(plan))
+        _warn_of_shortages(memory, progress)
+        if memory.spilled:
+            progress.give_notice(
+                f"The layers take {gb(memory.spilled)} and the object store holds "
+                f"{gb(memory.object_store)}, so each trial reads them from disk."
+            )
+        largest = max(largest, memory.object_store_for_ray or 0)
+    return largest or None
+
+
+def _needs_ray(plan: Plan) -> bool:
+    """Whether it is a search, or has work for several GPUs, of which this process drives one."""
+    asked = plan.job.resources
+    if plan.command == "search":
+        return True
+    if accelerator().device_count() < 2 or asked.gpus == 0 or not has_ray():
+        return False
+    is_shared_out = collects_grams(plan) or plan.job.method.is_two_sided
+    return (asked.gpus or 1) > 1 or (is_shared_out and asked.workers != 1)
+
+
+def _warn_of_shortages(memory: MemoryPlan, progress: Progress) -> None:
+    # A shortage is an estimate, and so no reason to refuse a run.
+    for shortage in memory.shortages():
+        progress.give_notice(f"This job may not fit. {shortage}")
+
+
+def _machine(plan: Plan) -> Machine:
+    return Machine.here(Store(plan.job.store).folder)

@@ -1,0 +1,65 @@
+"""Choosing the anchor and its scale on validation rows, by successive halving."""
+
+import logging
+from dataclasses import replace
+from functools import partial
+
+from raymerge.methods.assembly.candidate import Candidate
+from raymerge.methods.rules import given_scale, rule_of
+from raymerge.methods.sizes import Sizes
+from raymerge.pipeline.context import Context, State
+from raymerge.pipeline.stages.scoring_costs import halving_operations, shared_bytes
+from raymerge.pipeline.stages.stage import Stage, StageEstimate
+from raymerge.searching.journal import row_metrics_in
+from raymerge.searching.selection import Choice, choose_anchor
+from raymerge.tasks.plan import Plan
+
+log = logging.getLogger(__name__)
+_TYPICAL_CANDIDATES = 8
+
+
+class AnchorChoice(Stage):
+    def estimate(self, sizes: Sizes) -> StageEstimate:
+        return StageEstimate(
+            model_operations=_TYPICAL_CANDIDATES * halving_operations(sizes, 0.5),
+            traffic=_TYPICAL_CANDIDATES * shared_bytes(sizes),
+        )
+
+    def run(self, context: Context, state: State) -> State:
+        if recorded := context.journal.anchor:
+            candidate = Candidate(recorded["name"], recorded["scale"])
+            return replace(state, chosen_anchor=Choice(candidate, row_metrics_in(recorded)))
+        method, objective = context.plan.job.method, state.objective
+        evaluator, candidates = context.evaluator(state), _candidates(context.plan)
+        rung_count, score = (
+            len(evaluator.row_sets["validation"]),
+            partial(evaluator.rungs, "Anchors"),
+        )
+        choice = choose_anchor(candidates, rung_count, score, objective, method.is_two_sided)
+        name, scale = choice.candidate.anchor, choice.candidate.anchor_scale
+        record = {"objective": objective.value(choice.row_scores), **choice.row_metrics.to_record()}
+        context.journal.append("anchor", name=name, scale=scale, **record)
+        mean = objective.mean(choice.row_scores)
+        log.info("The anchor, %s at scale %g, scores %.4f on validation.", name, scale, mean)
+        scales = [candidate.anchor_scale for candidate in candidates]
+        if len(scales) > 1 and scale in (min(scales), max(scales)) and not method.is_two_sided:
+            key = "method.scale" if method.is_plain else "method.anchor.scale"
+            log.info("That is the edge of its grid: try `%s` with another --out.", key)
+        return replace(state, chosen_anchor=choice)
+
+
+def _candidates(plan: Plan) -> list[Candidate]:
+    """List each anchor's default scale first, and then the nearest, which is how ties break."""
+    candidates = []
+    for name, anchor in plan.anchors.items():
+        default = given_scale(anchor)
+        scales = rule_of(anchor).scales if anchor.scale is None else ()
+        if len(plan.anchors) > 1 and plan.job.method.is_two_sided:
+            # The rounds undo most of a poor scale, so a coarse grid will do.
+            scales = scales[1:-1:2]
+        ordered = sorted({default, *scales}, key=lambda scale: (abs(scale - default), scale))
+        candidates += [Candidate(name, scale) for scale in ordered]
+    return candidates
+
+
+STAGE = AnchorChoice()

@@ -1,0 +1,49 @@
+"""Scoring the chosen models, the experts and the base on test rows, once every choice is made."""
+
+from raymerge.config.tasks import SPLITS
+from raymerge.methods.sizes import Sizes
+from raymerge.pipeline.context import Context, State
+from raymerge.pipeline.stages.stage import Stage, StageEstimate
+from raymerge.report.uncertainty import errors, gain
+from raymerge.tasks.metrics.metric import RowScores
+
+
+class FinalScores(Stage):
+    def estimate(self, sizes: Sizes) -> StageEstimate:
+        models = 3 + bool(sizes.plan.polish)
+        return StageEstimate(model_operations=models * sizes.split_operations["test"])
+
+    def run(self, context: Context, state: State) -> State:
+        plan, objective, evaluator = context.plan, state.objective, context.evaluator(state)
+        if plan.tasks_with("test"):
+            context.journal.append("tested")
+        scores: dict[str, dict[str, RowScores]] = {}
+        for name, (model, validation) in state.models.items():
+            test = evaluator.whole(f"{name.title()} on test rows", model, "test")
+            scores[name] = {"validation": validation, "test": test}
+        scores["experts"] = {split: evaluator.experts(split) for split in SPLITS}
+        scores["base"] = {s: evaluator.whole(f"Base on {s} rows", plan.base, s) for s in SPLITS}
+        merged, anchor = scores["merged"], state.anchor.candidate
+        return state.reporting(
+            tasks=[task.name for task in plan.tasks],
+            scores={m: {s: objective.summary(scores[m][s]) for s in SPLITS} for m in scores},
+            errors={m: {s: errors(scores[m][s], objective) for s in SPLITS} for m in scores},
+            gains={
+                name: {split: gain(merged[split], other[split], objective) for split in SPLITS}
+                for name, other in scores.items()
+                if name != "merged"
+            },
+            objective={
+                "name": objective.name,
+                "labels": plan.job.objective.labels,
+                "value": objective.value(merged["validation"]) if merged["validation"] else None,
+                "broken_floors": objective.broken_floors(merged["validation"]),
+            },
+            test_scorings=context.journal.test_scorings,
+            anchor=plan.anchors[anchor.anchor].name or "checkpoint",
+            anchor_options=plan.anchors[anchor.anchor].options,
+            anchor_scale=anchor.anchor_scale,
+        )
+
+
+STAGE = FinalScores()

@@ -1,0 +1,72 @@
+"""The interface of a stage: its one description, from which plans, timings and runs follow."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from raymerge.methods.sizes import Sizes
+from raymerge.pipeline.context import Context, State
+from raymerge.runtime.worker import Work
+from raymerge.tasks.plan import Plan
+
+#: The smoke run takes each step twice, since the second time finds other faults than the first.
+SMOKE_STEPS = 2
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """The bytes that one worker takes for a part of a stage, besides Python and its libraries."""
+
+    title: str
+    host: float
+    #: On the worker's GPU, besides vLLM's share of it. Without a GPU, this is host memory too.
+    device: float
+    #: What to change if `device` is too much.
+    remedy: str
+    work: Work = Work.MODEL
+    #: The least that vLLM's share of each GPU must hold.
+    engine: float = 0
+    #: Whether the layers are in the object store meanwhile.
+    shares_layers: bool = False
+    #: Held once, and not by each worker.
+    driver: float = 0
+    is_one_process: bool = False
+
+
+@dataclass(frozen=True)
+class StageEstimate:
+    memory: Sequence[MemoryEstimate] = ()
+    #: Operations in float32, and in the precision that the model runs in.
+    operations: float = 0
+    model_operations: float = 0
+    #: The bytes that it leaves in the store, and any others that it moves to a worker.
+    stored: float = 0
+    traffic: float = 0
+    #: Time that it takes whatever the hardware.
+    seconds: float = 0
+
+
+class Stage(ABC):
+    @property
+    def id(self) -> str:
+        return type(self).__module__.rpartition(".")[2]
+
+    def applies(self, plan: Plan) -> bool:
+        return True
+
+    def estimate(self, sizes: Sizes) -> StageEstimate:
+        return StageEstimate()
+
+    def shrink(self, plan: Plan) -> Plan:
+        """Return the plan with this stage as small as `--smoke` can make it."""
+        return plan
+
+    @abstractmethod
+    def run(self, context: Context, state: State) -> State: ...
+
+
+def with_job(plan: Plan, section: str, **changes: Any) -> Plan:
+    """Return the plan with these keys changed in one section of its job."""
+    changed = getattr(plan.job, section).model_copy(update=changes)
+    return replace(plan, job=plan.job.model_copy(update={section: changed}))

@@ -1,0 +1,97 @@
+"""The search itself: Ray Tune's trials, with BoTorch's points and ASHA's rungs."""
+
+import logging
+from contextlib import suppress
+from functools import partial
+
+from raymerge.errors import RaymergeError
+from raymerge.methods.sizes import Sizes
+from raymerge.methods.solvers import solver_of
+from raymerge.pipeline.context import Context, State
+from raymerge.pipeline.stages.scoring_costs import halving_operations, shared_bytes
+from raymerge.pipeline.stages.stage import SMOKE_STEPS, Stage, StageEstimate, with_job
+from raymerge.report.trials import Refresher, write_trials
+from raymerge.runtime.budget import TRIALS_SHARE
+from raymerge.runtime.problem import Problem
+from raymerge.searching.dispatcher import TrialBudget
+from raymerge.searching.journal import Trial
+from raymerge.searching.rungs import row_sets
+from raymerge.storage.output import TRACKERS
+from raymerge.tasks.plan import Plan
+
+log = logging.getLogger(__name__)
+_SMOKE_FIRST_RUNG = 8
+
+
+class Trials(Stage):
+    def estimate(self, sizes: Sizes) -> StageEstimate:
+        plan, search, count = sizes.plan, sizes.plan.job.search, solver_of(sizes.plan).trials or 0
+        return StageEstimate(
+            operations=count * 2 * sizes.product_operations * bool(plan.gram_kinds),
+            # ASHA promotes more than its share while its rungs are nearly empty.
+            model_operations=count * halving_operations(sizes, 1.2 / search.reduction),
+            traffic=count * shared_bytes(sizes),
+            seconds=search.time if search.time and not search.trials else 0,
+        )
+
+    def shrink(self, plan: Plan) -> Plan:
+        rungs = {"first_rung": _SMOKE_FIRST_RUNG, "reduction": 2}
+        return with_job(plan, "search", trials=SMOKE_STEPS, time=None, **rungs)
+
+    def run(self, context: Context, state: State) -> State:
+        plan, journal, objective = context.plan, context.journal, state.objective
+        asked, solver = plan.job.search, solver_of(plan)
+        budget = TrialBudget(
+            solver.trials, asked.time, partial(context.budget.is_past, TRIALS_SHARE)
+        )
+        space, tasks = solver.space(), [task.name for task in plan.tasks_with("validation")]
+
+        def write_table() -> None:
+            path = context.output.folder / "trials.csv"
+            write_trials(path, journal.ended, objective, tasks, space.dimensions)
+            context.output.publish(path.name)
+
+        table = Refresher(write_table)
+        table.refresh()
+        if budget.is_spent(len(journal.ended), journal.search_seconds):
+            return state
+        # Only a search needs Tune and BoTorch, which take seconds to import.
+        from raymerge.runtime.tune.trackers import TrackerRelay
+        from raymerge.runtime.tune.trials import run_trials
+
+        rungs, trackers = row_sets(plan, "validation"), []
+        problem = Problem(asked, space, state.anchor.candidate, rungs, state.grader, objective)
+        if plan.job.trackers.model_fields_set:
+            folder = context.output.folder / TRACKERS
+            trackers.append(TrackerRelay(plan.job.trackers, folder, journal, objective))
+        completed = [
+            objective.value(t.row_scores) for t in journal.ended if t.status == "completed"
+        ]
+        start = objective.value(state.anchor.row_scores)
+        allowed = asked.time and asked.time - journal.search_seconds
+        with context.progress.bar("Trials", budget.trials, len(journal.ended), allowed) as advance:
+
+            def on_ended(trial: Trial) -> None:
+                table.note_change()
+                if trial.error:
+                    log.info("Trial %d failed: %s", trial.number, trial.error)
+                if trial.status == "completed":
+                    completed.append(objective.value(trial.row_scores))
+                advance(f"Best {max(completed, default=0):.4f}, anchor {start:.4f}.")
+
+            try:
+                hooks = on_ended, table.refresh_if_due, trackers
+                run_trials(problem, context.executor, journal, budget, *hooks)
+            except BaseException:
+                # The first error is the one to see.
+                with suppress(RaymergeError):
+                    table.refresh()
+                raise
+            table.refresh()
+        context.output.add(TRACKERS)
+        if budget.is_out_of_money():
+            log.info("No more trials start: the rest of the GPU-hours is for finishing.")
+        return state
+
+
+STAGE = Trials()

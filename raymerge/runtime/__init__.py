@@ -1,0 +1,1 @@
+"""Workers, and the executors that run work on them: this process, or Ray."""

@@ -1,0 +1,83 @@
+"""The interface through which every stage runs its work."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, TypeVar
+
+from raymerge.errors import RaymergeError
+from raymerge.methods.assembly.assembler import LayerArrays
+from raymerge.models.layout import Layer
+from raymerge.runtime.sizing import Node, Workers, slots
+from raymerge.runtime.worker import Work, Worker, WorkerSetup
+
+if TYPE_CHECKING:
+    from raymerge.runtime.tune.trials import TrialLoop
+
+Item = TypeVar("Item")
+Value = TypeVar("Value")
+
+
+class Executor(ABC):
+    """Runs functions of a worker and an item. It may repeat a call whose worker is lost."""
+
+    def __init__(self) -> None:
+        self.workers = Workers(1, 1, 0)
+        #: Called about once a second, or between calls. It raises to stop the run.
+        self.on_wait: Callable[[], None] = lambda: None
+
+    @abstractmethod
+    def nodes(self) -> list[Node]: ...
+
+    @abstractmethod
+    def serving(
+        self, setup: WorkerSetup, workers: Workers, bytes_each: float | None = None
+    ) -> AbstractContextManager[None]:
+        """Keep workers for one run. With a CPU worker's bytes, their number follows the nodes."""
+
+    @abstractmethod
+    def map(
+        self, function: Callable[[Worker, Item], Value], items: Sequence[Item], work: Work
+    ) -> Iterator[tuple[int, Value]]:
+        """Yield each item's index and result, as they finish."""
+
+    @abstractmethod
+    def stream(
+        self, function: Callable[[Worker, Item], Iterator[str]], items: Sequence[Item]
+    ) -> Generator[str, None, None]:
+        """Yield the notes of a few long passes through the model. Closing it gives them up."""
+
+    @abstractmethod
+    def share_layers(self, make: Callable[[Layer], LayerArrays], layers: Sequence[Layer]) -> None:
+        """Give every worker's assembler these layers from now on."""
+
+    @abstractmethod
+    def run_trials(self, loop: "TrialLoop") -> None: ...
+
+    def concurrency(self, work: Work) -> int:
+        """Return how many calls of this kind may run at once."""
+        return self._shape(work).count
+
+    def require_room(self, workers: Workers) -> None:
+        if not any(slots(workers, node) for node in self.nodes()):
+            raise RaymergeError(
+                f"{no_room_for(workers)} Lower `resources.cpus` or `resources.gpus`."
+            )
+
+    def gpus(self) -> int:
+        return sum(node.gpus for node in self.nodes())
+
+    def _shape(self, work: Work) -> Workers:
+        return self.workers if work == Work.ENGINE else self.workers.on_single_gpus()
+
+    def _threads_for_few(self, calls: int, workers: Workers) -> int:
+        """Share out among a few calls the cores of the workers that they leave idle."""
+        if workers.gpus:
+            return workers.cpus
+        # The smallest, so that the calls still fit when another node has left.
+        room = min((node.cpus for node in self.nodes() if slots(workers, node)), default=0)
+        return max(workers.cpus, min(room, workers.count * workers.cpus // max(calls, 1)))
+
+
+def no_room_for(workers: Workers) -> str:
+    return f"No node has room for a worker of {workers.cpus} CPU and {workers.gpus} GPU."

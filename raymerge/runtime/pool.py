@@ -1,0 +1,110 @@
+"""Hosts that start when there is work for them, last until the end, and are replaced if lost."""
+
+import logging
+import uuid
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from raymerge.runtime.host import Host
+from raymerge.runtime.losses import MAX_DEATHS, Fault
+from raymerge.runtime.sizing import Workers
+
+log = logging.getLogger(__name__)
+_SECONDS_FOR_LAST_LINES = 5
+
+
+@dataclass(eq=False)
+class Member:
+    name: str
+    actor: Any
+    #: The reference to the assignment that it was last sent.
+    assignment: Any = None
+    #: The call that it must answer before it is ready for that assignment.
+    probe: Any = None
+    has_started: bool = False
+    is_lent: bool = False
+
+    def log_lines(self, lines: Iterable[str]) -> None:
+        for line in lines:
+            log.debug("%s: %s", self.name.partition("/")[0], line)
+
+
+class WorkerPool:
+    def __init__(self) -> None:
+        self._members: list[Member] = []
+        self._shape: tuple[int, float] | None = None
+        self._started = self._failed_starts = 0
+
+    @property
+    def probes(self) -> list[Any]:
+        return [member.probe for member in self._members if member.probe]
+
+    def grow(self, count: int, workers: Workers) -> None:
+        """Ask Ray for this many hosts. Those that wait for room are what its autoscaler sees."""
+        if self._shape != (workers.cpus, workers.gpus):
+            self.close()
+            self._shape = workers.cpus, workers.gpus
+        while len(self._members) < count:
+            self._started += 1
+            name = f"worker {self._started}/{uuid.uuid4().hex}"
+            hosts: Any = ray.remote(num_cpus=workers.cpus, num_gpus=workers.gpus)(Host)
+            self._members.append(Member(name, hosts.options(name=name).remote()))
+
+    def trim(self, count: int) -> None:
+        """Stop asking for the hosts beyond this many that haven't started."""
+        for member in [member for member in reversed(self._members) if not member.has_started]:
+            if len(self._members) > count:
+                self.drop(member)
+
+    def release(self, kept: int) -> None:
+        """End the free hosts beyond this many."""
+        for member in [member for member in self._members if not member.is_lent][kept:]:
+            self.drop(member)
+
+    def borrow(self, assignment: Any) -> Member | None:
+        """Send the assignment to each free host that lacks it, and lend one that has taken it."""
+        free = [member for member in self._members if not member.is_lent]
+        for member in free:
+            if member.probe is None and member.assignment != assignment:
+                member.assignment, member.probe = assignment, member.actor.assign.remote(assignment)
+        probes = {member.probe: member for member in free if member.probe}
+        for answered in (
+            ray.wait(list(probes), num_returns=len(probes), timeout=0)[0] if probes else ()
+        ):
+            self._settle(probes[answered])
+        for member in self._members:
+            if not (member.is_lent or member.probe) and member.assignment == assignment:
+                member.is_lent = True
+                return member
+        return None
+
+    def drop(self, member: Member, with_last_lines: bool = False) -> None:
+        if with_last_lines:
+            with suppress(RayError):
+                lines = member.actor.lines.remote()
+                member.log_lines(ray.get(lines, timeout=_SECONDS_FOR_LAST_LINES))
+        if member in self._members:
+            self._members.remove(member)
+        ray.kill(member.actor)
+
+    def close(self) -> None:
+        for member in list(self._members):
+            self.drop(member)
+
+    def _settle(self, member: Member) -> None:
+        probe, member.probe = member.probe, None
+        try:
+            member.log_lines(ray.get(probe))
+            member.has_started, self._failed_starts = True, 0
+        except RayError as error:
+            fault, allowed = Fault.of(error), MAX_DEATHS * len(self._members)
+            log.debug("%s is replaced: %s", member.name.partition("/")[0], fault.text)
+            self.drop(member, with_last_lines=fault.was_raised)
+            self._failed_starts += not fault.is_node_loss
+            if self._failed_starts >= allowed:
+                raise

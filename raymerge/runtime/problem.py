@@ -1,0 +1,80 @@
+"""What a worker does for one rung of a trial."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from raymerge.config.job import Search
+from raymerge.errors import RaymergeError
+from raymerge.evaluation.grading import Grader, Predictions, RowSet, ScoreRequest
+from raymerge.evaluation.objective import Objective
+from raymerge.evaluation.row_metrics import RowMetrics, join_row_metrics
+from raymerge.methods.assembly.candidate import Candidate
+from raymerge.methods.lattice import Point
+from raymerge.methods.space import Space
+from raymerge.runtime.worker import Worker
+from raymerge.searching.journal import Record, Trial, row_metrics_in
+
+#: A trial's number and point, and the records of the rungs that it has passed.
+RungOrder = tuple[int, Point, list[Record]]
+
+
+def rung_order(trial: Trial) -> RungOrder:
+    return trial.number, trial.point, [rung.to_record() for rung in trial.rungs]
+
+
+def standing(objective: Objective, reduction: int, rungs: Sequence[RowMetrics]) -> dict[str, float]:
+    """Return what ASHA sees of a trial that has got this far."""
+    return {
+        "score": objective.standing(join_row_metrics(rungs)),
+        "effort": reduction ** (len(rungs) - 1),
+    }
+
+
+@dataclass(frozen=True)
+class Problem:
+    """All that a trial needs besides its point."""
+
+    search: Search
+    space: Space
+    anchor: Candidate
+    rungs: Sequence[RowSet]
+    grader: Grader
+    objective: Objective
+
+    def standing(self, rungs: Sequence[RowMetrics]) -> dict[str, float]:
+        return standing(self.objective, self.search.reduction, rungs)
+
+    def score_rung(self, worker: Worker, order: RungOrder) -> dict[str, Any]:
+        """Score the rows that the trial's next rung adds, and return Tune's result."""
+        number, point, records = order
+        candidate = replace(self.anchor, change=self.space.change(point))
+        asked = self.grader.ask_rung(self.rungs, len(records))
+        try:
+            outcome = worker.score(ScoreRequest(candidate, asked))
+            _require_numbers(outcome.predictions)
+            added = self.grader.grade(asked, outcome.predictions)
+            reached = self.standing([*map(row_metrics_in, records), added])
+            if not math.isfinite(reached["score"]):
+                raise RaymergeError(f"its score is {reached['score']}.")
+        except RaymergeError as error:
+            # The candidate is at fault, not the worker, which would be replaced if this raised.
+            return {"score": math.nan, "failure": str(error), "done": True}
+        record = {**added.to_record(), "costs": outcome.costs, "engine_id": outcome.engine_id}
+        is_last = len(records) + 1 == len(self.rungs)
+        # In a list, which Tune doesn't flatten into metrics.
+        return {**reached, "trial": number, "rung": [record], "done": is_last}
+
+
+def _require_numbers(predictions: Predictions) -> None:
+    """Refuse NaN, since a classifier whose logits are NaN would still be given a score."""
+    for task, given in predictions.items():
+        values = (
+            x for prediction in given for x in (prediction.answer, *prediction.log_probabilities)
+        )
+        if any(isinstance(value, float) and math.isnan(value) for value in values):
+            raise RaymergeError(
+                f"its outputs on {task} are NaN. If many fail, narrow `search.scale` or set "
+                "`precision: float32`, in a new --out."
+            )

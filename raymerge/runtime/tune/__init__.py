@@ -1,0 +1,1 @@
+"""The adapters that let Ray Tune schedule the trials."""

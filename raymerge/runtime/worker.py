@@ -1,0 +1,138 @@
+"""A worker: all that one process keeps on one device, from a run's first stage to its last."""
+
+import gc
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import torch
+
+from raymerge.evaluation.grading import Predictions, ScoreRequest
+from raymerge.evaluation.runner import ModelRunner
+from raymerge.methods.assembly.assembler import Assembler, LayerArrays
+from raymerge.methods.assembly.candidate import Candidate, Model
+from raymerge.methods.factor_cache import FactorCache
+from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.device import DeviceSettings, accelerator
+from raymerge.models.layout import Weights
+from raymerge.models.resident import ResidentModel
+from raymerge.report.progress import silence_libraries
+from raymerge.tasks.plan import Plan
+
+
+class Work(Enum):
+    """What a stage does on a worker, which decides what the worker keeps in memory for it."""
+
+    #: Arithmetic on stored tensors, with no model. One process may do several calls at once.
+    TENSORS = auto()
+    #: Passes through the resident model.
+    MODEL = auto()
+    #: Assembling candidates, and running the engine.
+    ENGINE = auto()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    predictions: Predictions
+    #: Seconds of assembly, swap and scoring, and the factor cache's hits and misses.
+    costs: dict[str, float]
+    engine_id: str
+
+
+@dataclass(frozen=True)
+class WorkerSetup:
+    plan: Plan
+    settings: DeviceSettings
+
+    @property
+    def leaves_process_clean(self) -> bool:
+        """Whether a later run may use the process. Only its end is sure to free vLLM's memory."""
+        return not self.settings.uses_vllm
+
+    def start(self) -> "Worker":
+        silence_libraries()
+        return Worker(self.plan, self.settings)
+
+
+class Worker:
+    def __init__(self, plan: Plan, settings: DeviceSettings) -> None:
+        self.plan, self.settings, self.device = plan, settings, settings.device
+        self.model = ResidentModel(plan.base, plan.layout, self.device)
+        self.runner = ModelRunner(plan, settings, self.model)
+        self._cache = FactorCache(int(plan.job.resources.factor_cache_gb * 1e9))
+        self.assembler = Assembler(plan.layout, [], self._cache, self.device)
+        if settings.on_gpu:
+            # Importing vLLM does this, and a recipe's rounds must round alike before and after.
+            torch.backends.cuda.enable_cudnn_sdp(False)
+        self._work: Work | None = None
+        self._loaded: Model | None = None
+        self._engine_id = uuid.uuid4().hex[:8]
+
+    def prepare(self, work: Work, layers: Sequence[LayerArrays], threads: int) -> None:
+        """Free what another kind of work has left, and take up the layers that are now shared."""
+        # Rounding can depend on the thread count.
+        torch.set_num_threads(threads)
+        self.assembler.layers = layers
+        if work != self._work:
+            self._work, self._loaded = work, None
+            self.runner.sleep()
+            self._free()
+
+    def close(self) -> None:
+        self.runner.close()
+        self._free()
+
+    def score(self, request: ScoreRequest) -> Outcome:
+        hits, misses = self._cache.hits, self._cache.misses
+        costs = self.load(request.model)
+        started = self.settings.clock()
+        predictions = self.runner.predict(request.asked)
+        costs |= {
+            "scoring_seconds": self.settings.clock() - started,
+            "factor_hits": self._cache.hits - hits,
+            "factor_misses": self._cache.misses - misses,
+        }
+        return Outcome(predictions, costs, self._engine_id)
+
+    def load(self, model: Model) -> dict[str, float]:
+        """Make `model` the engine's. Each tensor goes to the engine as soon as it is made."""
+        assembly, clock = 0.0, self.settings.clock
+
+        def timed(weights: Weights) -> Weights:
+            nonlocal assembly
+            resumed = clock()
+            for item in weights:
+                assembly += clock() - resumed
+                yield item
+                resumed = clock()
+
+        engine, started = self.runner.engine, clock()
+        if model != self._loaded:
+            # If the load fails halfway, the engine holds neither model.
+            previous, self._loaded = self._loaded, None
+            engine.load(timed(self._weights(model, previous)))
+            self._loaded = model
+        return {"assembly_seconds": assembly, "swap_seconds": clock() - started - assembly}
+
+    def start_engine(self) -> None:
+        _ = self.runner.engine
+
+    def layer_weights(self, candidate: Candidate, position: int) -> dict[str, torch.Tensor]:
+        weights = self.assembler.layer_weights(position, candidate)
+        return {name: tensor.cpu() for name, tensor in weights}
+
+    def _weights(self, model: Model, previous: Model | None) -> Weights:
+        if isinstance(model, Checkpoint):
+            return self.plan.layout.read_all(model, self.plan.base)
+        if isinstance(previous, Candidate) and self.runner.engine.takes_partial_loads:
+            return self.assembler.weights(model, previous)
+        return self.assembler.weights(model)
+
+    def _free(self) -> None:
+        self.model.release()
+        self._cache.clear()
+        if self.settings.on_gpu:
+            # vLLM sizes and wakes its memory by what the device has free, not by torch's cache.
+            gc.collect()
+            accelerator().empty_cache()

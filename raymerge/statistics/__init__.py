@@ -1,1 +1,0 @@
-"""Gram statistics and the store that keeps them."""

@@ -1,0 +1,66 @@
+"""From a row's label to the index of its class."""
+
+import re
+from collections.abc import Sequence
+
+from raymerge.errors import RaymergeError, choices_hint
+from raymerge.tasks.data.files import Row, whole_number
+
+_TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
+# transformers calls the classes LABEL_0 and LABEL_1 where a trainer cast the truth to a number.
+_CLASS_TRUTHS = (
+    _TRUTHS
+    | dict.fromkeys(("y", "positive", "pos", "1", "label_1"), True)
+    | dict.fromkeys(("n", "negative", "neg", "0", "label_0"), False)
+)
+
+
+def class_indices(rows: Sequence[Row], column: str, labels: list[str], owner: str) -> list[int]:
+    """Return each row's class in the head's order, which a data set's own may differ from."""
+    names, folded = rows[0].class_names(column), [label.strip().casefold() for label in labels]
+    is_unique = len(set(folded)) == len(folded)
+    if not names or not is_unique or any(name.strip().casefold() not in folded for name in names):
+        return [class_index(row, column, labels, owner) for row in rows]
+    places = [folded.index(name.strip().casefold()) for name in names]
+    numerals = [str(index) for index in range(len(names))]
+    return [places[class_index(row, column, numerals, "its data set")] for row in rows]
+
+
+def class_index(row: Row, column: str, labels: list[str], owner: str) -> int:
+    """Read a label as a name, then as a name in another case, then as an index or a truth."""
+    if isinstance(row.cell(column), list):
+        raise RaymergeError(
+            f"{row.place}: '{column}' is a list, and multi-label tasks can't be scored. "
+            "Give one label, or remove the task."
+        )
+    text = row.require(column).strip()
+    if text in labels:
+        return labels.index(text)
+    if (number := whole_number(text)) is not None:
+        text = str(number)
+    folded = [label.strip().casefold() for label in labels]
+    if folded.count(text.casefold()) == 1:
+        return folded.index(text.casefold())
+    # Where the names are themselves numbers, an index would shift the labels in silence.
+    if number is not None and number < len(labels) and not any(map(str.isdecimal, labels)):
+        return number
+    truth, true_class = _TRUTHS.get(text.casefold()), _true_class(folded)
+    if truth is not None and true_class is not None:
+        return true_class if truth else 1 - true_class
+    hint = choices_hint(text, labels)
+    if labels[0] == "LABEL_0":
+        hint = "Those have no names: list them in order, as the task's `classes`."
+    raise RaymergeError(
+        f"{row.place}: the label '{text:.60}' isn't in the id2label of {owner}. {hint}"
+    )
+
+
+def _true_class(names: list[str]) -> int | None:
+    """Return the index of the class that `true` means, or None if the two names don't say."""
+    if len(names) != 2:
+        return None
+    for index, (name, other) in enumerate((names, names[::-1])):
+        is_negated = re.fullmatch(rf"(not|non|no)[ _-]?{re.escape(name)}", other)
+        if is_negated or (_CLASS_TRUTHS.get(name), _CLASS_TRUTHS.get(other)) == (True, False):
+            return index
+    return None

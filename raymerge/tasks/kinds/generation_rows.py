@@ -1,0 +1,182 @@
+"""A generator's rows, from a file or from lm-eval: formatted, tokenized, and checked for length."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from raymerge.config.tasks import SPLITS, Split, TaskSpec
+from raymerge.config.values import DataSource
+from raymerge.errors import RaymergeError
+from raymerge.models.checkpoint import Checkpoint
+from raymerge.tasks.batches import parted, token_count
+from raymerge.tasks.data.files import Row
+from raymerge.tasks.data.separation import Separation, Use
+from raymerge.tasks.data.splitting import sample
+from raymerge.tasks.example import Example, Prediction, Tokens
+from raymerge.tasks.kinds import kind_of
+from raymerge.tasks.prompts import Prompter, joined
+from raymerge.tasks.scorers import make_scorer
+from raymerge.tasks.scorers.lm_eval import LmEvalScorer
+from raymerge.tasks.scorers.lm_eval_rows import LmEvalRows
+from raymerge.tasks.scorers.scorer import Scorer
+
+# Enough to meet most kinds of row in a task whose scoring may be slow.
+_ROWS_TRIED = 64
+
+
+@dataclass
+class GenerationRows:
+    """Of one task."""
+
+    spec: TaskSpec
+    tokenizer: Any
+    context: int
+    separation: Separation
+    judge: Checkpoint | None = None
+    #: The model's config, if it is a sequence-to-sequence one.
+    seq2seq: Any = None
+    scorer: Scorer = field(init=False)
+
+    def __post_init__(self) -> None:
+        spec, self._lm_eval, self.notices = self.spec, None, self.separation.notices
+        self.scorer = (
+            LmEvalScorer(spec.lm_eval) if spec.lm_eval else make_scorer(spec.scorer, self.judge)
+        )
+        if self.seq2seq and spec.lm_eval:
+            raise RaymergeError("`lm_eval` tasks need a decoder-only model. Give this one files.")
+        self._prompter = Prompter(
+            self.tokenizer, spec.chat, spec.system, spec.template, self._shots(), bool(self.seq2seq)
+        )
+        if spec.lm_eval:
+            self._lm_eval = LmEvalRows(
+                spec, spec.lm_eval, self._prompter, self.context, self.separation
+            )
+            if "max_new_tokens" not in spec.model_fields_set:
+                maximum = self._lm_eval.generation[0] or spec.max_new_tokens
+                self.spec = spec.model_copy(update={"max_new_tokens": maximum})
+
+    def examples(self, split: Split, limit: int | None, labelled: bool) -> list[Example]:
+        spec, path = self.spec, getattr(self.spec, split)
+        if self._lm_eval:
+            placed = self._lm_eval.examples(split, limit)
+        else:
+            rows = self._read(split, path, limit)
+            read = self.scorer.example
+            placed = [
+                (row.place, read(row, spec.columns, self._prompter, labelled)) for row in rows
+            ]
+
+        def length(row: Example) -> tuple[int, int]:
+            if row.loglikelihood_requests:
+                # vLLM gives likelihoods only where there is room to generate a token too.
+                return max(len(request.ids) for request in row.loglikelihood_requests), 1
+            return len(row.tokens["input_ids"]), spec.max_new_tokens
+
+        examples = self._fitting(placed, split, length)
+        if self._lm_eval:
+            # So that a metric that can't be used shows now, and not in the middle of a search.
+            tried = sample(examples, _ROWS_TRIED)
+            predictions = [
+                Prediction("0", loglikelihoods=[(-1.0, False)] * len(row.loglikelihood_requests))
+                for row in tried
+            ]
+            self.scorer.statistics(tried, predictions)
+        return examples
+
+    def make_room_for_answers(self, examples: dict[Split, list[Example]]) -> None:
+        """Raise the default `max_new_tokens` where a model must write more to match an answer."""
+        spec, rows = self.spec, [row for example in examples.values() for row in example]
+        answers = [row.answer for row in rows if self.scorer.is_exact and row.answer is not None]
+        # With the space that follows a prompt, which can change the first word's tokens.
+        lengths = [len(self._prompter.bare_ids(f" {answer}")) for answer in answers]
+        if "max_new_tokens" not in spec.model_fields_set and lengths:
+            room = self.context - max(len(row.tokens["input_ids"]) for row in rows)
+            if (needed := min(max(lengths) + 1, room)) > spec.max_new_tokens:
+                spec = self.spec = spec.model_copy(update={"max_new_tokens": needed})
+        if count := sum(length > spec.max_new_tokens for length in lengths):
+            self.notices.append(
+                f"{spec.name}: {count} answers are longer than max_new_tokens "
+                f"({spec.max_new_tokens}), so no model can match them."
+            )
+
+    def stop(self, examples: dict[Split, list[Example]]) -> tuple[str, ...]:
+        if self.spec.stop is not None:
+            return tuple(self.spec.stop)
+        if self._lm_eval:
+            return tuple(self._lm_eval.generation[1])
+        # Judged on validation rows where there are any, so that test rows shape no choice.
+        rows = next((examples[split] for split in SPLITS if split in examples), [])
+        return tuple(self.scorer.default_stop(rows, self._prompter))
+
+    def calibration_examples(self, path: DataSource | None, limit: int) -> list[Example]:
+        """Read calibration rows, with the responses apart from the prompts."""
+        return [Example(self._prompter.tokens(r.text), r.response) for r in self._fit(path, limit)]
+
+    def calibration(self, path: DataSource | None, limit: int) -> list[Tokens]:
+        return [row.whole for row in self._fit(path, limit)]
+
+    def _fit(self, path: DataSource | None, limit: int) -> list["_Exchange"]:
+        if path:
+            rows = self._read("calibration", path, limit)
+            pairs = [(row.place, *self.scorer.exchange(row, self.spec.columns)) for row in rows]
+            exchanges = [
+                (place, self._prompter.text(prompt), given) for place, prompt, given in pairs
+            ]
+        else:
+            exchanges = self._lm_eval.exchanges(limit) if self._lm_eval else []
+        placed = [
+            (place, _Exchange(text, response, self._whole(text, response)))
+            for place, text, response in exchanges
+        ]
+        return self._fitting(placed, "calibration", lambda row: (token_count(row.whole), 0))
+
+    def _whole(self, text: str, response: str | None) -> Tokens:
+        if not self.seq2seq:
+            return self._prompter.tokens(joined(text, response))
+        return parted(*self._prompter.loglikelihood_request(text, response or ""), self.seq2seq)
+
+    def _fitting(
+        self, placed: Sequence[tuple[str, Any]], use: str, length: Callable[[Any], tuple[int, int]]
+    ) -> list[Any]:
+        """Keep the rows that fit. `length` gives a row's tokens and the room after them."""
+        kept = [row for _, row in placed if sum(length(row)) <= self.context]
+        if len(kept) == len(placed):
+            return kept
+        place, row = next(pair for pair in placed if sum(length(pair[1])) > self.context)
+        if self.spec.overlong == "error" or not kept:
+            used, room = length(row)
+            raise RaymergeError(
+                f"{place}: {used} tokens and {room} new ones exceed the model's {self.context}. "
+                "Shorten the row, lower `max_new_tokens` or `shots`, or set `overlong: skip`."
+            )
+        self.notices.append(
+            f"{self.spec.name}: {len(placed) - len(kept)} of {len(placed)} {use} rows are left "
+            f"out as too long. The first is {place}."
+        )
+        return kept
+
+    def _shots(self) -> list[tuple[str, str]]:
+        spec = self.spec
+        if not spec.shots or not spec.shots.count or spec.lm_eval:
+            return []
+        path = spec.shots.file or spec.calibration
+        assert path, "The job's check has made sure of a file."
+        rows = self._read("shot", path, spec.shots.count)
+        if len(rows) < spec.shots.count:
+            raise RaymergeError(f"{path} has only {len(rows)} rows to show. Ask for fewer `shots`.")
+        shots = []
+        for row in rows:
+            prompt, response = self.scorer.exchange(row, spec.columns)
+            shots.append((prompt, response or row.require(spec.columns.answer).strip()))
+        return shots
+
+    def _read(self, use: Use, path: DataSource, limit: int | None) -> list[Row]:
+        rows = kind_of(self.spec).read_rows(path, self.spec)
+        return [rows[at] for at in self.separation.choose_rows(use, path, self.spec, limit, rows)]
+
+
+@dataclass(frozen=True)
+class _Exchange:
+    text: str
+    response: str | None
+    whole: Tokens

@@ -1,0 +1,105 @@
+"""The interface of a task kind, and what a kind is given to load its tasks from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar
+
+from raymerge.config.job_file import JobFile
+from raymerge.config.tasks import Split, TaskSpec
+from raymerge.config.values import DataSource
+from raymerge.models.checkpoint import Checkpoint, load_tokenizer
+from raymerge.models.families.family import ModelFamily
+from raymerge.models.layout import Layout
+from raymerge.tasks.data.files import Row
+from raymerge.tasks.data.questions import Question
+from raymerge.tasks.data.separation import Separation
+from raymerge.tasks.example import Example, Prediction, Tokens
+from raymerge.tasks.metrics.metric import Metric
+from raymerge.tasks.outputs import Outputs
+from raymerge.tasks.task import Task
+
+
+@dataclass
+class TaskSources:
+    file: JobFile
+    base: Checkpoint
+    layout: Layout
+    #: The checkpoint whose tokenizer or image processor the job uses.
+    preprocessing: Checkpoint
+    #: Gives the checkpoint of a name and a revision, or blames the place that follows them.
+    find: Callable[..., Checkpoint]
+    separation: Separation
+    _made: dict[Hashable, Any] = field(default_factory=dict)
+
+    def once(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """Return what `make` gave the first time, for things that a job's tasks share."""
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self.preprocessing)
+
+    def is_labelled(self, split: Split) -> bool:
+        return split == "test" or self.file.job.objective.labels
+
+
+class TaskKind(ABC):
+    """How one kind of task reads its rows, what its model puts out, and how that is scored."""
+
+    generates: ClassVar[bool] = False
+    sees_images: ClassVar[bool] = False
+    #: Whether a prediction is a distribution over the task's classes.
+    classifies: ClassVar[bool] = False
+    outputs: ClassVar[Outputs]
+    #: What `raymerge init` says of a row's columns.
+    columns_hint: ClassVar[str] = "`text` and `label`"
+
+    def suits_family(self, family: ModelFamily) -> bool:
+        return (family.generates, family.sees_images) == (self.generates, self.sees_images)
+
+    def suits_head(self, head: Checkpoint) -> bool:
+        return True
+
+    def key_hints(self, expert: Checkpoint) -> list[str]:
+        """Return the comments that `raymerge init` writes under a task."""
+        return []
+
+    def label_column(self, spec: TaskSpec) -> str | None:
+        """Name the column that a test row must have, if there is one."""
+        return spec.columns.label
+
+    def metric(self, spec: TaskSpec) -> Metric:
+        return Metric()
+
+    @abstractmethod
+    def read_rows(self, source: DataSource, spec: TaskSpec) -> list[Row]: ...
+
+    @abstractmethod
+    def question(self, row: Row, source: DataSource, spec: TaskSpec) -> Question:
+        """Return what a row asks, by which its twins in other splits are found."""
+
+    @abstractmethod
+    def load(self, sources: TaskSources, index: int, expert: Checkpoint | None) -> Task:
+        """Read and check the job's task at this index."""
+
+    @abstractmethod
+    def calibration_examples(
+        self, sources: TaskSources, path: DataSource | None, spec: TaskSpec | None, limit: int
+    ) -> list[Example]:
+        """Read a teacher's rows. An expert's own file has no `spec`, and lm-eval's no `path`."""
+
+    def gram_rows(
+        self, sources: TaskSources, path: DataSource | None, spec: TaskSpec | None, limit: int
+    ) -> list[Tokens]:
+        """Read the calibration rows as the inputs that Grams are collected on."""
+        return [row.tokens for row in self.calibration_examples(sources, path, spec, limit)]
+
+    @abstractmethod
+    def proxy_scorer(
+        self, references: Collection[Prediction]
+    ) -> Callable[[Example, Prediction, Prediction], float]:
+        """Return a proxy score of a row, its prediction and the expert's, given all the latter."""

@@ -1,0 +1,73 @@
+"""A text, or a pair of texts, with a number. Its score is a correlation."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from raymerge.config.tasks import TaskSpec
+from raymerge.errors import RaymergeError
+from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.heads import labels_of
+from raymerge.tasks.data.files import Row
+from raymerge.tasks.example import Answer, Example, Prediction
+from raymerge.tasks.kinds.with_head import KindWithHead
+from raymerge.tasks.metrics.correlation import Correlation
+from raymerge.tasks.outputs import Values
+from raymerge.tasks.proxy_scores import value_proxy_score
+from raymerge.tasks.scorers.scorer import Scorer
+
+
+class _Pairs(Scorer):
+    def __init__(self, by_rank: bool) -> None:
+        self._by_rank = by_rank
+
+    def statistic(self, example: Example, prediction: Prediction) -> Any:
+        return example.answer, prediction.answer
+
+    def identity(self) -> object:
+        return self._by_rank
+
+
+class TextRegression(KindWithHead):
+    classifies = False
+    outputs = Values()
+
+    def suits_head(self, head: Checkpoint) -> bool:
+        return len(labels_of(head)) == 1
+
+    def answers(self, rows: list[Row], spec: TaskSpec, head: Checkpoint) -> Sequence[Answer]:
+        return [target(row, spec.columns.label) for row in rows]
+
+    def scorer(self, spec: TaskSpec) -> Scorer:
+        return _Pairs(self.metric(spec).by_rank)
+
+    def metric(self, spec: TaskSpec) -> Correlation:
+        return Correlation(by_rank=spec.correlation == "spearman")
+
+    def proxy_scorer(
+        self, references: Collection[Prediction]
+    ) -> Callable[[Example, Prediction, Prediction], float]:
+        spread = float(np.std([float(prediction.answer) for prediction in references]))
+        return lambda _, given, expert: value_proxy_score(
+            float(given.answer), float(expert.answer), spread
+        )
+
+
+def target(row: Row, column: str) -> float:
+    text = unicodedata.normalize("NFKC", row.require(column)).strip().replace("\N{MINUS SIGN}", "-")
+    # A decimal comma, unless it could as well part thousands.
+    has_comma = re.fullmatch(r"[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,}))", text)
+    try:
+        value = float(text.replace(",", ".") if has_comma else text)
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value):
+        raise RaymergeError(f"{row.place}: '{text:.60}' isn't a number. Write one, such as 3.5.")
+    return value
+
+
+KIND = TextRegression()

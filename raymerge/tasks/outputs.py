@@ -1,0 +1,121 @@
+"""What a model's logits mean: how to predict from them, and how to learn from a teacher's."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+
+from raymerge.tasks.example import Prediction
+
+_TOKENS_KEPT = 64
+
+
+@dataclass(frozen=True)
+class Targets:
+    """A teacher's outputs, with a row for each prediction."""
+
+    #: The classes that were kept, and their log-probabilities. A regressor's one value is its own.
+    classes: torch.Tensor
+    values: torch.Tensor
+    #: The standard deviation of all the teacher's first values.
+    spread: float = 1.0
+
+
+class Outputs(ABC):
+    """The operations on logits that scoring, the rounds and distillation need."""
+
+    @abstractmethod
+    def predictions(self, logits: torch.Tensor) -> list[Prediction]: ...
+
+    @abstractmethod
+    def to_store(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the values and the classes to keep of a teacher's logits."""
+
+    @abstractmethod
+    def loss(self, logits: torch.Tensor, targets: Targets, temperature: float = 1) -> torch.Tensor:
+        """Return each prediction's KL divergence from the teacher's."""
+
+    @abstractmethod
+    def loss_direction(self, logits: torch.Tensor, targets: Targets) -> torch.Tensor:
+        """Return the direction of the loss's gradient at the logits."""
+
+    @abstractmethod
+    def fisher_probe(
+        self, logits: torch.Tensor, spread: float, generator: torch.Generator
+    ) -> torch.Tensor:
+        """Return a number whose gradient has the Fisher information as its mean square."""
+
+    def entropy(self, logits: torch.Tensor) -> torch.Tensor | None:
+        """Return the predictions' total entropy, or None if the logits don't change it."""
+        return None
+
+
+class Classes(Outputs):
+    """A probability for each class."""
+
+    def predictions(self, logits: torch.Tensor) -> list[Prediction]:
+        # argmax would read NaN as the first class, and give a broken model that class's share.
+        classes = torch.where(logits.isnan().any(dim=-1), -1, logits.argmax(dim=-1))
+        log_probabilities = logits.double().log_softmax(dim=-1).round(decimals=4)
+        return list(map(Prediction, classes.tolist(), log_probabilities.tolist()))
+
+    def to_store(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return logits.log_softmax(dim=1).topk(logits.shape[1])
+
+    def loss(self, logits: torch.Tensor, targets: Targets, temperature: float = 1) -> torch.Tensor:
+        teacher = (self.completed(logits, targets) / temperature).log_softmax(dim=1)
+        student = (logits / temperature).log_softmax(dim=1)
+        return temperature**2 * (teacher.exp() * (teacher - student)).sum(dim=1)
+
+    def loss_direction(self, logits: torch.Tensor, targets: Targets) -> torch.Tensor:
+        return logits.softmax(dim=1) - self.completed(logits, targets).exp()
+
+    def fisher_probe(
+        self, logits: torch.Tensor, spread: float, generator: torch.Generator
+    ) -> torch.Tensor:
+        """Return `Σ ±√p·log p` with random signs, which takes one backward pass a row."""
+        signs = (2 * torch.randint(2, logits.shape, generator=generator) - 1).to(logits)
+        logs = logits.log_softmax(dim=1)
+        return (signs * (logs.detach() / 2).exp() * logs).sum()
+
+    def entropy(self, logits: torch.Tensor) -> torch.Tensor:
+        logs = logits.log_softmax(dim=1)
+        return -(logs.exp() * logs).sum()
+
+    def completed(self, logits: torch.Tensor, targets: Targets) -> torch.Tensor:
+        """Return the teacher's log-probabilities. Dropped classes share the rest as in `logits`."""
+        classes, values = targets.classes, targets.values
+        if classes.shape[1] == logits.shape[1]:
+            return torch.empty_like(logits).scatter_(1, classes, values)
+        rest = (1 - values.exp().sum(dim=1, keepdim=True)).clamp(min=1e-12).log()
+        others = logits.detach().scatter(1, classes, -torch.inf).log_softmax(dim=1) + rest
+        # No class that was dropped can be likelier than the last that was kept.
+        return others.minimum(values[:, -1:]).scatter_(1, classes, values)
+
+
+class NextTokens(Classes):
+    """A probability for each token, of which a teacher's likeliest are stored."""
+
+    def to_store(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return logits.log_softmax(dim=1).topk(min(_TOKENS_KEPT, logits.shape[1]))
+
+
+class Values(Outputs):
+    """One number, taken as the mean of a normal distribution as wide as the teacher's spread."""
+
+    def predictions(self, logits: torch.Tensor) -> list[Prediction]:
+        return list(map(Prediction, logits[:, 0].tolist()))
+
+    def to_store(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return logits.topk(1)
+
+    def loss(self, logits: torch.Tensor, targets: Targets, temperature: float = 1) -> torch.Tensor:
+        return self.loss_direction(logits, targets)[:, 0].square() / 2
+
+    def loss_direction(self, logits: torch.Tensor, targets: Targets) -> torch.Tensor:
+        return (logits - targets.values) / targets.spread
+
+    def fisher_probe(
+        self, logits: torch.Tensor, spread: float, generator: torch.Generator
+    ) -> torch.Tensor:
+        return logits.sum() / spread

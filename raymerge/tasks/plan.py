@@ -1,0 +1,99 @@
+"""A job that has passed the check, with its checkpoints found and its rows read."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from raymerge.config.anchor import Anchor
+from raymerge.config.job import Job, Polish
+from raymerge.config.tasks import Split
+from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.layout import Layout
+from raymerge.tasks.example import Example, Tokens
+from raymerge.tasks.outputs import Outputs
+from raymerge.tasks.task import Task
+
+Command = Literal["search", "merge", "eval"]
+
+
+@dataclass(frozen=True)
+class Expert:
+    name: str
+    checkpoint: Checkpoint
+    #: Empty unless its activation Grams are needed.
+    calibration: list[Tokens] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class CalibrationSet:
+    """Rows on which the merged model should do as `teacher` does.
+
+    There is one for each expert, and one for the base if a task with no expert has such rows.
+    """
+
+    name: str
+    teacher: Checkpoint
+    #: In a fixed random order.
+    rows: list[Example]
+    #: The sets' weights have a mean of 1.
+    weight: float
+    #: How a generator's answer ends, where the teacher has to write one.
+    max_new_tokens: int
+    stop: tuple[str, ...]
+    #: A classifier's. It is the teacher itself, unless it is one of CLIP's.
+    head: Checkpoint
+    outputs: Outputs
+
+
+@dataclass(frozen=True)
+class Plan:
+    command: Command
+    #: With its method settled, if it gave none.
+    job: Job
+    base: Checkpoint
+    layout: Layout
+    experts: list[Expert]
+    tasks: list[Task]
+    #: The source of the tokenizer, or of the image processor.
+    tokenizer: Checkpoint | None
+    #: Those that the run chooses among, by name.
+    anchors: dict[str, Anchor]
+    anchor_checkpoint: Checkpoint | None
+    #: The kinds of Gram that BMM will solve with: none, one, or two when they are mixed.
+    gram_kinds: tuple[str, ...]
+    #: Empty unless the two-sided solve, the polish or the anchor needs them.
+    calibration_sets: list[CalibrationSet]
+    calibration_rows: int
+    polish: Polish | None
+    notices: list[str]
+    #: The job's `experts`, in which one checkpoint may have several names.
+    named_experts: dict[str, Checkpoint]
+
+    def tasks_with(self, split: Split) -> list[Task]:
+        return [task for task in self.tasks if split in task.examples]
+
+    @property
+    def has_additive_metrics(self) -> bool:
+        """Whether every task's score on all rows follows from its scores on the rungs."""
+        return all(task.metric.is_additive for task in self.tasks)
+
+    @property
+    def model_config(self) -> Any:
+        return self.layout.family.merged_config(self.base)
+
+    @property
+    def statistics(self) -> str | None:
+        """The value of `method.statistics` that gives `gram_kinds`."""
+        return "mixed" if len(self.gram_kinds) > 1 else next(iter(self.gram_kinds), None)
+
+    @property
+    def hub_revisions(self) -> dict[str, str | None]:
+        judges = [task.scorer.judging.model for task in self.tasks if task.scorer.judging]
+        experts = [item.checkpoint for item in self.experts]
+        used = dict.fromkeys([self.base, self.anchor_checkpoint, self.tokenizer, *experts, *judges])
+        names = [item.hub_name for item in used if item]
+        # A name that is used at two revisions has them in the job already.
+        return {
+            item.hub_name: item.revision
+            for item in used
+            if item and item.hub_name and names.count(item.hub_name) == 1
+        }

@@ -1,0 +1,1 @@
+"""The teachers' outputs on calibration rows, and a model that learns from them."""

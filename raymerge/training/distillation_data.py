@@ -1,0 +1,99 @@
+"""A plan's calibration sets, with their teachers' outputs in the store."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Self
+
+from raymerge.models.checkpoint import Checkpoint, load_tokenizer
+from raymerge.models.device import DeviceSettings
+from raymerge.models.end_tokens import decoding_fingerprint
+from raymerge.models.layout import Layout
+from raymerge.models.resident import ResidentModel
+from raymerge.storage.store import Artifact, Store, digest
+from raymerge.tasks.batches import token_count
+from raymerge.tasks.plan import CalibrationSet, Plan
+from raymerge.tasks.prompts import with_answer
+from raymerge.training.teacher_outputs import TeacherOutputs, store_teacher_outputs
+from raymerge.training.trainable import TrainableModel, TrainingExample
+
+
+@dataclass(frozen=True)
+class DistillationData:
+    base: Checkpoint
+    tokenizer: Checkpoint
+    layout: Layout
+    settings: DeviceSettings
+    calibration_sets: list[CalibrationSet]
+    output_artifacts: list[Artifact]
+
+    @classmethod
+    def of(cls, plan: Plan, store: Store, settings: DeviceSettings) -> Self:
+        tokenizer = plan.tokenizer or plan.base
+        shared = [plan.layout.architecture, store.fingerprint(plan.base), settings.precision]
+        if plan.calibration_sets and plan.layout.generates:
+            # A teacher's answers are written on the engine, and then tokenized again.
+            shared += [settings.engine, decoding_fingerprint(store, plan.base, tokenizer)]
+        artifacts = [
+            store.artifact(
+                "outputs",
+                shared,
+                store.fingerprint(calibration_set.teacher),
+                [row.identity() for row in calibration_set.rows],
+                (calibration_set.max_new_tokens, calibration_set.stop),
+                *(
+                    [store.fingerprint(calibration_set.head)]
+                    if calibration_set.head != calibration_set.teacher
+                    else []
+                ),
+            )
+            for calibration_set in plan.calibration_sets
+        ]
+        return cls(plan.base, tokenizer, plan.layout, settings, plan.calibration_sets, artifacts)
+
+    @property
+    def key(self) -> str:
+        return digest(
+            [artifact.key for artifact in self.output_artifacts],
+            [x.weight for x in self.calibration_sets],
+        )
+
+    def student(self, model: ResidentModel, trains: bool = False) -> TrainableModel:
+        return TrainableModel(model, self.layout, self.settings, trains)
+
+    def teacher_outputs(self, index: int) -> TeacherOutputs:
+        return TeacherOutputs.read(self.output_artifacts[index], self.calibration_sets[index])
+
+    def unanswered_rows(self, index: int) -> list[int]:
+        """List the rows of a calibration set whose answers the teacher has to write."""
+        rows = self.calibration_sets[index].rows if self.layout.generates else []
+        return [
+            number
+            for number, row in enumerate(rows)
+            if row.answer is None and len(row.tokens["input_ids"]) < self.base.positions
+        ]
+
+    def run_teacher(self, model: ResidentModel, index: int, written: Mapping[int, str]) -> None:
+        """Store a teacher's outputs. `written` has its answers to the rows that had none."""
+        calibration_set = self.calibration_sets[index]
+        examples = [TrainingExample(row.tokens) for row in calibration_set.rows]
+        if self.layout.generates:
+            tokenizer = load_tokenizer(self.tokenizer)
+            limits = self.base.positions, self.layout.family.is_seq2seq
+            for number, row in enumerate(calibration_set.rows):
+                answer = written.get(number, str(row.answer or ""))
+                whole = with_answer(tokenizer, row.tokens["input_ids"], answer, *limits)
+                examples[number] = TrainingExample({"input_ids": whole.ids}, whole.scored + 1)
+        artifact = self.output_artifacts[index]
+        store_teacher_outputs(artifact, calibration_set, examples, self.student(model))
+
+    def share_out(self, indices: Sequence[int], workers: int) -> list[list[int]]:
+        """Divide these calibration sets into shares of like cost, one for each worker."""
+
+        def tokens_a_row(index: int) -> float:
+            return fmean(token_count(row.tokens) for row in self.calibration_sets[index].rows)
+
+        shares: list[list[int]] = [[] for _ in range(min(workers, len(indices)))]
+        for index in sorted(indices, key=tokens_a_row, reverse=True):
+            min(shares, key=lambda share: sum(map(tokens_a_row, share))).append(index)
+        return shares

@@ -1,0 +1,100 @@
+"""A teacher's outputs on its calibration set. They are stored, so no later stage runs an expert."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from raymerge.errors import RaymergeError
+from raymerge.storage.store import Artifact
+from raymerge.tasks.batches import length_batches
+from raymerge.tasks.example import Tokens
+from raymerge.tasks.outputs import Outputs, Targets
+from raymerge.tasks.plan import CalibrationSet
+from raymerge.training.trainable import TrainableModel, TrainingExample
+
+#: The name that format 1 of the store gives the file.
+FILE = "notes"
+
+
+@dataclass(frozen=True)
+class TeacherOutputs:
+    calibration_set: CalibrationSet
+    examples: list[TrainingExample]
+    targets: list[Targets]
+    spread: float
+
+    @classmethod
+    def read(cls, artifact: Artifact, calibration_set: CalibrationSet) -> Self:
+        held = artifact.read_all(FILE)
+        counts = held["predictions"].tolist()
+        answers = held["answers"].split([count - 1 for count in counts])
+        examples = [
+            TrainingExample(_followed(row.tokens, answer.tolist()), count)
+            for row, answer, count in zip(calibration_set.rows, answers, counts, strict=True)
+        ]
+        parts = held["classes"].split(counts), held["log_probabilities"].split(counts)
+        spread = float(held["log_probabilities"][:, 0].std(correction=0)) or 1.0
+        return cls(calibration_set, examples, list(map(Targets, *parts)), spread)
+
+    @property
+    def outputs(self) -> Outputs:
+        return self.calibration_set.outputs
+
+    def batches(
+        self, student: TrainableModel, rows: Sequence[int]
+    ) -> Iterator[tuple[torch.Tensor, Targets]]:
+        """Yield the student's logits and the teacher's targets on these rows, in batches."""
+        tokens = [self.examples[row].tokens for row in rows]
+        for batch in length_batches(tokens, student.token_budget):
+            examples = [self.examples[rows[index]] for index in batch]
+            by_row = [self.targets[rows[index]] for index in batch]
+            targets = Targets(
+                torch.cat([each.classes for each in by_row]).to(student.device, torch.long),
+                torch.cat([each.values for each in by_row]).to(student.device),
+                self.spread,
+            )
+            yield student.logits(self.calibration_set.head, examples), targets
+
+    def prediction_count(self, rows: Sequence[int]) -> int:
+        return sum(self.examples[row].target_count for row in rows)
+
+
+@torch.no_grad()
+def store_teacher_outputs(
+    artifact: Artifact,
+    calibration_set: CalibrationSet,
+    examples: Sequence[TrainingExample],
+    teacher: TrainableModel,
+) -> None:
+    teacher.load_checkpoint(calibration_set.teacher)
+    found: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+    for batch in length_batches([example.tokens for example in examples], teacher.token_budget):
+        logits = teacher.logits(calibration_set.head, [examples[row] for row in batch])
+        if not logits.isfinite().all():
+            raise RaymergeError(
+                f"{calibration_set.teacher}: its outputs are NaN. Check its weights."
+            )
+        counts = [examples[row].target_count for row in batch]
+        kept = (part.cpu().split(counts) for part in calibration_set.outputs.to_store(logits))
+        found.update(zip(batch, zip(*kept, strict=True), strict=True))
+    answers = [
+        token
+        for example in examples
+        if example.target_count > 1
+        for token in example.tokens["input_ids"][1 - example.target_count :]
+    ]
+    artifact.write(
+        FILE,
+        {
+            "predictions": torch.tensor([example.target_count for example in examples]),
+            "answers": torch.tensor(answers, dtype=torch.int32),
+            "log_probabilities": torch.cat([found[row][0] for row in range(len(examples))]),
+            "classes": torch.cat([found[row][1] for row in range(len(examples))]).int(),
+        },
+    )
+
+
+def _followed(prompt: Tokens, answer: list[int]) -> Tokens:
+    return prompt | {"input_ids": prompt["input_ids"] + answer} if answer else prompt

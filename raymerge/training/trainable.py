@@ -1,0 +1,87 @@
+"""A live model that gradients pass through, under the head of each teacher."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.device import DeviceSettings
+from raymerge.models.layout import Layout
+from raymerge.models.resident import ResidentModel
+from raymerge.tasks.batches import inputs_for, parted
+from raymerge.tasks.example import Tokens
+
+
+@dataclass(frozen=True)
+class TrainingExample:
+    """A row, with its answer if it is for a generator."""
+
+    tokens: Tokens
+    #: How many of the last positions predict: the answer's tokens and its end, or a class.
+    target_count: int = 1
+
+
+class TrainableModel:
+    def __init__(
+        self, model: ResidentModel, layout: Layout, settings: DeviceSettings, trains: bool = False
+    ) -> None:
+        self._layout, self._settings = layout, settings
+        self.device = settings.device
+        self.token_budget = settings.training_tokens
+        # float16 would flush small gradients to zero, and bfloat16 would lose small updates.
+        is_half = settings.on_gpu and layout.dtype == torch.bfloat16 and not trains
+        self._live = model.take(
+            torch.bfloat16 if is_half and settings.is_reduced else torch.float32
+        )
+        self.backbone = self._live.backbone
+        self.load, self.load_checkpoint = self._live.load, self._live.load_checkpoint
+
+    def linear_modules(self, head: Checkpoint) -> dict[str, torch.nn.Module]:
+        """Return the linear modules by weight name. A classifier may lack one, such as a pooler."""
+        model = self._live.with_head(head)
+        modules = dict((model if self._layout.generates else model.base_model).named_modules())
+        owners = {
+            name: name.removesuffix(".weight")
+            for layer in self._layout.layers
+            for name in layer.matrices
+        }
+        return {name: modules[owner] for name, owner in owners.items() if owner in modules}
+
+    def logits(self, head: Checkpoint, examples: Sequence[TrainingExample]) -> torch.Tensor:
+        """Return one row of logits for each prediction, in the examples' order."""
+        model = self._live.with_head(head)
+        rows, read = [example.tokens for example in examples], "input_ids"
+        if self._layout.family.is_seq2seq:
+            rows = [
+                parted(example.tokens[read], example.target_count - 1, model.config)
+                for example in examples
+            ]
+            read = "decoder_input_ids"
+        inputs = inputs_for(model, rows, self.device)
+        with self._arithmetic():
+            if not self._layout.generates:
+                classes: torch.Tensor = model(**inputs).logits
+                return classes.float()
+            predicts = torch.zeros_like(inputs[read], dtype=torch.bool)
+            for row, example in enumerate(examples):
+                length = len(rows[row][read])
+                predicts[row, length - example.target_count : length] = True
+            # Chosen before the output head, since logits for a prompt's tokens would go unused.
+            output = model.get_output_embeddings()
+            with output.register_forward_pre_hook(lambda _, given: given[0][predicts][None]):
+                tokens: torch.Tensor = model(**inputs).logits[0]
+            return tokens.float()
+
+    @contextmanager
+    def _arithmetic(self) -> Iterator[None]:
+        is_mixed = self._settings.is_reduced
+        # On a CPU, the fused attention kernel's backward pass is slow in bfloat16.
+        is_plain = is_mixed and torch.is_grad_enabled() and not self._settings.on_gpu
+        with (
+            torch.autocast(self.device.type, torch.bfloat16, enabled=is_mixed),
+            sdpa_kernel(SDPBackend.MATH) if is_plain else nullcontext(),
+        ):
+            yield

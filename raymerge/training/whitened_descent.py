@@ -1,0 +1,31 @@
+"""Gradient steps in the coordinates where given moments are nearly white, as in Shampoo."""
+
+from typing import Any
+
+import torch
+
+#: The matrices to the left and the right of a weight's gradient.
+Sides = tuple[torch.Tensor, torch.Tensor]
+
+_MOMENTUM = 0.7
+
+
+class WhitenedDescent(torch.optim.Optimizer):
+    """Each group is one matrix with its `sides`. A step's root mean square is the group's `lr`."""
+
+    def __init__(self, groups: list[dict[str, Any]]) -> None:
+        super().__init__(groups, {})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            (weight,), (left, right) = group["params"], group["sides"]
+            if weight.grad is None:
+                continue
+            state = self.state[weight]
+            if not state:
+                state["momentum"] = torch.zeros_like(weight)
+            momentum = state["momentum"].lerp_(weight.grad, 1 - _MOMENTUM)
+            direction = (left @ momentum.to(left.dtype) @ right).float()
+            size = direction.norm() / direction.numel() ** 0.5
+            weight.addcdiv_(direction, size.clamp(min=1e-20), value=-group["lr"])

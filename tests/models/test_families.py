@@ -1,0 +1,294 @@
+"""Each family of text model, against transformers' own use of it."""
+
+import shutil
+import textwrap
+
+import pytest
+import torch
+import yaml
+from scipy.stats import pearsonr, spearmanr
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+)
+
+import raymerge
+from raymerge.errors import RaymergeError
+from raymerge.evaluation.grading import EvalRequest, Grader
+from raymerge.pipeline.stages import verdict
+from raymerge.searching import selection
+from raymerge.searching.selection import merit
+from raymerge.tasks.data.files import Row
+from raymerge.tasks.kinds.text_regression import target
+from tests.helpers import (
+    candidate_of,
+    exported,
+    grams_of,
+    load_without_warning,
+    plan_of,
+    predictions_of,
+    solve_rounds,
+    worker_of,
+)
+from tests.suites import WORDS, encode_texts, make_tokenizer, read_rows, save, write_rows
+from tests.tiny import nudged, text_config
+
+GENERATORS = ["gpt2", "qwen2", "qwen3", "mistral", "gpt_neox", "t5", "flan-t5"]
+
+
+def generator_job(family, data_job, folder, names=("first",)):
+    """Gives the job and its experts."""
+    torch.manual_seed(0)
+    tokenizer, is_t5 = make_tokenizer(encoder=False), family.endswith("t5")
+    keys = (
+        {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False} if "-" in family else {}
+    )
+    auto_class = AutoModelForSeq2SeqLM if is_t5 else AutoModelForCausalLM
+    base = auto_class.from_config(text_config(family.removeprefix("flan-"), **keys))
+    if keys:
+        base.lm_head.weight = torch.nn.Parameter(torch.randn_like(base.lm_head.weight))
+    save(folder / "base", base)
+    save(folder / "words", base, tokenizer)
+    # Some families would replace the tokenizer's class with their own.
+    text_config("llama").save_pretrained(folder / "words")
+    experts = [nudged(base, folder / "experts" / name) for name in names]
+    job = yaml.safe_load(data_job.read_text())
+    for name in names:
+        shutil.copytree(data_job.parent / name, folder / name)
+    job |= {"tasks": job["tasks"][: len(names)], "tokenizer": "words", "engine": "transformers"}
+    job["rows"] = {"calibration": 40, "validation": 8, "test": 8}
+    (folder / "job.yaml").write_text(yaml.safe_dump(job))
+    return folder / "job.yaml", auto_class, experts
+
+
+@pytest.mark.parametrize("method", ["bmm", "regmean++"])
+@pytest.mark.parametrize("family", GENERATORS)
+def test_a_merge_of_one_generator_is_that_generator(generation_job, tmp_path, family, method):
+    job, auto_class, (expert,) = generator_job(family, generation_job, tmp_path)
+    keys = {} if method == "bmm" else {"method": method}
+    model = load_without_warning(auto_class, exported(job, tmp_path / "model", keys))
+    inputs = {"input_ids": torch.tensor([[4, 9, 12, 6]])}
+    inputs |= {"decoder_input_ids": torch.tensor([[0, 8]])} if family.endswith("t5") else {}
+    torch.testing.assert_close(model(**inputs).logits, expert(**inputs).logits, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "flan-t5"])
+def test_batches_generate_and_read_as_single_rows_do(generation_job, tmp_path, family):
+    job, _, (expert,) = generator_job(family, generation_job, tmp_path)
+    plan, tokenizer = plan_of(job), make_tokenizer(encoder=False)
+    worker, (task,) = worker_of(plan), plan.tasks
+    predictions = predictions_of(worker, candidate_of(plan), task)
+    assert len({prediction.answer for prediction in predictions}) > 1
+    for row, prediction in zip(task.examples["validation"], predictions, strict=True):
+        prompt = torch.tensor([row.tokens["input_ids"]])
+        written = expert.generate(prompt, max_new_tokens=6, do_sample=False)[0]
+        written = written[1 if family == "flan-t5" else prompt.shape[1] :]
+        assert prediction.answer == tokenizer.decode(written, skip_special_tokens=True)
+
+    plan = plan_of(job, {"tasks.first.scorer": "perplexity"})
+    (task,) = plan.tasks
+    predictions = predictions_of(worker_of(plan), candidate_of(plan), task)
+    for row, prediction in zip(task.examples["validation"], predictions, strict=True):
+        ids, scored = (
+            torch.tensor([row.loglikelihood_requests[0].ids]),
+            row.loglikelihood_requests[0].scored,
+        )
+        if family == "flan-t5":
+            loss = expert(ids[:, :-scored], labels=ids[:, -scored:]).loss
+        else:
+            labels = ids.clone()
+            labels[:, :-scored] = -100
+            loss = expert(ids, labels=labels).loss
+        assert prediction.loglikelihoods[0][0] == pytest.approx(-scored * loss.item(), abs=1e-3)
+
+
+def test_t5s_grams_leave_out_the_padding_of_prompts_and_of_answers(generation_job, tmp_path):
+    job, _, _ = generator_job("t5", generation_job, tmp_path)
+    plan = plan_of(job)
+    rows = [
+        {"input_ids": [4, 9, 12], "decoder_input_ids": [0]},
+        {"input_ids": [5], "decoder_input_ids": [0, 8, 9]},
+    ]
+    together = grams_of(plan, plan.experts[0].checkpoint, rows)
+    first, second = (grams_of(plan, plan.experts[0].checkpoint, [row]) for row in rows)
+    assert len(together) == 2 * 4 + 2 * 7
+    expected = {source: gram + second[source] for source, gram in first.items()}
+    torch.testing.assert_close(together, expected, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "t5"])
+def test_two_sided_rounds_bring_a_generator_nearer_its_experts(generation_job, tmp_path, family):
+    job, _, _ = generator_job(family, generation_job, tmp_path, ("first", "last"))
+    plan = plan_of(job, {"method": {"anchor": "average", "rounds": 2}, "rows.calibration": 128})
+    _, (first, second) = solve_rounds(plan)
+    assert second[0] < 0.85 * first[0]
+
+
+def test_the_default_search_runs_on_t5(generation_job, tmp_path):
+    """Its experts write the answers, for calibration and for validation."""
+    job, auto_class, _ = generator_job("flan-t5", generation_job, tmp_path, ("first", "last"))
+    write_rows(tmp_path / "first/train.jsonl", [{"prompt": f"first {word} is"} for word in WORDS])
+    keys = {"method": {"anchor": {"name": "average", "scale": 1}, "rounds": 1}, "engine": "auto"}
+    keys |= {"search": {"trials": 1, "first_rung": 4}, "objective": "label-free"}
+    result = raymerge.search(job, tmp_path / "run", overrides=keys | {"polish.steps": 2})
+    assert result["engine"] == "transformers"
+    assert result["scores"]["experts"]["validation"]["mean"] == 1
+    assert result["search"]["statuses"] == {"completed": 1}
+    load_without_warning(auto_class, tmp_path / "run/model")
+
+
+@pytest.mark.parametrize(
+    ("family", "message"),
+    [("mixtral", "MixtralForCausalLM needs"), ("mamba", "the role of .*in_proj is unknown")],
+)
+def test_a_model_that_cant_be_walked_is_refused_by_name(generation_job, tmp_path, family, message):
+    job, _, _ = generator_job(family, generation_job, tmp_path)
+    with pytest.raises(RaymergeError, match=message):
+        plan_of(job)
+
+
+@pytest.mark.parametrize("is_trained", [True, False])
+def test_the_export_is_untied_only_if_an_experts_head_is_its_own(
+    generation_job, tmp_path, is_trained
+):
+    job = shutil.copytree(generation_job.parent, tmp_path / "suite") / "job.yaml"
+    first, last = (
+        AutoModelForCausalLM.from_pretrained(generation_job.parent / "experts" / name)
+        for name in ("first", "last")
+    )
+    last.lm_head.weight = torch.nn.Parameter(last.lm_head.weight + 0.1 * is_trained)
+    last.config.tie_word_embeddings = False
+    last.save_pretrained(job.parent / "experts/last")
+    folder = exported(job, tmp_path / "model", {"method": "average"})
+    model = load_without_warning(AutoModelForCausalLM, folder)
+    assert model.config.tie_word_embeddings != is_trained
+    for name in ("lm_head.weight", "model.embed_tokens.weight"):
+        mean = (first.get_parameter(name) + last.get_parameter(name)) / 2
+        torch.testing.assert_close(model.get_parameter(name), mean)
+
+
+def test_remote_code_runs_only_when_the_job_asks(generation_job, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "code")
+    )
+    job = shutil.copytree(generation_job.parent, tmp_path / "suite") / "job.yaml"
+    code = f"""
+        from pathlib import Path
+        from transformers import LlamaConfig, LlamaForCausalLM
+        Path({str(tmp_path / "ran")!r}).touch()
+        class OwnConfig(LlamaConfig):
+            model_type = "own"
+        class OwnForCausalLM(LlamaForCausalLM):
+            config_class = OwnConfig
+    """
+    classes = '{"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}'
+    for config in job.parent.rglob("config.json"):
+        config.with_name("own.py").write_text(textwrap.dedent(code))
+        config.write_text(config.read_text().replace('"llama"', f'"own", "auto_map": {classes}'))
+    with pytest.raises(RaymergeError, match="set `trust_remote_code: true`"):
+        plan_of(job)
+    assert not (tmp_path / "ran").exists()
+    folder = exported(job, tmp_path / "model", {"trust_remote_code": True})
+    model = load_without_warning(AutoModelForCausalLM, folder, trust_remote_code=True)
+    assert type(model).__name__ == "OwnForCausalLM"
+
+
+@pytest.mark.parametrize("family", ["roberta", "distilbert", "gpt2", "llama"])
+def test_a_merge_of_one_classifier_is_that_classifier(own_job, tmp_path, family):
+    """RoBERTa's has no pooler, DistilBERT's has a hidden layer, and decoders have no padding."""
+    torch.manual_seed(0)
+    folder, tokenizer = own_job.parent, make_tokenizer(encoder=False)
+    config = text_config(family, **({"pad_token_id": None} if family in ("gpt2", "llama") else {}))
+    save(folder / "other", AutoModel.from_config(config), tokenizer)
+    start = AutoModelForSequenceClassification.from_pretrained(
+        folder / "other", id2label=dict(enumerate("abc"))
+    )
+    expert = nudged(start, folder / "other-expert", size=0.1)
+    task = yaml.safe_load(own_job.read_text())["tasks"][1] | {"expert": "other-expert"}
+    keys = {"base": "other", "tasks": [task]}
+    plan = plan_of(own_job, keys)
+    predictions = predictions_of(worker_of(plan), candidate_of(plan), plan.tasks[0])
+    rows = read_rows(folder / "third/validation.jsonl")
+    logits = torch.cat([expert(**encode_texts(tokenizer, [row])).logits for row in rows])
+    given = torch.tensor([prediction.log_probabilities for prediction in predictions])
+    torch.testing.assert_close(given, logits.log_softmax(dim=1), atol=1e-3, rtol=0)
+    load_without_warning(AutoModel, exported(own_job, tmp_path / "model", keys))
+
+
+@pytest.fixture
+def regression_job(own_job):
+    torch.manual_seed(0)
+    folder, job = own_job.parent, yaml.safe_load(own_job.read_text())
+    start = AutoModelForSequenceClassification.from_pretrained(folder / "base", num_labels=1)
+    nudged(start, folder / "experts/low")
+    for path in (folder / "low").iterdir():
+        rows = [row | {"label": WORDS.index(row["text"].split()[0]) / 4} for row in read_rows(path)]
+        write_rows(path, rows)
+    job["tasks"][0]["kind"] = "text-regression"
+    own_job.write_text(yaml.safe_dump(job))
+    return own_job
+
+
+@pytest.mark.parametrize(("name", "measure"), [("pearson", pearsonr), ("spearman", spearmanr)])
+def test_a_regressors_marks_have_its_correlation_as_their_mean(regression_job, name, measure):
+    plan = plan_of(regression_job, {"tasks.low.correlation": name})
+    task = plan.tasks[0]
+    predictions, rows = (
+        predictions_of(worker_of(plan), task.expert, task),
+        task.examples["validation"],
+    )
+    asked = EvalRequest("validation", {"low": range(len(rows))})
+    row_scores = Grader({"low": task}, False).grade(asked, {"low": predictions}).row_scores["low"]
+    expected = measure(
+        [prediction.answer for prediction in predictions], [row.answer for row in rows]
+    ).statistic
+    assert sum(row_scores) / len(row_scores) == pytest.approx(expected)
+
+
+def test_a_head_must_fit_its_tasks_kind(regression_job):
+    with pytest.raises(RaymergeError, match=r"has 1 outputs. Use `kind: text-regression`"):
+        plan_of(regression_job, {"tasks.low.kind": "text-classification"})
+    write_rows(regression_job.parent / "low/test.jsonl", [{"text": "w1", "label": "1,234"}])
+    with pytest.raises(RaymergeError, match=r"test.jsonl:1: '1,234' isn't a number"):
+        plan_of(regression_job)
+
+
+@pytest.mark.parametrize("cell", [-3.5, " -3.50 ", "-3,5", "\u22123.5", "-\uff13\uff0e\uff15"])
+def test_a_regression_label_reads_however_it_is_typed(cell):
+    assert target(Row("here", {"label": cell}), "label") == -3.5
+
+
+def test_a_search_mixes_regression_with_classification(regression_job, tmp_path):
+    keys = {"method": {"anchor": "average", "rounds": 2}, "search.trials": 2, "polish.steps": 4}
+    keys |= {"resources.workers": 1, "objective": "label-free"}
+    scores = raymerge.search(regression_job, tmp_path / "run", overrides=keys)["scores"]
+    rows, tokenizer = read_rows(regression_job.parent / "low/test.jsonl"), make_tokenizer(True)
+    model = raymerge.load_classifier(tmp_path / "run/model", "low")
+    given = model(**encode_texts(tokenizer, rows)).logits[:, 0].tolist()
+    expected = pearsonr(given, [row["label"] for row in rows]).statistic
+    assert scores["merged"]["test"]["tasks"]["low"] == pytest.approx(expected, abs=1e-4)
+    agreement = {name: each["validation"]["tasks"]["low"] for name, each in scores.items()}
+    assert agreement["experts"] == pytest.approx(1)
+    assert agreement["anchor"] < agreement["merged"] < 1
+
+
+def test_a_regressors_models_are_all_judged_by_the_correlation_of_all_rows(
+    regression_job, tmp_path, monkeypatch
+):
+    """With rungs of two rows, a mean of their correlations is far from that."""
+    judged = []
+    for module in (verdict, selection):
+        monkeypatch.setattr(module, "merit", lambda *given: judged.append(given) or merit(*given))
+    keys = {"method": {"anchor": {"name": "average", "scale": 1}, "rounds": 1}, "polish.steps": 2}
+    keys |= {"search": {"trials": 1, "first_rung": 2}, "resources.workers": 1}
+    result = raymerge.search(regression_job, tmp_path, overrides=keys)
+    scores = {name: each["validation"] for name, each in result["scores"].items()}
+    polished, unpolished = (objective.summary(row_scores) for row_scores, objective in judged[-2:])
+    assert (polished, unpolished) == (scores["polished"], scores["unpolished"])
+    assert scores["anchor"] in [objective.summary(row_scores) for row_scores, objective in judged]
+    assert result["polish"]["kept"] == (polished["mean"] > unpolished["mean"])
+    assert unpolished["mean"] >= scores["anchor"]["mean"]
+    evaluated = raymerge.evaluate(regression_job, tmp_path / "model", overrides=keys)
+    assert evaluated["scores"]["model"]["validation"] == scores["merged"]

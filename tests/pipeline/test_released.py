@@ -1,0 +1,186 @@
+"""What the first release stored and promised. tests/fixtures/README.md describes its runs."""
+
+import inspect
+import json
+import tarfile
+from importlib.metadata import EntryPoint
+from pathlib import Path
+
+import pytest
+import torch
+import typer
+from safetensors.torch import load_file
+
+import raymerge
+from raymerge.cli.commands import app
+from raymerge.config.schema import job_schema
+from raymerge.methods.plug_ins import installed_method
+from raymerge.report.page import write_report
+from raymerge.searching.journal import Journal
+from tests.helpers import result_of, weights_of
+from tests.suites import read_rows
+
+ONE_CORE = {"resources": {"gpus": 0, "workers": 1, "cpus": 1}}
+COMMANDS = {
+    "check": "job --set --configs-only --gpus --gpu-gb --memory-gb --disk-gb",
+    "compare": "job --out --method --set --address",
+    "demo": "--out --set",
+    "eval": "job --model --set --address --json",
+    "init": "base experts --mergekit --out --trust-remote-code",
+    "merge": "job --out --set --address",
+    "report": "out",
+    "schema": "",
+    "search": "job --out --set --address --smoke",
+}
+FUNCTIONS = {
+    "search": "job out overrides address smoke",
+    "merge": "job out overrides address",
+    "evaluate": "job model overrides address",
+    "load_classifier": "model task trust_remote_code",
+}
+
+
+@pytest.fixture
+def released(tmp_path):
+    with tarfile.open(Path(__file__).parents[1] / "fixtures" / "format-1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    for recipe in tmp_path.rglob("*.yaml"):
+        recipe.write_text(recipe.read_text().replace("/format-1", str(tmp_path / "format-1")))
+    return tmp_path / "format-1"
+
+
+def distance(folder, run, other):
+    """Between two models, as a share of the second's from the base. CPUs differ by rounding."""
+    base = load_file(folder / "base" / "model.safetensors")
+    ours, theirs = weights_of(run), weights_of(other)
+    assert ours.keys() == theirs.keys()
+    norms = (
+        torch.cat([(each[name] - theirs[name]).flatten() for name in theirs]).norm()
+        for each in (ours, base)
+    )
+    return float(next(norms) / next(norms))
+
+
+def test_its_runs_are_reported_on(released):
+    finished = write_report(released / "two-sided" / "run").read_text()
+    assert "It scores 76.2 on 52 test rows" in finished
+    assert "merged by two-sided" in finished
+    assert "<h2>Was the solve" in write_report(released / "two-sided" / "merged").read_text()
+    interrupted = write_report(released / "bmm" / "run").read_text()
+    assert "The run hasn't finished" in interrupted
+    assert "of 4 trials early" in interrupted
+
+
+def test_its_finished_search_is_extended_from_its_store_and_tested_on_unseen_rows(
+    cluster, released
+):
+    folder = released / "two-sided"
+    before = Journal(folder / "run" / "journal.jsonl").trials
+    (folder / "run" / "model" / "LICENSE").write_text("Mine.")
+
+    result = raymerge.search(folder / "job.yaml", folder / "run", overrides={"search.trials": 6})
+
+    after = Journal(folder / "run" / "journal.jsonl")
+    assert [after.trials[number] for number in before] == list(before.values())
+    assert (len(after.ended), result["test_scorings"]) == (6, 2)
+    assert result["statistics"] == {"computed": 0, "reused": 4}
+    seen = {
+        row["text"]
+        for path in (*folder.glob("*/train.jsonl"), *folder.glob("*/validation.jsonl"))
+        for row in read_rows(path)
+    }
+    unseen = sum(row["text"] not in seen for row in read_rows(folder / "low" / "test.jsonl"))
+    assert result["scores"]["merged"]["test"]["rows"]["low"] == unseen <= 24
+    assert (folder / "run" / "model" / "LICENSE").read_text() == "Mine."
+    assert not list((folder / "run").rglob("*.edited"))
+
+
+def test_its_interrupted_search_goes_on_and_its_recipe_gives_its_model(released):
+    folder = released / "bmm"
+    before = Journal(folder / "run" / "journal.jsonl")
+    with pytest.raises(raymerge.RaymergeError, match=r"another export\.dtype"):
+        raymerge.search(folder / "job.yaml", folder / "run", overrides={"export.dtype": "auto"})
+
+    result = raymerge.search(folder / "job.yaml", folder / "run", overrides={"search.trials": 6})
+
+    after = Journal(folder / "run" / "journal.jsonl")
+    assert (len(before.ended), len(after.ended)) == (4, 6)
+    assert after.ended[:4] == before.ended
+    assert after.trials[4].point == before.trials[4].point
+    assert result["statistics"] == {"computed": 0, "reused": 3}
+    assert {each.dtype for each in weights_of(folder / "run").values()} == {torch.bfloat16}
+    keys = ONE_CORE | {"store": str(released / "store")}
+    raymerge.merge(folder / "run" / "recipe.yaml", folder / "again", overrides=keys)
+    torch.testing.assert_close(weights_of(folder / "again"), weights_of(folder / "run"))
+
+
+@pytest.mark.parametrize(("recipe", "run"), [("recipe", "run"), ("front/trial-0", "merged")])
+def test_its_recipes_give_its_models_from_an_empty_store(released, recipe, run):
+    folder, keys = released / "two-sided", ONE_CORE | {"store": str(released / "empty")}
+    result = raymerge.merge(folder / "run" / f"{recipe}.yaml", folder / "again", overrides=keys)
+    # The release itself is 1% from these models on another CPU, and they are 38% from each other.
+    assert distance(folder, folder / "again", folder / run) < 0.05
+    assert distance(folder, folder / "run", folder / "merged") > 0.3
+    assert result.keys() >= result_of(folder / "merged").keys()
+    assert raymerge.load_classifier(folder / run / "model", "third").config.num_labels == 3
+
+
+def test_its_merge_is_replaced_only_by_the_same_job(released):
+    folder, keys = released / "two-sided", ONE_CORE | {"store": str(released / "store")}
+    recipe = folder / "run" / "front" / "trial-0.yaml"
+    with pytest.raises(raymerge.RaymergeError, match=r"another polish\.steps"):
+        raymerge.merge(recipe, folder / "merged", overrides=keys | {"polish": True})
+    assert raymerge.merge(recipe, folder / "merged", overrides=keys)["test_scorings"] == 2
+
+
+def test_its_commands_and_flags_are_all_there():
+    commands = typer.main.get_command(app).commands
+    for name, promised in COMMANDS.items():
+        given = [flag for parameter in commands[name].params for flag in parameter.opts]
+        assert [flag for flag in given if flag in promised.split()] == promised.split()
+
+
+def test_its_python_names_are_all_there():
+    assert sorted(raymerge.__all__) == sorted([*FUNCTIONS, "RaymergeError"])
+    for name, promised in FUNCTIONS.items():
+        parameters = inspect.signature(getattr(raymerge, name)).parameters
+        assert list(parameters)[: len(promised.split())] == promised.split()
+        assert all(
+            parameter.default is not parameter.empty for parameter in list(parameters.values())[2:]
+        )
+
+
+def test_its_job_keys_values_and_defaults_are_all_there(released):
+    def promises(schema, root, path=""):
+        """By dotted key, so that a section's class may be renamed."""
+        if "$ref" in schema:
+            yield from promises(root["$defs"][schema["$ref"].rpartition("/")[2]], root, path)
+        yield from (
+            (path, "takes", each) for each in schema.get("enum", [schema.get("type")]) if each
+        )
+        yield from [(path, "default", str(schema["default"]))] if "default" in schema else ()
+        inner = [*schema.get("anyOf", ()), schema.get("items"), schema.get("additionalProperties")]
+        for found in filter(lambda each: isinstance(each, dict), inner):
+            yield from promises(found, root, path)
+        for key, found in schema.get("properties", {}).items():
+            yield from promises(found, root, f"{path}.{key}")
+
+    first, today = json.loads((released / "schema.json").read_text()), json.loads(job_schema())
+    promised = set(promises(first, first))
+    assert (".search.reduction", "default", "4") in promised
+    assert promised - set(promises(today, today)) == set()
+
+
+def own_rule(deltas, grams, floor=0.5):
+    return deltas[0]
+
+
+own_rule.usual_scale, own_rule.scales = 0.7, [0.7, 0.9]
+own_rule.searched, own_rule.tensors = {"floor": [0.1]}, "all"
+
+
+def test_a_plug_ins_attributes_are_read():
+    method = installed_method(EntryPoint("own", f"{__name__}:own_rule", "raymerge.methods"))
+    assert (method.default_scale, method.scales, method.tensors) == (0.7, [0.7, 0.9], "all")
+    assert (method.searched, method.defaults) == ({"floor": [0.1]}, {"floor": 0.5})
+    assert method.needs_grams
