@@ -1,6 +1,7 @@
 """The `raymerge` command, `init`, the mergekit import, the demo and `doctor`."""
 
 import gc
+import io
 import signal
 import sys
 
@@ -13,6 +14,9 @@ def main() -> None:
     # As for Ctrl-C, so that the output is left free for the next start.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     tune_process()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # As standard error does, so that a task's name can't end a run in an ASCII locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="raymerge")
     except (RaymergeError, OSError) as error:

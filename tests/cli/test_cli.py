@@ -27,8 +27,8 @@ def test_an_error_goes_to_standard_error_and_writes_nothing(text_job, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def test_check_estimates_memory_disk_and_time(text_job):
-    finished = run("check", text_job)
+def test_check_estimates_memory_disk_and_time_in_an_ascii_locale(text_job):
+    finished = run("check", text_job, env=os.environ | {"PYTHONIOENCODING": "ascii"})
     assert finished.returncode == 0, finished.stderr
     for part in ("ready to search", "64 validation and 48 test rows", "Memory:", "Disk:", "Time:"):
         assert part in finished.stdout
@@ -98,6 +98,14 @@ def test_a_command_joins_the_cluster_that_ray_address_names(cluster, text_job):
     assert len(ray._private.state.jobs()) == jobs_before + 1
     tasks = json.loads(finished.stdout)["scores"]["model"]["test"]["tasks"]
     assert tasks["low"] > 0.9 > tasks["third"]
+
+
+def test_verbose_lines_and_vllms_own_stay_out_of_the_json(generation_job):
+    model, flags = generation_job.parent / "experts/first", ["--set=engine=vllm", "--verbose"]
+    finished = run("eval", generation_job, "--model", model, "--json", *flags)
+    assert json.loads(finished.stdout)["engine"] == "vllm"
+    assert "Starting the vllm engine." in finished.stderr
+    assert "Workers: this process" in finished.stderr
 
 
 def test_workers_have_the_real_home(cluster):
