@@ -22,6 +22,3 @@ def main() -> None:
     except (RaymergeError, OSError) as error:
         print(f"error: {without_secrets(str(error))}", file=sys.stderr)
         sys.exit(1)
-    finally:
-        # Python's last collection, of all that torch has imported, would take a second.
-        gc.freeze()

@@ -79,7 +79,7 @@ def init(
         print(f"Wrote {out}. To make its model, run:\n\n    raymerge merge {job} --out merged")
     else:
         print(f"Wrote {out}. Add each task's data there, and then run:\n")
-        print(f"    raymerge search {job} --out run")
+        print(f"    raymerge search {job} --out searched")
 
 
 @app.command()
