@@ -1,6 +1,5 @@
 """The `raymerge` command, `init`, the mergekit import, the demo and `doctor`."""
 
-import gc
 import io
 import signal
 import sys
