@@ -9,6 +9,7 @@ from typing import Self
 from raymerge.errors import RaymergeError
 from raymerge.storage.bucket import StoragePath
 from raymerge.storage.paths import read_bytes, write_bytes
+from raymerge.storage.records import parse_record
 
 BUDGET_FORMAT = 1
 #: Past these shares of the limit, no trial starts and a polish is given up. The rest is for the
@@ -72,10 +73,5 @@ class Budget:
 def _read(file: StoragePath) -> float:
     if not (content := read_bytes(file)):
         return 0.0
-    try:
-        record = json.loads(content)
-        if record["format"] != BUDGET_FORMAT:
-            raise RaymergeError(f"{file} has format {record['format']}. Upgrade raymerge.")
-        return float(record["gpu_hours"])
-    except (ValueError, KeyError, TypeError):
-        raise RaymergeError(f"{file} is damaged. Delete it to count from zero.") from None
+    remedy = "Delete it to count from zero."
+    return parse_record(file, content, BUDGET_FORMAT, lambda x: float(x["gpu_hours"]), remedy)

@@ -9,9 +9,9 @@ from itertools import chain, count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from raymerge.errors import RaymergeError
 from raymerge.storage import paths
 from raymerge.storage.bucket import S3Path, StoragePath
+from raymerge.storage.records import parse_record
 
 RECORD, WRITTEN_FORMAT = ".written.json", 1
 #: What a user may add to or edit. The run's other files are made again from its journal.
@@ -104,13 +104,7 @@ class WrittenFiles:
             return {
                 file: [_mark(self._out / file)] for file in filter(_FIRST_NAMES.fullmatch, held)
             }
-        try:
-            record = json.loads(content)
-            if record["format"] != WRITTEN_FORMAT:
-                raise RaymergeError(f"{path} has format {record['format']}. Upgrade raymerge.")
-            return dict(record["files"])
-        except (ValueError, KeyError, TypeError):
-            raise RaymergeError(f"{path} is damaged. Delete it.") from None
+        return parse_record(path, content, WRITTEN_FORMAT, lambda x: dict(x["files"]), "Delete it.")
 
 
 def _files_at(out: StoragePath, name: str) -> Collection[str]:
