@@ -21,7 +21,7 @@ _TAKE_HOST_INDICES = {aten.index, aten.index_put, aten.index_put_, aten._index_p
 
 class Backend(_DummyBackendModule):
     def get_device_properties(self, index):
-        return SimpleNamespace(name="Simulated", total_memory=80 * 10**9)
+        return SimpleNamespace(name="Simulated", total_memory=memory.total, major=9)
 
     def current_stream(self):
         return SimpleNamespace(synchronize=lambda: None)
@@ -29,13 +29,21 @@ class Backend(_DummyBackendModule):
     def get_amp_supported_dtype(self):
         return [torch.bfloat16]
 
+    def mem_get_info(self):
+        return memory.total, memory.total
+
     def empty_cache(self):
         pass
+
+    reset_peak_memory_stats = empty_cache
+
+    def max_memory_allocated(self):
+        return 0
 
 
 _setup_privateuseone_for_python_backend(NAME, Backend())
 DEVICE = torch.device(NAME, 0)
-counts = SimpleNamespace(operations=0)
+counts, memory = SimpleNamespace(operations=0, uploaded=0), SimpleNamespace(total=80 * 10**9)
 
 
 class OnDevice(torch.Tensor):
@@ -85,6 +93,7 @@ def run(function, arguments, options):
     given = mapped(unwrap, arguments)
     named = {key: mapped(unwrap, value) for key, value in options.items()}
     if function is aten.copy_.default:
+        counts.uploaded += sum(x.nbytes for x in strays if x is not arguments[0])
         function(*given, **named)
         return arguments[0]
     if function.overloadpacket in _TAKE_HOST_INDICES:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 import torch
 
 from raymerge.errors import RaymergeError
+from raymerge.storage.counts import count
 
 # The condition number of G + λI is at most tr G / λ. Past this, float32 keeps too few digits.
 _FLOAT32_CONDITION = 1e6
@@ -67,6 +68,7 @@ def needs_float64(trace: float, ridge: float) -> bool:
 
 
 def _cholesky(gram: torch.Tensor, ridge: float) -> torch.Tensor:
+    count("factorisations")
     is_delicate = needs_float64(float(gram.trace()), ridge)
     for dtype in (torch.float64,) if is_delicate else (torch.float32, torch.float64):
         # Column-major, which LAPACK factors in place. A Gram is its own transpose.

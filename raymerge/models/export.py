@@ -18,6 +18,7 @@ from raymerge.models.heads import HEADS_FOLDER, save_head
 from raymerge.models.image_processor import has_image_processor, load_image_processor
 from raymerge.models.layout import Layout, Weights
 from raymerge.models.weight_files import is_finite
+from raymerge.storage.counts import count
 from raymerge.storage.files import naming_a_full_disk
 
 SHARD_BYTES = 4 * 10**9
@@ -143,6 +144,7 @@ def _write_weights(folder: Path, weights: Weights) -> None:
         total_size += sum(tensor.nbytes for tensor in shard.values())
         # Or it would stay while the next one fills.
         shard.clear()
+    count("written", total_size)
     if len(contents) == 1:
         (folder / "0").rename(folder / "model.safetensors")
         return

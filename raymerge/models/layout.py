@@ -11,6 +11,7 @@ from raymerge.models.checkpoint import Checkpoint
 from raymerge.models.families.family import ModelFamily
 from raymerge.models.linear_map import LinearMap
 from raymerge.models.names import Names
+from raymerge.storage.counts import count
 
 Weights = Iterable[tuple[str, torch.Tensor]]
 
@@ -96,6 +97,7 @@ class Layout:
 
     def load(self, base: Checkpoint, dtype: torch.dtype) -> Any:
         """Load a frozen model on the CPU. Fill it before use: the base's weights may be missing."""
+        count("read", self.parameter_count * self.base_dtype.itemsize)
         return self.family.load(base, dtype, self.unties)
 
     def read_all(self, checkpoint: Checkpoint, base: Checkpoint) -> Weights:

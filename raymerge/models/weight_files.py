@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from raymerge.errors import RaymergeError
+from raymerge.storage.counts import count
 from raymerge.storage.driver import localize
 
 Shape = tuple[int, ...]
@@ -38,6 +39,7 @@ class StoredTensor:
             tensor = _open_pickle(localize(self.file))[self.key].detach()
         if self.first_row is not None:
             tensor = tensor[self.first_row : self.first_row + self.shape[0]]
+        count("read", tensor.nbytes)
         if tensor.dtype.itemsize == 1 and tensor.dtype != torch.bool:
             raise RaymergeError(
                 f"{self.file}: {self.key} is quantised ({tensor.dtype}). "

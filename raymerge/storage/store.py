@@ -17,6 +17,7 @@ from raymerge.errors import RaymergeError
 from raymerge.storage import paths
 from raymerge.storage.bucket import StoragePath, as_storage_path
 from raymerge.storage.copies import local_store_folder
+from raymerge.storage.counts import count
 from raymerge.storage.lazy import LazySequence
 
 STORE_FORMAT = 1
@@ -69,15 +70,19 @@ class Artifact:
     def read(self, layer: str, name: str) -> torch.Tensor:
         with self._open(layer) as file:
             tensor: torch.Tensor = file.get_tensor(name)
+        count("read", tensor.nbytes)
         return tensor
 
     def read_all(self, layer: str) -> dict[str, torch.Tensor]:
         with self._open(layer) as file:
-            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        count("read", sum(tensor.nbytes for tensor in tensors.values()))
+        return tensors
 
     def write(self, layer: str, tensors: Mapping[str, torch.Tensor]) -> None:
         with paths.writing(self._path(layer)) as scratch:
             save_file({name: item.cpu().contiguous() for name, item in tensors.items()}, scratch)
+        count("written", sum(tensor.nbytes for tensor in tensors.values()))
 
     def size(self, layer: str) -> int:
         if (size := paths.size_of(self._path(layer))) is None:
@@ -164,6 +169,7 @@ class Store:
             return str(known)
         with path.open("rb") as file:
             content_hash = hashlib.file_digest(file, "sha256").hexdigest()
+        count("read", status.st_size)
         _remember(note, content_hash)
         return content_hash
 

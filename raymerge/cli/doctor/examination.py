@@ -3,6 +3,7 @@
 import tempfile
 import traceback
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from functools import partial
@@ -29,6 +30,7 @@ from raymerge.report.result import Result
 from raymerge.runtime.executors import has_ray
 from raymerge.runtime.local import LocalExecutor
 from raymerge.runtime.machine import Machine
+from raymerge.storage.counts import counting
 from raymerge.tasks.plan import Command
 
 # Adam's first steps and TIES's elections turn rounding into whole signs for a few entries.
@@ -120,8 +122,16 @@ class Bench:
         agreement = _agreement(scores=_loss(result) / _loss(again) - 1)
         return f"on {result['engine']} in {result['precision']}, {agreement}"
 
+    def profiled(self, job: Mapping[str, Any]) -> str:
+        """Search, and return a table of what each stage took and moved."""
+        profile = StageProfile(on_gpu=bool(self.gpus))
+        with counting(Counter()) as total:
+            _, context = self.run(job, self.gpus, True, profile)
+        return profile.table(context, self.machine, total)
+
     def _file(self, job: Mapping[str, Any], gpus: int) -> JobFile:
-        keys = {"resources": {"gpus": gpus, "workers": 1}, "store": self.folder / f"store-{gpus}"}
+        resources = {**job.get("resources", {}), "gpus": gpus, "workers": 1}
+        keys = {"resources": resources, "store": self.folder / f"store-{gpus}"}
         return load_job({**job, **keys})
 
 
@@ -152,13 +162,12 @@ def _checks(bench: Bench) -> Iterator[tuple[str, Callable[[], str]]]:
 def _wide_checks(bench: Bench) -> Iterator[tuple[str, Callable[[], str]]]:
     job = WIDE.generation_job(bench.folder / "generation") | _SEARCH
 
-    def timed(keys: dict[str, Any]) -> str:
-        profile = StageProfile(on_gpu=bool(bench.gpus))
-        return profile.table(bench.run(job | keys, bench.gpus, True, profile)[1], bench.machine)
-
     method = {"rounds": 2, "anchor": "tsv", "moments": "compact"}
-    yield "two-sided", partial(timed, {"method": method, "polish": {"steps": 8, "rank": 64}})
-    yield "bmm", partial(timed, {"method": {"name": "bmm", "anchor": "average"}})
+    yield (
+        "two-sided",
+        partial(bench.profiled, job | {"method": method, "polish": {"steps": 8, "rank": 64}}),
+    )
+    yield "bmm", partial(bench.profiled, job | {"method": {"name": "bmm", "anchor": "average"}})
 
 
 def _loss(result: Result) -> float:

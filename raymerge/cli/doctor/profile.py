@@ -1,7 +1,7 @@
-"""Each stage's seconds, peak memory and share of the device's matrix-product rate."""
+"""Each stage's seconds, peak memory, bytes moved and share of the device's matrix-product rate."""
 
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -15,6 +15,7 @@ from raymerge.pipeline.memory_plan import MemoryPlan
 from raymerge.pipeline.stages import stages_of
 from raymerge.report.progress import Progress
 from raymerge.runtime.machine import Machine
+from raymerge.storage.counts import Counted, counting
 
 _SECONDS_BETWEEN_SAMPLES = 0.05
 
@@ -24,23 +25,36 @@ class StageProfile(Progress):
         super().__init__()
         self._watch = _gpu_peak if on_gpu else _process_peak
         self._peaks: dict[str, list[int]] = defaultdict(list)
+        self.counts: dict[str, Counter[Counted]] = defaultdict(Counter)
 
     @contextmanager
     def timing(self, stage: str) -> Iterator[None]:
-        with super().timing(stage), self._watch(self._peaks[stage]):
+        with super().timing(stage), self._watch(self._peaks[stage]), counting(self.counts[stage]):
             yield
 
-    def table(self, context: Context, machine: Machine) -> str:
+    def table(self, context: Context, machine: Machine, total: Counter[Counted]) -> str:
         memory = MemoryPlan.of(context.plan, machine)
         rates = Rates.measure(memory)
         lines = [f"float32 products run at {rates.float32 / 1e12:.2f} TFLOP/s"]
-        lines.append(f"  {'Stage':<16}{'Seconds':>9}{'Peak':>10}{'Of the rate':>13}")
+        rows = [
+            ["Stage", "Seconds", "Peak", "Of the rate", "Read", "Written", "Uploaded", "Factored"]
+        ]
         for id_, stage in {stage.id: stage for stage in stages_of(context.plan)}.items():
             estimate, seconds = stage.estimate(memory.sizes), self.stage_seconds[id_]
             ideal = estimate.operations / rates.float32 + estimate.model_operations / rates.model
             share = f"{ideal / seconds:.1%}" if ideal else "-"
-            lines.append(f"  {id_:<16}{seconds:>9.1f}{gb(max(self._peaks[id_])):>10}{share:>13}")
+            moved = _in_models(self.counts[id_], memory.sizes.model)
+            rows.append([id_, f"{seconds:.1f}", gb(max(self._peaks[id_])), share, *moved])
+        # With the check, and the hashes of the checkpoints.
+        rows.append(["All", "", "", "", *_in_models(total, memory.sizes.model)])
+        lines += [f"  {first:<16}" + "".join(f"{x:>12}" for x in rest) for first, *rest in rows]
+        lines.append(f"  Bytes are in models of {gb(memory.sizes.model)}.")
         return "\n".join(lines)
+
+
+def _in_models(counts: Counter[Counted], model_bytes: float) -> list[str]:
+    moved = (counts["read"], counts["written"], counts["uploaded"])
+    return [*(f"{size / model_bytes:.1f}" for size in moved), str(counts["factorisations"])]
 
 
 @contextmanager

@@ -19,8 +19,7 @@ from transformers import (
 
 from raymerge.storage.files import write_text
 
-_EXPERTS = ("first", "second")
-_PROMPT_WORDS, _ANSWER_WORDS = 12, 3
+_ANSWER_WORDS = 3
 
 
 @dataclass(frozen=True)
@@ -31,13 +30,21 @@ class RandomLlama:
     vocabulary: int
     dtype: torch.dtype
     rows: Mapping[str, int]
+    layers: int = 2
+    experts: int = 2
+    prompt_words: int = 12
+    is_tied: bool = False
+
+    @property
+    def _names(self) -> list[str]:
+        return [f"expert-{number}" for number in range(self.experts)]
 
     def generation_job(self, folder: Path) -> dict[str, Any]:
-        """Write the checkpoints and rows of two generation tasks, and return their job."""
+        """Write the checkpoints and a generation task for each expert, and return their job."""
         job = self._job(folder, AutoModelForCausalLM)
         keys = {"kind": "generation", "max_new_tokens": _ANSWER_WORDS}
-        first, second = job["tasks"]
-        return job | {"tasks": [first | keys | {"scorer": "perplexity"}, second | keys]}
+        first, *others = (task | keys for task in job["tasks"])
+        return job | {"tasks": [first | {"scorer": "perplexity"}, *others]}
 
     def classification_job(self, folder: Path) -> dict[str, Any]:
         job = self._job(folder, AutoModelForSequenceClassification)
@@ -53,17 +60,18 @@ class RandomLlama:
         )
         shape: dict[str, Any] = {"hidden_size": self.hidden, "intermediate_size": self.intermediate}
         shape |= {"num_attention_heads": self.heads, "num_key_value_heads": max(1, self.heads // 4)}
-        shape |= {"vocab_size": len(words), "num_hidden_layers": 2, "max_position_embeddings": 64}
+        shape |= {"vocab_size": len(words), "num_hidden_layers": self.layers}
+        shape |= {"max_position_embeddings": 1024, "tie_word_embeddings": self.is_tied}
         config = LlamaConfig(**shape, pad_token_id=0, initializer_range=self.hidden**-0.5)
         torch.manual_seed(0)
         base = auto_class.from_config(config, dtype=self.dtype)
-        for name in ("base", *_EXPERTS):
+        for name in ("base", *self._names):
             model = copy.deepcopy(base)
-            for weight in model.parameters() if name in _EXPERTS else ():
+            for weight in model.parameters() if name in self._names else ():
                 weight.add_(torch.randn(weight.shape), alpha=0.2 * config.initializer_range)
             model.save_pretrained(folder / name)
             tokenizer.save_pretrained(folder / name)
-        tasks = [self._task(folder, name, words[3:]) for name in _EXPERTS]
+        tasks = [self._task(folder, name, words[3:]) for name in self._names]
         return {"base": str(folder / "base"), "tasks": tasks}
 
     def _task(self, folder: Path, name: str, words: list[str]) -> dict[str, Any]:
@@ -71,10 +79,10 @@ class RandomLlama:
         for use, count in self.rows.items():
             lines = []
             for number in range(count):
-                text = " ".join(rng.choices(words, k=_PROMPT_WORDS))
+                text = " ".join(rng.choices(words, k=self.prompt_words))
                 row = {"prompt": text, "text": text, "label": number % 2}
                 # An expert has to write the answers that its calibration rows lack.
-                if use != "calibration" or name == _EXPERTS[0] or number % 4:
+                if use != "calibration" or name == self._names[0] or number % 4:
                     row["answer"] = " ".join(rng.choices(words, k=_ANSWER_WORDS))
                 lines.append(json.dumps(row) + "\n")
             write_text(path := folder / f"{name}-{use}.jsonl", "".join(lines))

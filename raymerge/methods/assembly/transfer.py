@@ -9,6 +9,8 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from raymerge.storage.counts import count
+
 Item = TypeVar("Item")
 
 PINNED_BUFFERS, PINNED_BYTES = 2, 64 * 2**20
@@ -57,6 +59,7 @@ class Uploader:
 
     def __call__(self, array: np.ndarray) -> torch.Tensor:
         source = as_tensor(array)
+        count("uploaded", source.nbytes * (self._device.type != "cpu"))
         if self._device.type == "cuda":
             return self._through_pinned_buffers(source)
         return source.to(self._device)

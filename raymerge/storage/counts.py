@@ -1,0 +1,26 @@
+"""Counts of the bytes that this process moves, and of its costly calls. They hold on any machine."""
+
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+#: Bytes of tensors read from disk, written to it and copied to a device, and Grams factored.
+Counted = Literal["read", "written", "uploaded", "factorisations"]
+
+_totals: Counter[Counted] = Counter()
+_lock = threading.Lock()
+
+
+def count(what: Counted, amount: int = 1) -> None:
+    with _lock:
+        _totals[what] += amount
+
+
+@contextmanager
+def counting(into: Counter[Counted]) -> Iterator[Counter[Counted]]:
+    """Add to `into` all that is counted during the block."""
+    before = _totals.copy()
+    yield into
+    into += _totals - before
