@@ -30,8 +30,9 @@ from raymerge.config.job_file import load_job
 from raymerge.config.values import ROLES, Grid
 from raymerge.evaluation.engines import choose_engine
 from raymerge.evaluation.engines.vllm_engine import ENVIRONMENT, VllmEngine
-from raymerge.methods.assembly.assembler import Arrays, Assembler, LayerArrays
+from raymerge.methods.assembly.assembler import Assembler
 from raymerge.methods.assembly.candidate import Candidate
+from raymerge.methods.assembly.layer_arrays import Arrays, LayerArrays
 from raymerge.methods.assembly.transfer import as_array, as_tensor
 from raymerge.methods.bmm.params import BmmParams
 from raymerge.methods.factor_cache import FactorCache

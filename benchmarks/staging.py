@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from raymerge.methods.assembly.assembler import LayerArrays
+from raymerge.methods.assembly.layer_arrays import LayerArrays
 from raymerge.models.device import DeviceSettings
 from raymerge.pipeline.context import Context, State, Workbench
 from raymerge.pipeline.stages import stages_of

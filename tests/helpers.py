@@ -21,11 +21,11 @@ from raymerge.methods.assembly.candidate import Candidate
 from raymerge.methods.bmm.params import BmmParams
 from raymerge.methods.factor_cache import FactorCache
 from raymerge.methods.grams import collect_grams
+from raymerge.methods.two_sided import rounds_member
 from raymerge.models.device import DeviceSettings
 from raymerge.models.export import export_model
 from raymerge.models.resident import ResidentModel
 from raymerge.pipeline.planning.planner import make_plan
-from raymerge.pipeline.stages import rounds
 from raymerge.runtime import executors
 from raymerge.storage.lazy import LazySequence
 from raymerge.tasks.example import Prediction
@@ -142,7 +142,7 @@ def distillation_of(plan, on_gpu=False):
 def solve_rounds(plan, precision="float32", on_gpu=False):
     """Run the rounds, and return their solution and each one's KL at the probed steps."""
     settings = DeviceSettings("transformers", precision, on_gpu)
-    with mock.patch.object(rounds, "best_step", wraps=rounds.best_step) as stepping:
+    with mock.patch.object(rounds_member, "best_step", wraps=rounds_member.best_step) as stepping:
         _, state = run_until(plan, "rounds", settings)
     return state.solution, [call.args[0] for call in stepping.call_args_list]
 
@@ -181,3 +181,24 @@ def greedy_accuracy(folder, rows):
         new = model.generate(**inputs, max_new_tokens=6)[0, inputs["input_ids"].shape[1] :]
         right += tokenizer.decode(new, skip_special_tokens=True) == row["answer"]
     return right / len(rows)
+
+
+def divergences_of(distillation, model, weights, rows=range(32)):
+    """The KL of these weights from each teacher, summed over the rows."""
+    student = distillation.student(model)
+    student.load(weights.items())
+    teachers = map(distillation.teacher_outputs, range(len(distillation.calibration_sets)))
+    return [
+        sum(each.outputs.loss(*batch).sum().item() for batch in each.batches(student, rows))
+        for each in teachers
+    ]
+
+
+def solved_weights(plan, solution):
+    layout = plan.layout
+    return {
+        name: layout.read(plan.base, name, plan.base)
+        + layer.orient(name, solution.iterate.delta(layer, name))
+        for layer in layout.layers
+        for name in layer.shapes
+    }

@@ -33,7 +33,7 @@ class WaitingWorker:
 
     seconds_a_rung: float
     engine: str = ""
-    leaves_process_clean = True
+    leaves_process_clean = rereads_layers = True
 
     def start(self) -> "WaitingWorker":
         self.engine = uuid.uuid4().hex[:8]

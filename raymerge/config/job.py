@@ -27,10 +27,10 @@ from raymerge.config.values import (
 
 JOB_FORMAT = 1
 
-Precision = Literal["auto", "float32", "bfloat16"]
+Precision = Literal["auto", "float32", "bfloat16", "float16"]
 
 _MIN_GPU_SHARE = 0.01
-BMM_KEYS = frozenset({"statistics", "mix"})
+BMM_KEYS = frozenset({"statistics", "mix", "factorisation"})
 TWO_SIDED_KEYS = frozenset({"rounds", "moments", "rank", "reach", "emphasis"})
 
 
@@ -48,6 +48,7 @@ class Method(Section):
 
     statistics: Literal["activations", "data-free", "mixed"] | None = None
     mix: Fraction = 0.5
+    factorisation: Literal["auto", "cholesky", "eigen"] = "auto"
 
     rounds: PositiveInt = 8
     moments: Literal["auto", "dense", "compact"] = "auto"
@@ -80,6 +81,8 @@ class Method(Section):
             raise ValueError(
                 f"`{foreign[0]}` belongs to {owner}. Remove it, or set `name: {owner}`"
             )
+        if self.factorisation == "eigen" and self.statistics == "mixed":
+            raise ValueError("each mix has eigenvectors of its own. Remove `factorisation`")
         if self.rank and self.moments == "dense":
             raise ValueError("`rank` belongs to compact moments. Remove it, or remove `moments`")
         return self
@@ -180,6 +183,7 @@ class Resources(Section):
     factor_cache_gb: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 2.0
     gpu_memory_share: Annotated[float, Field(gt=0, lt=1)] = 0.6
     keep_rounds: bool = False
+    checkpoint_every: Seconds = 120.0
 
     @field_validator("gpus")
     @classmethod

@@ -78,7 +78,11 @@ def _cholesky(gram: torch.Tensor, ridge: float) -> torch.Tensor:
         torch.linalg.cholesky_ex(factor, out=(factor, failed_at))
         if not failed_at:
             return factor
-    raise RaymergeError(
+    raise ridge_too_small(ridge)
+
+
+def ridge_too_small(ridge: float) -> RaymergeError:
+    return RaymergeError(
         f"a ridge of {ridge:g} is below the rounding error of a Gram matrix. Keep `method.ridge` "
         "and `search.ridge` at 1e-6 or more."
     )

@@ -73,6 +73,8 @@ class MergeRule:
     source: str | None = None
     #: How many matrices and Grams it holds at once, LAPACK's work space included.
     copies: tuple[int, int] = (8, 0)
+    #: The decompositions of a matrix that it makes, given the number of experts.
+    decompositions: Callable[[int], int] = field(default=lambda experts: 0)
     #: Whether it costs less to compute again than to store.
     is_quick: bool = False
     #: The default of `rows.calibration`, if that isn't the paper's.

@@ -4,6 +4,8 @@ import math
 from functools import cached_property
 from statistics import fmean
 
+import torch
+
 from raymerge.config.tasks import SPLITS, Split
 from raymerge.methods.grams import forward_dtype
 from raymerge.models.device import DeviceSettings
@@ -11,14 +13,20 @@ from raymerge.models.export import SHARD_BYTES
 from raymerge.models.layout import Layer, Layout
 from raymerge.tasks.batches import token_count
 from raymerge.tasks.plan import Plan
+from raymerge.training.trainable import student_dtype
 
-_LOGIT_COPIES = 6
-# A backward pass keeps the input and output of each linear layer, and the steps between them.
-_KEPT_ACTIVATIONS = 2.5
+_LOGIT_COPIES = 7
+# As shares of the linear layers' inputs and outputs: what a backward pass keeps, and that with
+# every output and its gradient, as the moments need.
+_KEPT_TO_TRAIN, KEPT_TO_MEASURE = 1.8, 2.5
 
 
 class Sizes:
-    def __init__(self, plan: Plan, settings: DeviceSettings) -> None:
+    def __init__(
+        self, plan: Plan, settings: DeviceSettings, workers: int = 1, room: float = math.inf
+    ) -> None:
+        """Count for this many workers, each with `room` bytes to use of its device."""
+        self.workers, self.room = workers, room
         self.plan, self.settings, self.layout = plan, settings, plan.layout
         layout, layers = plan.layout, plan.layout.layers
         self.parameters, self.solved = layout.parameter_count, layout.solved_count
@@ -43,20 +51,51 @@ class Sizes:
         )
 
     def student(self, trains: bool) -> float:
-        is_half = self.settings.on_gpu and self.settings.is_reduced and self.stored == 2
+        dtype = student_dtype(self.layout, self.settings, trains)
         # Autocast keeps a half-size copy of float32 weights.
-        return self.parameters * (2 if is_half and not trains else 4 + 2 * self.settings.is_reduced)
+        is_cast = self.settings.mixes_precision and dtype == torch.float32
+        return self.parameters * (dtype.itemsize + 2 * is_cast)
+
+    def checkpoints(self, count: float) -> float:
+        """Count the bytes of this many of the checkpoints that are merged."""
+        return count * self.layout.read_itemsize * self.parameters
 
     def forward(self, tokens: int, itemsize: int) -> float:
         return 4 * tokens * max(moment_widths(self.layout)) * itemsize
 
-    @cached_property
-    def backward(self) -> float:
-        rows = (row for each in self.plan.calibration_sets for row in each.rows)
-        tokens = max(self.settings.training_tokens, *(token_count(row.tokens) for row in rows))
-        kept = _KEPT_ACTIVATIONS * sum(moment_widths(self.layout)) * self.settings.dtype.itemsize
+    def activations(self, rows: float = math.inf, kept: float = _KEPT_TO_TRAIN) -> float:
+        """Count what the layers keep for the backward pass of a batch of up to this many rows."""
+        itemsize = 2 if self.settings.mixes_precision else 4
+        return self._largest_batch(rows)[0] * kept * sum(moment_widths(self.layout)) * itemsize
+
+    def logits(self, rows: float = math.inf) -> float:
+        """Count what the loss takes on such a batch."""
         vocabulary = self.plan.base.config.vocab_size if self.layout.generates else 0
-        return float(tokens * (kept + _LOGIT_COPIES * 4 * vocabulary))
+        return float(self._largest_batch(rows)[1] * _LOGIT_COPIES * 4 * vocabulary)
+
+    @property
+    def backward(self) -> float:
+        return self.activations() + self.logits()
+
+    def _largest_batch(self, rows: float) -> tuple[float, float]:
+        """Return the most tokens in a training batch, and the most predictions."""
+        batches = [
+            (count * tokens, count * answer)
+            for tokens, answer in self._row_lengths
+            for count in [max(1, min(rows, self.settings.training_tokens // tokens))]
+        ]
+        return max(tokens for tokens, _ in batches), max(answers for _, answers in batches)
+
+    @cached_property
+    def _row_lengths(self) -> set[tuple[int, int]]:
+        """The tokens of each calibration row with its answer, and how many of them predict."""
+        lengths = set()
+        for each in self.plan.calibration_sets:
+            for row in each.rows:
+                written = each.max_new_tokens if row.answer is None else len(str(row.answer)) // 4
+                answer = written if self.layout.generates else 0
+                lengths.add((max(token_count(row.tokens) + answer, 1), answer + 1))
+        return lengths
 
     @cached_property
     def gram_tokens(self) -> int:

@@ -16,4 +16,4 @@ def tsv(deltas: Sequence[torch.Tensor], rank: float | None = None) -> torch.Tens
     return polar(torch.cat(lefts, dim=1)) * torch.cat(values) @ polar(torch.cat(rights))
 
 
-RULE = MergeRule(tsv)
+RULE = MergeRule(tsv, decompositions=lambda experts: experts + 2)

@@ -17,6 +17,8 @@ class DeviceSettings:
     on_gpu: bool
     #: The devices that one engine's weights are split over.
     shards: int = 1
+    #: False on GPUs before Ampere, such as the T4.
+    has_bfloat16: bool = True
 
     @property
     def dtype(self) -> torch.dtype:
@@ -24,8 +26,9 @@ class DeviceSettings:
         return dtype
 
     @property
-    def is_reduced(self) -> bool:
-        return self.precision != "float32"
+    def mixes_precision(self) -> bool:
+        """Whether passes with gradients compute in bfloat16, and not in float32."""
+        return self.precision != "float32" and self.has_bfloat16
 
     @property
     def device(self) -> torch.device:
@@ -35,6 +38,11 @@ class DeviceSettings:
     def token_budget(self) -> int:
         """The tokens in a scoring batch. On a CPU, more lose to padding and cache misses."""
         return 16384 if self.on_gpu else 512
+
+    @property
+    def cached_tokens(self) -> int:
+        """The tokens whose keys and values a batch on transformers may hold, answers included."""
+        return 65536 if self.on_gpu else 16384
 
     @property
     def training_tokens(self) -> int:

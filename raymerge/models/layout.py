@@ -73,6 +73,11 @@ class Layout:
         return self.family.sees_images
 
     @property
+    def read_itemsize(self) -> int:
+        """The bytes for each weight of the checkpoints, which by default the export's follow."""
+        return max(self.dtype.itemsize, self.base_dtype.itemsize)
+
+    @property
     def depth(self) -> int:
         return len(self.layers) - 1
 

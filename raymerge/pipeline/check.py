@@ -62,21 +62,21 @@ def describe(memory: MemoryPlan) -> Iterator[str]:
         yield memory.notice
     rows = [["Stage", "Workers", "Each GPU", "Processes", "Object store"]]
     for stage in memory.rows:
-        sizes = (
-            gb(size) if size else "-" for size in (stage.gpu, stage.host, memory.shared(stage))
-        )
+        taken = (*memory.totals(stage), memory.shared(stage))
+        sizes = (gb(size) if size else "-" for size in taken)
         rows.append([stage.estimate.title, str(stage.workers.count), *sizes])
     for first, *others in rows:
         yield f"  {first:<16}" + "".join(f"{cell:>14}" for cell in others)
     if memory.workers.gpus:
-        yield f"GPU: {gb(max(stage.gpu for stage in memory.rows))} of {gb(machine.gpu_memory)}"
+        needed = max(stage.gpu for stage in memory.rows)
+        yield f"GPU: {gb(needed)} of {gb(machine.gpu_memory)}. Tensors are kept in the rest"
     yield (
         f"Memory: {gb(memory.peak_memory)} of {gb(machine.memory)}. The object store has "
         f"{gb(memory.object_store)} of the {gb(machine.shared_memory)} in /dev/shm"
     )
     yield (
         f"Disk: {gb(memory.disk)} of {gb(machine.disk)}: {gb(memory.stored)} in "
-        f"{Store(plan.job.store).place}, {gb(memory.spilled)} spilled by Ray, and "
+        f"{Store(plan.job.store).place}, {gb(memory.spilled + memory.scratch)} spilled, and "
         f"{gb(memory.sizes.model)} for model/"
     )
 

@@ -15,6 +15,7 @@ from raymerge.evaluation.grading import Grader, Predictions, ScoreRequest
 from raymerge.evaluation.objective import Objective
 from raymerge.evaluation.prediction_cache import PredictionCache
 from raymerge.methods.assembly.candidate import Candidate, Model
+from raymerge.methods.assembly.narrowing import narrows_layers
 from raymerge.methods.assembly.preparation import Preparation
 from raymerge.methods.two_sided.rounds import Iterate, Round
 from raymerge.models.checkpoint import Checkpoint
@@ -179,6 +180,10 @@ class Context(Workbench):
             sources = [solution.last_round.path.key, *filter(None, [solution.making])]
         if (layout := self.plan.layout).dtype != layout.base_dtype:
             sources.append(str(layout.dtype))
+        if model.change and narrows_layers(layout, True):
+            sources.append("narrowed")
+        if model.change and self.preparation.decomposes:
+            sources.append("eigen")
         return self.preparation.anchors[model.anchor].artifact.key, model.to_key(), sources
 
     def validation_scores(
@@ -186,10 +191,9 @@ class Context(Workbench):
     ) -> RowScores:
         """Return a candidate's scores on all validation rows, as `raymerge eval` would give them.
 
-        A correlation isn't the mean of its rungs', and a resumed run may have remade its rounds.
+        A correlation isn't the mean of its rungs', and a resumed run may round otherwise.
         """
-        change = choice.candidate.change
-        is_remade = self.is_resumed and change and change.uses_rounds
+        is_remade = self.is_resumed and choice.candidate.change
         if choice.row_scores and self.plan.has_additive_metrics and not is_remade:
             return choice.row_scores
         return self.evaluator(state).whole(title, choice.candidate, "validation")

@@ -10,6 +10,7 @@ from raymerge.methods.assembly.transfer import PINNED_BUFFERS, PINNED_BYTES
 from raymerge.methods.rules import streams_anchor
 from raymerge.methods.sizes import Sizes
 from raymerge.models.device import DeviceSettings
+from raymerge.models.memory import GPU_SHARE, HOST_SHARE, Room
 from raymerge.pipeline.stages import stages_of
 from raymerge.pipeline.stages.scoring_costs import PROCESS_BYTES, idle_engine_bytes, shared_bytes
 from raymerge.pipeline.stages.stage import MemoryEstimate, StageEstimate
@@ -44,19 +45,26 @@ class MemoryPlan:
     settings: DeviceSettings
     #: Says so if the engine is second best.
     notice: str | None
-    sizes: Sizes
     #: False where this process is the only worker, and reads each layer as it needs it.
     uses_ray: bool = True
 
     @classmethod
     def of(cls, plan: Plan, machine: Machine) -> Self:
         workers, settings, notice = fit_workers(plan, [machine.node])
-        return cls(plan, machine, workers, settings, notice, Sizes(plan, settings))
+        return cls(plan, machine, workers, settings, notice)
 
     @classmethod
     def in_process(cls, plan: Plan, machine: Machine) -> Self:
         on_ray = cls.of(plan, machine)
         return replace(on_ray, workers=replace(on_ray.workers, count=1), uses_ray=False)
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        workers, machine = self.workers.on_single_gpus(), self.machine
+        room = HOST_SHARE * machine.node.memory / workers.count
+        if workers.gpus:
+            room = GPU_SHARE * (workers.gpus * machine.gpu_memory - _CONTEXT_BYTES)
+        return Sizes(self.plan, self.settings, workers.count, room)
 
     @cached_property
     def estimates(self) -> list[StageEstimate]:
@@ -94,6 +102,28 @@ class MemoryPlan:
     def shared(self, row: Row) -> float:
         return min(shared_bytes(self.sizes), self.object_store) * row.estimate.shares_layers
 
+    def kept(self, row: Row) -> Room:
+        """Return what each worker keeps beyond its needs, on its GPU and on the host."""
+        estimate, machine, count = row.estimate, self.machine, row.workers.count
+        free = max(machine.memory - row.host - self.shared(row), 0) / count
+        host = min(HOST_SHARE * machine.node.memory / count - estimate.host, free)
+        if not row.workers.gpus:
+            return Room(None, max(min(host, self.sizes.room - estimate.device, estimate.kept), 0))
+        gpu = self.sizes.room - estimate.device - self._engine_room * bool(estimate.engine)
+        # What trials share is on the host already.
+        return Room(max(gpu, 0), max(host, 0) * bool(estimate.spills)).split(estimate.kept)[0]
+
+    def totals(self, row: Row) -> tuple[float, float]:
+        """Return what a stage takes of each GPU and in all processes, with what it keeps."""
+        kept = self.kept(row)
+        return row.gpu + (kept.gpu or 0), row.host + row.workers.count * kept.host
+
+    @property
+    def scratch(self) -> float:
+        """The bytes that workers write to scratch files, for want of memory."""
+        lacking = (x.workers.count * (x.estimate.spills - self.kept(x).total) for x in self.rows)
+        return max(0, *lacking)
+
     @property
     def spilled(self) -> float:
         """The bytes that Ray spills, which are all the layers once some of them don't fit."""
@@ -102,11 +132,11 @@ class MemoryPlan:
 
     @property
     def peak_memory(self) -> float:
-        return max(row.host + self.shared(row) for row in self.rows)
+        return max(self.totals(row)[1] + self.shared(row) for row in self.rows)
 
     @property
     def disk(self) -> float:
-        return self.stored + self.spilled + self.sizes.model
+        return self.stored + self.spilled + self.scratch + self.sizes.model
 
     def shortages(self) -> list[str]:
         machine, workers = self.machine, self.workers
@@ -137,7 +167,7 @@ class MemoryPlan:
 
     def _row(self, estimate: MemoryEstimate) -> Row:
         alive = self.workers if estimate.work == Work.ENGINE else self.workers.on_single_gpus()
-        workers = replace(alive, count=1) if estimate.is_one_process else alive
+        workers = replace(alive, count=min(alive.count, estimate.max_workers or alive.count))
         each = estimate.host + (0 if workers.gpus else estimate.device)
         # Workers that a stage leaves idle keep their processes.
         host = _BACKGROUND_BYTES + estimate.driver + alive.count * _process_bytes(self.sizes)
@@ -193,7 +223,7 @@ def fit_workers(plan: Plan, nodes: list[Node]) -> tuple[Workers, DeviceSettings,
 def cpu_worker_bytes(plan: Plan, settings: DeviceSettings) -> float:
     sizes = Sizes(plan, settings)
     parts = (part for stage in stages_of(plan) for part in stage.estimate(sizes).memory)
-    return _process_bytes(sizes) + max(x.host + x.device for x in parts if not x.is_one_process)
+    return _process_bytes(sizes) + max(x.host + x.device for x in parts)
 
 
 def _process_bytes(sizes: Sizes) -> float:

@@ -13,7 +13,8 @@ from raymerge.config.job import Precision
 from raymerge.config.job_file import JobFile
 from raymerge.config.units import gb
 from raymerge.methods.rules import collects_grams
-from raymerge.models.device import DeviceSettings, accelerator
+from raymerge.methods.sizes import Sizes
+from raymerge.models.device import DeviceSettings
 from raymerge.pipeline.context import Context, Workbench
 from raymerge.pipeline.memory_plan import MemoryPlan, cpu_worker_bytes, fit_workers
 from raymerge.pipeline.planning.planner import ResumeState, make_plan
@@ -27,6 +28,7 @@ from raymerge.pipeline.resuming import (
     with_engine_as_begun,
 )
 from raymerge.pipeline.smoke import SMOKE_FOLDER, with_few_rows, with_few_steps
+from raymerge.pipeline.stages.scoring_costs import scoring_bytes
 from raymerge.report.logs import RunLog
 from raymerge.report.progress import Progress, silence_libraries
 from raymerge.runtime.budget import Budget
@@ -82,7 +84,8 @@ def open_workbench(
             log.info(notice)
         bytes_each = None if asked.workers else cpu_worker_bytes(plan, settings)
         plan = settle(settings) if settle else plan
-        stack.enter_context(executor.serving(WorkerSetup(plan, settings), workers, bytes_each))
+        setup = WorkerSetup(plan, settings, scoring_bytes(Sizes(plan, settings)))
+        stack.enter_context(executor.serving(setup, workers, bytes_each))
         log.info("Workers: %s. Engine: %s, %s.", executor, settings.engine, settings.precision)
         yield Workbench(plan, settings, executor, progress)
 
@@ -154,14 +157,14 @@ def object_store_for(plans: Iterable[Plan], progress: Progress) -> int | None:
 
 
 def _needs_ray(plan: Plan) -> bool:
-    """Whether it is a search, or has work for several GPUs, of which this process drives one."""
-    asked = plan.job.resources
+    """Whether it is a search, or has work for several workers that this process can't do alike."""
     if plan.command == "search":
         return True
-    if accelerator().device_count() < 2 or asked.gpus == 0 or not has_ray():
-        return False
-    is_shared_out = collects_grams(plan) or plan.job.method.is_two_sided
-    return (asked.gpus or 1) > 1 or (is_shared_out and asked.workers != 1)
+    workers, _, _ = fit_workers(plan, [_machine(plan).node])
+    # A group's sums round by its size, and a recipe is to give its search's very weights.
+    has_group = plan.command == "merge" and (plan.job.method.is_two_sided or plan.polish)
+    is_shared_out = has_group or (collects_grams(plan) and workers.count * workers.gpus > 1)
+    return has_ray() and (workers.gpus > 1 or bool(is_shared_out and workers.count > 1))
 
 
 def _warn_of_shortages(memory: MemoryPlan, progress: Progress) -> None:

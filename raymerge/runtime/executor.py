@@ -6,16 +6,19 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, TypeVar
 
 from raymerge.errors import RaymergeError
-from raymerge.methods.assembly.assembler import LayerArrays
+from raymerge.methods.assembly.layer_arrays import LayerArrays
 from raymerge.models.layout import Layer
 from raymerge.runtime.sizing import Node, Workers, slots
 from raymerge.runtime.worker import Work, Worker, WorkerSetup
+from raymerge.training.group import Group, Step
 
 if TYPE_CHECKING:
     from raymerge.runtime.tune.trials import TrialLoop
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
+GroupWork = Callable[[Worker, Group], Iterator[Step]]
+MakeLayer = Callable[[Worker, Layer], LayerArrays]
 
 
 class Executor(ABC):
@@ -48,8 +51,20 @@ class Executor(ABC):
         """Yield the notes of a few long passes through the model. Closing it gives them up."""
 
     @abstractmethod
-    def share_layers(self, make: Callable[[Layer], LayerArrays], layers: Sequence[Layer]) -> None:
+    def in_group(
+        self, begin: Callable[[], GroupWork], limit: int, is_on_one_node: bool = False
+    ) -> Generator[Step, None, None]:
+        """Yield the steps of up to `limit` workers that work together. Closing it gives them up.
+
+        Whenever the group is formed anew, `begin` gives the work from its last checkpoint on.
+        """
+
+    @abstractmethod
+    def share_layers(self, make: MakeLayer, layers: Sequence[Layer]) -> None:
         """Give every worker's assembler these layers from now on."""
+
+    @abstractmethod
+    def drop_layers(self) -> None: ...
 
     @abstractmethod
     def run_trials(self, loop: "TrialLoop") -> None: ...
@@ -70,8 +85,9 @@ class Executor(ABC):
     def _shape(self, work: Work) -> Workers:
         return self.workers if work == Work.ENGINE else self.workers.on_single_gpus()
 
-    def _threads_for_few(self, calls: int, workers: Workers) -> int:
+    def threads_for(self, calls: int) -> int:
         """Share out among a few calls the cores of the workers that they leave idle."""
+        workers = self._shape(Work.MODEL)
         if workers.gpus:
             return workers.cpus
         # The smallest, so that the calls still fit when another node has left.

@@ -6,7 +6,7 @@ import platform
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ray
 
@@ -32,6 +32,12 @@ class Assignment:
     function: Callable[[Any, Any], Any]
     #: Whether the engine is to start before the first item, whose time may be limited.
     starts_engine: bool = False
+
+
+class Place(NamedTuple):
+    node: str = ""
+    address: str = ""
+    gpus: tuple[str, ...] = ()
 
 
 class _Lines(logging.Handler):
@@ -60,9 +66,11 @@ class Host:
         log.debug("Process %d on %s.", os.getpid(), platform.node())
         self._setup: Any = None
         self._worker: Any = None
-        self._steps: Iterator[str] | None = None
+        self._steps: Iterator[Any] | None = None
+        self._references: list[Any] = []
+        self._layers = read_on_demand([])
 
-    def assign(self, assignment: Assignment) -> list[str]:
+    def assign(self, assignment: Assignment) -> tuple[list[str], Place]:
         from raymerge.runtime.file_server import enter_site
 
         # First, since a generator that was given up cleans the model as it is dropped.
@@ -72,10 +80,14 @@ class Host:
             if self._worker:
                 self._worker.close()
             self._setup, self._worker = assignment.setup, ray.get(assignment.setup).start()
-        self._worker.prepare(assignment.work, read_on_demand(assignment.layers), assignment.threads)
+        # A worker keeps its resident tensors for as long as it is given the same layers.
+        if assignment.layers != self._references:
+            self._references, self._layers = assignment.layers, read_on_demand(assignment.layers)
+        self._worker.prepare(assignment.work, self._layers, assignment.threads)
         if assignment.starts_engine:
             self._worker.start_engine()
-        return self.lines()
+        node, gpus = ray.get_runtime_context().get_node_id(), tuple(map(str, ray.get_gpu_ids()))
+        return self.lines(), Place(node, ray.util.get_node_ip_address(), gpus)
 
     @ray.method(num_returns=2)
     def call(self, item: Any, function: Callable[[Any, Any], Any] | None = None) -> Any:

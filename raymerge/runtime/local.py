@@ -8,14 +8,16 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from raymerge.methods.assembly.assembler import LayerArrays
+from raymerge.methods.assembly.layer_arrays import LayerArrays
 from raymerge.models.layout import Layer
-from raymerge.runtime.executor import Executor, Item, Value
-from raymerge.runtime.machine import Machine
+from raymerge.models.memory import Room
+from raymerge.runtime.executor import Executor, GroupWork, Item, MakeLayer, Value
+from raymerge.runtime.machine import OBJECT_STORE_SHARE, Machine
 from raymerge.runtime.problem import rung_order
 from raymerge.runtime.sizing import Node, Workers
 from raymerge.runtime.worker import Work, Worker, WorkerSetup
 from raymerge.storage.lazy import LazySequence
+from raymerge.training.group import Group, Step
 
 if TYPE_CHECKING:
     from raymerge.runtime.tune.trials import TrialLoop
@@ -40,6 +42,8 @@ class LocalExecutor(Executor):
         self, setup: WorkerSetup, workers: Workers, bytes_each: float | None = None
     ) -> Iterator[None]:
         self.workers, self._layers, threads = workers, [], torch.get_num_threads()
+        # What Ray's object store would hold, unless the layers are read once, by the export.
+        self._layer_bytes = OBJECT_STORE_SHARE * self._machine.memory * setup.rereads_layers
         try:
             with closing(setup.start()) as self.worker:
                 yield
@@ -71,16 +75,38 @@ class LocalExecutor(Executor):
     def stream(
         self, function: Callable[[Worker, Item], Iterator[str]], items: Sequence[Item]
     ) -> Generator[str, None, None]:
-        threads = self._threads_for_few(len(items), self._shape(Work.MODEL))
+        threads = self.threads_for(len(items))
         for item in items:
             self.worker.prepare(Work.MODEL, self._layers, threads)
             for note in function(self.worker, item):
                 yield note
                 self.on_wait()
 
-    def share_layers(self, make: Callable[[Layer], LayerArrays], layers: Sequence[Layer]) -> None:
-        # A merge reads each layer only a few times, so none is kept.
-        self._layers = LazySequence(make, layers)
+    def in_group(
+        self, begin: Callable[[], GroupWork], limit: int, is_on_one_node: bool = False
+    ) -> Generator[Step, None, None]:
+        self.worker.prepare(Work.MODEL, self._layers, self.threads_for(1))
+        self.worker.free()
+        room = Room.measure(self.worker.settings.on_gpu, self._machine.node.memory)
+        for step in begin()(self.worker, Group(room)):
+            yield step
+            self.on_wait()
+
+    def share_layers(self, make: MakeLayer, layers: Sequence[Layer]) -> None:
+        kept: dict[str, LayerArrays] = {}
+
+        def made(layer: Layer) -> LayerArrays:
+            if layer.name in kept:
+                return kept[layer.name]
+            arrays = make(self.worker, layer)
+            if sum(each.nbytes for each in (arrays, *kept.values())) <= self._layer_bytes:
+                kept[layer.name] = arrays
+            return arrays
+
+        self._layers = LazySequence(made, layers)
+
+    def drop_layers(self) -> None:
+        self._layers = []
 
     def run_trials(self, loop: "TrialLoop") -> None:
         dispatcher, problem = loop.dispatcher, loop.problem

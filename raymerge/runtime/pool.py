@@ -4,13 +4,13 @@ import logging
 import uuid
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
 from ray.exceptions import RayError
 
-from raymerge.runtime.host import Host
+from raymerge.runtime.host import Host, Place
 from raymerge.runtime.losses import MAX_DEATHS, Fault
 from raymerge.runtime.sizing import Workers
 
@@ -26,8 +26,12 @@ class Member:
     assignment: Any = None
     #: The call that it must answer before it is ready for that assignment.
     probe: Any = None
-    has_started: bool = False
+    place: Place = field(default_factory=Place)
     is_lent: bool = False
+
+    @property
+    def has_started(self) -> bool:
+        return bool(self.place.node)
 
     def log_lines(self, lines: Iterable[str]) -> None:
         for line in lines:
@@ -43,6 +47,10 @@ class WorkerPool:
     @property
     def probes(self) -> list[Any]:
         return [member.probe for member in self._members if member.probe]
+
+    @property
+    def are_all_lent(self) -> bool:
+        return all(member.is_lent for member in self._members)
 
     def grow(self, count: int, workers: Workers) -> None:
         """Ask Ray for this many hosts. Those that wait for room are what its autoscaler sees."""
@@ -61,10 +69,10 @@ class WorkerPool:
             if len(self._members) > count:
                 self.drop(member)
 
-    def release(self, kept: int) -> None:
-        """End the free hosts beyond this many."""
-        for member in [member for member in self._members if not member.is_lent][kept:]:
-            self.drop(member)
+    def elsewhere(self, busy: Iterable[Member]) -> list[Member]:
+        """List the hosts that have started on a node where none of these is."""
+        nodes = {member.place.node for member in busy}
+        return [x for x in self._members if x.has_started and x.place.node not in nodes]
 
     def borrow(self, assignment: Any) -> Member | None:
         """Send the assignment to each free host that lacks it, and lend one that has taken it."""
@@ -99,8 +107,9 @@ class WorkerPool:
     def _settle(self, member: Member) -> None:
         probe, member.probe = member.probe, None
         try:
-            member.log_lines(ray.get(probe))
-            member.has_started, self._failed_starts = True, 0
+            lines, member.place = ray.get(probe)
+            member.log_lines(lines)
+            self._failed_starts = 0
         except RayError as error:
             fault, allowed = Fault.of(error), MAX_DEATHS * len(self._members)
             log.debug("%s is replaced: %s", member.name.partition("/")[0], fault.text)

@@ -7,6 +7,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,16 +16,17 @@ from ray.exceptions import RayError
 
 from raymerge.config.job import Resources
 from raymerge.errors import RaymergeError
-from raymerge.methods.assembly.assembler import LayerArrays
 from raymerge.models.layout import Layer
-from raymerge.runtime.executor import Executor, Item, Value, no_room_for
+from raymerge.runtime.executor import Executor, GroupWork, Item, MakeLayer, Value, no_room_for
 from raymerge.runtime.file_server import serving_files
 from raymerge.runtime.host import Assignment
 from raymerge.runtime.losses import MAX_DEATHS, Fault
 from raymerge.runtime.pool import Member, WorkerPool
+from raymerge.runtime.ray_group import RayGroup
 from raymerge.runtime.session import cluster_nodes, explaining_ray_errors
 from raymerge.runtime.sizing import Node, Workers, size_workers, slots
 from raymerge.runtime.worker import Work, Worker, WorkerSetup
+from raymerge.training.group import Step
 
 if TYPE_CHECKING:
     from raymerge.runtime.tune.trials import TrialLoop
@@ -32,6 +34,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 _SECONDS_BETWEEN_LOOKS = 1.0
 _MAX_REMAKINGS = 100
+# About what it costs to start a worker and its engine again.
+_IDLE_SECONDS = 60
 
 
 class ClusterState:
@@ -94,10 +98,11 @@ class RayExecutor(Executor):
             if not setup.leaves_process_clean:
                 self.pool.close()
 
-    def present(self, work: Work) -> int:
+    def present(self, work: Work, on_one_node: bool = False) -> int:
         """Count the workers that the nodes have room for now, or one that has to wait."""
         shape = self._shape(work)
-        return max(1, min(shape.count, sum(slots(shape, node) for node in self.nodes())))
+        room = [slots(shape, node) for node in self.nodes()]
+        return max(1, min(shape.count, max(room, default=0) if on_one_node else sum(room)))
 
     def map(
         self, function: Callable[[Worker, Item], Value], items: Sequence[Item], work: Work
@@ -108,20 +113,24 @@ class RayExecutor(Executor):
     def stream(
         self, function: Callable[[Worker, Item], Iterator[str]], items: Sequence[Item]
     ) -> Generator[str, None, None]:
-        shape = self._shape(Work.MODEL)
-        threads = self._threads_for_few(len(items), shape)
-        if not self._is_embedded and self._bytes_each is None:
-            # Nodes that were rented for these workers would be paid to stand idle.
-            self.pool.release(max(len(items), *(slots(shape, node) for node in self.nodes())))
+        threads = self.threads_for(len(items))
         assignment = replace(self.assignment(function, Work.MODEL), threads=threads)
         with closing(self._run(assignment, items, in_steps=True)) as steps:
             yield from (note for _, note, _ in steps)
 
-    def share_layers(self, make: Callable[[Layer], LayerArrays], layers: Sequence[Layer]) -> None:
-        self._layers, self._make_layer = [], lambda _, layer: make(layer)
+    def in_group(
+        self, begin: Callable[[], GroupWork], limit: int, is_on_one_node: bool = False
+    ) -> Generator[Step, None, None]:
+        return RayGroup(self, limit, is_on_one_node).run(begin)
+
+    def share_layers(self, make: MakeLayer, layers: Sequence[Layer]) -> None:
+        self._layers, self._make_layer = [], make
         made = self._run(self.assignment(self._make_layer, Work.ENGINE), layers, fetches=False)
         by_index = {at: _SharedLayer(layers[at], reference, maker) for at, reference, maker in made}
         self._layers = [by_index[index] for index in range(len(layers))]
+
+    def drop_layers(self) -> None:
+        self._layers = []
 
     def run_trials(self, loop: "TrialLoop") -> None:
         from raymerge.runtime.tune.tuning import tune_trials
@@ -151,10 +160,32 @@ class RayExecutor(Executor):
         makers = [x.maker for x in self._layers if x.reference.hex() == fault.lost_layer]
         # The others of that maker lay on the same node. This host makes them before its next call.
         for shared in (shared for shared in self._layers if shared.maker in makers):
-            _, shared.reference = member.actor.call.remote(shared.layer, self._make_layer)
-            shared.maker, self._remakings = member, self._remakings + 1
+            self._remake(shared, member)
+            self._remakings += 1
         member.is_lent = False
         return ray.put(replace(assignment, layers=[x.reference for x in self._layers]))
+
+    def idle_hosts(self, busy: Sequence[Member]) -> list[Member]:
+        """List the hosts whose nodes were rented for this run, and have none of these on them."""
+        is_rented = not self._is_embedded and self._bytes_each is None
+        return self.pool.elsewhere(busy) if is_rented else []
+
+    def give_back(self, busy: Sequence[Member]) -> bool:
+        """End the idle hosts, if there are any, so that the autoscaler can take their nodes."""
+        idle = self.idle_hosts(busy)
+        # It keeps a node that holds the first copy of an object.
+        stranded = [shared for shared in self._layers if shared.maker in idle]
+        for shared, member in zip(stranded, cycle(busy)):
+            self._remake(shared, member)
+        for member in idle:
+            self.pool.drop(member)
+        if idle:
+            log.info("%d idle workers were given back to the cluster.", len(idle))
+        return bool(idle)
+
+    def _remake(self, shared: _SharedLayer, member: Member) -> None:
+        _, shared.reference = member.actor.call.remote(shared.layer, self._make_layer)
+        shared.maker = member
 
     def _shape(self, work: Work) -> Workers:
         shape = super()._shape(work)
@@ -184,11 +215,16 @@ class RayExecutor(Executor):
             running[lines] = index, result, member
 
         member: Member | None = None
+        last_begun = time.monotonic()
         try:
             while waiting or running:
                 wanted = len(waiting) + len(running)
                 while waiting and (member := self.borrow(sent, assignment.work, wanted)):
                     submit(waiting.popleft(), member)
+                    last_begun = time.monotonic()
+                if fetches and not waiting and time.monotonic() - last_begun > _IDLE_SECONDS:
+                    working = [each for _, _, each in running.values()]
+                    self.give_back([*working, *(shared.maker for shared in self._layers)])
                 self.on_wait()
                 awaited = [*running, *(self.pool.probes if waiting else ())]
                 ready = ray.wait(awaited, timeout=_SECONDS_BETWEEN_LOOKS)[0] if awaited else []

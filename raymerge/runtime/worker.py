@@ -1,6 +1,7 @@
 """A worker: all that one process keeps on one device, from a run's first stage to its last."""
 
 import gc
+import math
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,12 +11,14 @@ import torch
 
 from raymerge.evaluation.grading import Predictions, ScoreRequest
 from raymerge.evaluation.runner import ModelRunner
-from raymerge.methods.assembly.assembler import Assembler, LayerArrays
+from raymerge.methods.assembly.assembler import Assembler
 from raymerge.methods.assembly.candidate import Candidate, Model
+from raymerge.methods.assembly.layer_arrays import LayerArrays
 from raymerge.methods.factor_cache import FactorCache
 from raymerge.models.checkpoint import Checkpoint
 from raymerge.models.device import DeviceSettings, accelerator
 from raymerge.models.layout import Weights
+from raymerge.models.memory import GPU_SHARE
 from raymerge.models.resident import ResidentModel
 from raymerge.report.progress import silence_libraries
 from raymerge.tasks.plan import Plan
@@ -44,6 +47,12 @@ class Outcome:
 class WorkerSetup:
     plan: Plan
     settings: DeviceSettings
+    #: What scoring takes of a GPU, besides vLLM's share. Shared layers stay in what is left.
+    scoring_bytes: float = math.inf
+
+    @property
+    def rereads_layers(self) -> bool:
+        return bool(self.plan.tasks or self.plan.polish)
 
     @property
     def leaves_process_clean(self) -> bool:
@@ -52,12 +61,15 @@ class WorkerSetup:
 
     def start(self) -> "Worker":
         silence_libraries()
-        return Worker(self.plan, self.settings)
+        return Worker(self.plan, self.settings, self.scoring_bytes)
 
 
 class Worker:
-    def __init__(self, plan: Plan, settings: DeviceSettings) -> None:
+    def __init__(
+        self, plan: Plan, settings: DeviceSettings, scoring_bytes: float = math.inf
+    ) -> None:
         self.plan, self.settings, self.device = plan, settings, settings.device
+        self._scoring_bytes = scoring_bytes
         self.model = ResidentModel(plan.base, plan.layout, self.device)
         self.runner = ModelRunner(plan, settings, self.model)
         self._cache = FactorCache(int(plan.job.resources.factor_cache_gb * 1e9))
@@ -73,15 +85,16 @@ class Worker:
         """Free what another kind of work has left, and take up the layers that are now shared."""
         # Rounding can depend on the thread count.
         torch.set_num_threads(threads)
-        self.assembler.layers = layers
+        self.assembler.take_layers(layers)
         if work != self._work:
             self._work, self._loaded = work, None
             self.runner.sleep()
-            self._free()
+            self.free()
+            self.assembler.resident_bytes = self._spare_bytes() if work == Work.ENGINE else 0
 
     def close(self) -> None:
         self.runner.close()
-        self._free()
+        self.free()
 
     def score(self, request: ScoreRequest) -> Outcome:
         hits, misses = self._cache.hits, self._cache.misses
@@ -129,8 +142,18 @@ class Worker:
             return self.assembler.weights(model, previous)
         return self.assembler.weights(model)
 
-    def _free(self) -> None:
+    def _spare_bytes(self) -> float:
+        """Count what scoring leaves of this worker's part of its GPU, which is empty by now."""
+        if not self.settings.on_gpu:
+            return 0
+        (free, total), asked = accelerator().mem_get_info(), self.plan.job.resources
+        part = total * min(asked.gpus or 1, 1)
+        engine = asked.gpu_memory_share * part * self.settings.uses_vllm
+        return float(max(GPU_SHARE * min(free, part) - engine - self._scoring_bytes, 0))
+
+    def free(self) -> None:
         self.model.release()
+        self.assembler.release()
         self._cache.clear()
         if self.settings.on_gpu:
             # vLLM sizes and wakes its memory by what the device has free, not by torch's cache.

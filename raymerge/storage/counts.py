@@ -1,4 +1,4 @@
-"""Counts of the bytes that this process moves, and of its costly calls. They hold on any machine."""
+"""Counts of the bytes that this process moves, and of its costly calls."""
 
 import threading
 from collections import Counter

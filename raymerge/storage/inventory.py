@@ -9,7 +9,7 @@ from raymerge.storage.holds import RUNS, all_uses, changing_holds, live_uses
 
 _LARGE_KINDS = (
     "anchors", "cutoffs", "fishers", "grams", "heads", "moments", "outputs", "pixels", "polished",
-    "solutions", "two-sided-moments",
+    "polish-checkpoints", "solutions", "two-sided-moments",
 )  # fmt: skip
 #: Each is listed as one item, and kept while any run lives.
 _SMALL_KINDS = ("hashes", "makings", "replies", "steps")

@@ -65,6 +65,11 @@ def readable(place: StoragePath) -> Path:
     return copy
 
 
+def drop_copy(place: StoragePath) -> None:
+    if not isinstance(seen := _seen_from_here(place), Path):
+        _copy_of(seen).unlink(missing_ok=True)
+
+
 def read_bytes(place: StoragePath) -> bytes | None:
     if isinstance(place, S3Path):
         return found[0] if (found := place.read()) else None

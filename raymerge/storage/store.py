@@ -73,6 +73,10 @@ class Artifact:
         count("read", tensor.nbytes)
         return tensor
 
+    def names(self, layer: str) -> set[str]:
+        with self._open(layer) as file:
+            return set(file.keys())
+
     def read_all(self, layer: str) -> dict[str, torch.Tensor]:
         with self._open(layer) as file:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
@@ -89,8 +93,12 @@ class Artifact:
             raise self._missing(layer)
         return size
 
-    def remove(self) -> None:
-        paths.remove(self.folder)
+    def remove(self, layer: str | None = None) -> None:
+        paths.remove(self._path(layer) if layer else self.folder)
+
+    def drop_copy(self, layer: str) -> None:
+        """Free this node's copy of a file that is kept elsewhere, and isn't needed here again."""
+        paths.drop_copy(self._path(layer))
 
     def _open(self, layer: str) -> Any:
         try:

@@ -1,8 +1,7 @@
 """A plan's calibration sets, with their teachers' outputs in the store."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Self
 
 from raymerge.models.checkpoint import Checkpoint, load_tokenizer
@@ -11,7 +10,6 @@ from raymerge.models.end_tokens import decoding_fingerprint
 from raymerge.models.layout import Layout
 from raymerge.models.resident import ResidentModel
 from raymerge.storage.store import Artifact, Store, digest
-from raymerge.tasks.batches import token_count
 from raymerge.tasks.plan import CalibrationSet, Plan
 from raymerge.tasks.prompts import with_answer
 from raymerge.training.teacher_outputs import TeacherOutputs, store_teacher_outputs
@@ -86,14 +84,3 @@ class DistillationData:
                 examples[number] = TrainingExample({"input_ids": whole.ids}, whole.scored + 1)
         artifact = self.output_artifacts[index]
         store_teacher_outputs(artifact, calibration_set, examples, self.student(model))
-
-    def share_out(self, indices: Sequence[int], workers: int) -> list[list[int]]:
-        """Divide these calibration sets into shares of like cost, one for each worker."""
-
-        def tokens_a_row(index: int) -> float:
-            return fmean(token_count(row.tokens) for row in self.calibration_sets[index].rows)
-
-        shares: list[list[int]] = [[] for _ in range(min(workers, len(indices)))]
-        for index in sorted(indices, key=tokens_a_row, reverse=True):
-            min(shares, key=lambda share: sum(map(tokens_a_row, share))).append(index)
-        return shares

@@ -1,26 +1,43 @@
 """The polish: distilling the teachers into a merged model, on their calibration sets."""
 
 import math
-import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
+from itertools import islice
+from statistics import fmean
+from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from raymerge.errors import RaymergeError
+from raymerge.models.checkpoint import Checkpoint
 from raymerge.models.export import export_model
 from raymerge.models.layout import Weights
 from raymerge.models.resident import ResidentModel
-from raymerge.tasks.batches import token_count
+from raymerge.storage import paths
+from raymerge.storage.bucket import StoragePath
+from raymerge.storage.store import Artifact
 from raymerge.tasks.plan import Plan
 from raymerge.training.distillation_data import DistillationData
+from raymerge.training.group import CheckpointTimer, Group, Step
 from raymerge.training.lora import LoraAdapter
-from raymerge.training.teacher_outputs import TeacherOutputs
+from raymerge.training.parallel import (
+    Gradients,
+    Parallelism,
+    assign,
+    laid_like,
+    parallel_student,
+    whole,
+)
+from raymerge.training.step_batches import STEP_ROWS, Batch, deal_batches, step_rows
 from raymerge.training.trainable import TrainableModel
+from raymerge.training.training_state import SavedStep, TrainingState
 from raymerge.training.whitened_descent import Sides, WhitenedDescent
 
-STEP_ROWS = 16
 _MIN_STEPS, _MAX_STEPS = 32, 256
 # Experts are nearly certain on the rows that they were tuned on. This brings out the rest.
 _TEMPERATURE = 2.0
@@ -29,7 +46,16 @@ _RELATIVE_RATE = 0.07
 _WARM_UP = 0.1
 # A fixed limit, and not the machine's, so that a job means the same merge wherever it runs.
 _MAX_TRAINED_WEIGHTS, _POLISH_RANK = 5e8, 64
-_BATCHES_SORTED_TOGETHER = 16
+
+
+ParameterGroup = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    artifact: Artifact
+    seconds: float
+    latest: SavedStep | None = None
 
 
 @dataclass(frozen=True)
@@ -41,115 +67,123 @@ class Distiller:
     rank: int
     seed: int
     #: Gives the matrices that whiten each weight's steps. Adam takes the other weights, and LoRA.
-    whiteners: Callable[[], Mapping[str, Sides]] = dict
+    whiteners: Callable[[], Mapping[str, Callable[[], Sides]]] = dict
 
-    def polish(self, model: ResidentModel, weights: Weights, folder: Path) -> Iterator[float]:
-        """Train from `weights`, yielding each step's loss, and write a checkpoint to `folder`."""
-        distillation, layout = self.distillation, self.distillation.layout
-        student = distillation.student(model, trains=not self.rank)
-        student.load(weights)
-        rates = self._rates()
-        adapter = LoraAdapter(
-            layout, rates if self.rank else (), self.rank, student.device, self.seed
-        )
-        try:
-            for calibration_set in distillation.calibration_sets if self.rank else ():
-                adapter.attach(student.linear_modules(calibration_set.head))
+    def polish(
+        self,
+        model: ResidentModel,
+        weights: Weights,
+        place: StoragePath,
+        group: Group,
+        way: Parallelism,
+        checkpoints: Checkpoints,
+    ) -> Iterator[Step]:
+        """Train from `weights` in a group, whose first member writes the model to `place`."""
+        data, layout, rates = self.distillation, self.distillation.layout, self._rates(group)
+        names = rates if self.rank else ()
+        adapter = LoraAdapter(layout, names, self.rank, data.settings.device, self.seed)
+        with parallel_student(data, model, not self.rank, way, group) as student, closing(adapter):
+            parameter = student.backbone.get_parameter
+            assign(parameter, weights)
             if self.rank:
-                optimizers = self._lora_optimizers(adapter, rates)
+                for calibration_set in data.calibration_sets:
+                    adapter.attach(student.linear_modules(calibration_set.head))
+                groups = self._lora_groups(adapter, rates)
             else:
-                optimizers = self._whole_optimizers(student, rates)
-            if optimizers:
-                yield from self._train(student, optimizers)
-        finally:
-            adapter.detach()
-        trained = ((name, student.backbone.get_parameter(name).detach()) for name in layout.shapes)
-        polished = (
-            (n, adapter.applied(n, weight).to("cpu", layout.dtype)) for n, weight in trained
-        )
-        export_model(folder, polished, distillation.base, layout, None, {})
-
-    def _lora_optimizers(
-        self, adapter: LoraAdapter, rates: dict[str, float]
-    ) -> list[torch.optim.Optimizer]:
-        groups = [
-            # `B` starts at zero, so its steps are the weight's. `A` has entries near rank^-½.
-            {"params": [factor], "lr": rate}
-            for name, factors in adapter.factors.items()
-            for factor, rate in zip(factors, (rates[name], 0.01 / self.rank**0.5), strict=True)
-        ]
-        return [_adam(groups)] if groups else []
+                groups = self._whole_groups(student, rates)
+            if groups:
+                yield from self._train(student, groups, group, way, checkpoints)
+            polished = ((n, adapter.applied(n, whole(parameter(n)))) for n in layout.shapes)
+            if group.rank == 0:
+                with paths.writing_model(place) as folder:
+                    rounded = ((name, x.to(layout.dtype).cpu()) for name, x in polished)
+                    export_model(folder, rounded, data.base, layout, None, {})
+            elif way == Parallelism.SHARDS:
+                deque(polished, maxlen=0)
 
     def _train(
-        self, student: TrainableModel, optimizers: Sequence[torch.optim.Optimizer]
-    ) -> Iterator[float]:
-        schedules = [torch.optim.lr_scheduler.LambdaLR(each, self._pace) for each in optimizers]
-        calibration_sets, rng = self.distillation.calibration_sets, random.Random(self.seed)
-        teacher_outputs = [
-            self.distillation.teacher_outputs(index) for index in range(len(calibration_sets))
-        ]
-        streams = [_batches(teacher_output, rng) for teacher_output in teacher_outputs]
-        for _ in range(self.steps):
-            total = 0.0
-            for calibration_set, teacher, stream in zip(
-                calibration_sets, teacher_outputs, streams, strict=True
-            ):
-                rows = next(stream)
-                share = (
-                    calibration_set.weight / len(calibration_sets) / teacher.prediction_count(rows)
-                )
-                for logits, targets in teacher.batches(student, rows):
-                    loss = share * teacher.outputs.loss(logits, targets, _TEMPERATURE).sum()
-                    loss.backward()
-                    total += loss.item()
-            if not math.isfinite(total):
+        self,
+        student: TrainableModel,
+        groups: Mapping[str, ParameterGroup],
+        group: Group,
+        way: Parallelism,
+        checkpoints: Checkpoints,
+    ) -> Iterator[Step]:
+        data, trained = self.distillation, {name: x["params"][0] for name, x in groups.items()}
+        optimizers = _optimizers(groups.values(), group.size > 1 and way != Parallelism.SHARDS)
+        state, gradients = TrainingState(trained, optimizers), Gradients(trained.values(), group)
+        teachers = list(map(data.teacher_outputs, range(len(data.calibration_sets))))
+        first = checkpoints.latest.step if checkpoints.latest else 0
+        if checkpoints.latest:
+            state.restore(checkpoints.latest)
+            # Once every member has read them, since a node's members share its copies.
+            group.gather(None)
+            for file in checkpoints.latest.files:
+                checkpoints.artifact.drop_copy(file)
+        timer = CheckpointTimer(group, checkpoints.seconds)
+        for step, rows in islice(enumerate(step_rows(teachers, self.seed)), first, self.steps):
+            dealt = deal_batches(teachers, rows, group.size, student.token_budget)
+            # Replicas meet in their last backward pass, and shards in every pass.
+            passes = max(map(len, dealt)) if way == Parallelism.SHARDS else 1
+            batches = dealt[group.rank]
+            batches += [Batch(teachers[0], rows[0][:1], 0.0)] * (passes - len(batches))
+            losses = [partial(_loss, student, batch, group.size) for batch in batches]
+            if not math.isfinite(loss := fmean(group.gather(gradients.accumulate(losses)))):
                 raise RaymergeError(
                     "The polish diverged. Lower `polish.learning_rate`, or set `polish: false`."
                 )
-            for optimizer, schedule in zip(optimizers, schedules, strict=True):
+            for optimizer in optimizers:
+                for each in optimizer.param_groups:
+                    each["lr"] = each["rate"] * self._pace(step)
                 optimizer.step()
                 optimizer.zero_grad()
-                schedule.step()
-            yield total
+            if saves := step + 1 < self.steps and timer.is_due():
+                state.save(SavedStep(checkpoints.artifact, step + 1, group.size), group)
+                timer.restart()
+            yield Step(step + 1, f"Loss {loss:.4f}.", saves, group.size)
 
     def _pace(self, step: int) -> float:
         warm_up = max(1.0, _WARM_UP * self.steps)
         return min((step + 1) / warm_up, (self.steps - step) / max(1.0, self.steps - warm_up), 1.0)
 
-    def _rates(self) -> dict[str, float]:
+    def _rates(self, group: Group) -> dict[str, float]:
         """Return a learning rate for each tensor that an expert changed, less the vocabulary."""
-        distillation, layout, rates = self.distillation, self.distillation.layout, {}
-        frozen = set(layout.token_tables).union(*(layer.left_out for layer in layout.layers))
-        for name in layout.shapes:
-            if name in frozen:
-                continue
-            base = layout.read(distillation.base, name, distillation.base).float()
-            squares = [
-                (layout.read(calibration_set.teacher, name, distillation.base).float() - base)
-                .square()
-                .mean()
-                for calibration_set in distillation.calibration_sets
-            ]
-            if changed := [square for square in squares if square > 0]:
-                size = float(torch.stack(changed).mean().sqrt())
-                rates[name] = self.learning_rate or _RELATIVE_RATE * size
-        return rates
+        data, layout, rates = self.distillation, self.distillation.layout, {}
 
-    def _whole_optimizers(
+        def read(checkpoint: Checkpoint, name: str) -> torch.Tensor:
+            return layout.read(checkpoint, name, data.base).to(data.settings.device).float()
+
+        teachers = [each.teacher for each in data.calibration_sets]
+        for layer in group.owned(layout.layers):
+            for name in layer.shapes.keys() - layout.token_tables.keys() - layer.left_out:
+                base = read(data.base, name)
+                squares = {x: (read(x, name) - base).square().mean() for x in set(teachers)}
+                if changed := [squares[teacher] for teacher in teachers if squares[teacher] > 0]:
+                    size = float(torch.stack(changed).mean().sqrt())
+                    rates[name] = self.learning_rate or _RELATIVE_RATE * size
+        rates = {name: rate for theirs in group.gather(rates) for name, rate in theirs.items()}
+        return {name: rates[name] for name in layout.shapes if name in rates}
+
+    def _lora_groups(
+        self, adapter: LoraAdapter, rates: dict[str, float]
+    ) -> dict[str, ParameterGroup]:
+        groups = {}
+        for name, (up, down) in adapter.factors.items():
+            # `B` starts at zero, so its steps are the weight's. `A` has entries near rank^-½.
+            groups[f"{name}/B"] = {"params": [up], "rate": rates[name]}
+            groups[f"{name}/A"] = {"params": [down], "rate": 0.01 / self.rank**0.5}
+        return groups
+
+    def _whole_groups(
         self, student: TrainableModel, rates: dict[str, float]
-    ) -> list[torch.optim.Optimizer]:
-        sides = self.whiteners()
-        plain, whitened = [], []
+    ) -> dict[str, ParameterGroup]:
+        sides, groups = self.whiteners(), {}
         for name, rate in rates.items():
-            group = {"params": [student.backbone.get_parameter(name).requires_grad_()], "lr": rate}
+            weight = student.backbone.get_parameter(name).requires_grad_()
+            groups[name] = {"params": [weight], "rate": rate}
             if name in sides:
-                whitened.append(group | {"sides": sides[name]})
-            else:
-                plain.append(group)
-        return [
-            *([_adam(plain)] if plain else []),
-            *([WhitenedDescent(whitened)] if whitened else []),
-        ]
+                groups[name]["sides"] = partial(_laid_sides, sides[name], weight)
+        return groups
 
 
 def polish_rank(plan: Plan) -> int:
@@ -169,17 +203,26 @@ def polish_steps(plan: Plan) -> int:
     return min(max(passes, _MIN_STEPS), _MAX_STEPS)
 
 
-def _adam(groups: list[dict[str, object]]) -> torch.optim.Optimizer:
-    return torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)
+def _optimizers(groups: Collection[ParameterGroup], shares_out: bool) -> list[Optimizer]:
+    optimizers: list[Optimizer] = []
+    if plain := [group for group in groups if "sides" not in group]:
+        optimizers.append(torch.optim.Adam(plain, betas=(0.9, 0.99), fused=True))
+    if (whitened := [group for group in groups if "sides" in group]) and shares_out:
+        # Its products cost about what a backward pass does, so no two replicas make the same.
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        optimizers.append(ZeroRedundancyOptimizer(whitened, WhitenedDescent))
+    elif whitened:
+        optimizers.append(WhitenedDescent(whitened))
+    return optimizers
 
 
-def _batches(teacher_outputs: TeacherOutputs, rng: random.Random) -> Iterator[list[int]]:
-    """Yield batches of row indices, epoch after epoch, with rows of like length together."""
-    count, window = len(teacher_outputs.examples), STEP_ROWS * _BATCHES_SORTED_TOGETHER
-    while True:
-        order, epoch = rng.sample(range(count), count), []
-        for start in range(0, count, window):
-            rows = order[start : start + window]
-            rows.sort(key=lambda row: token_count(teacher_outputs.examples[row].tokens))
-            epoch += [rows[at : at + STEP_ROWS] for at in range(0, len(rows), STEP_ROWS)]
-        yield from rng.sample(epoch, len(epoch))
+def _laid_sides(sides: Callable[[], Sides], weight: torch.Tensor) -> Sides:
+    left, right = sides()
+    return laid_like(left, weight), laid_like(right, weight)
+
+
+def _loss(student: TrainableModel, batch: Batch, workers: int) -> torch.Tensor:
+    """Return a batch's part of the step's loss, times the workers, whose mean is then taken."""
+    ((logits, targets),) = batch.teacher.batches(student, batch.rows)
+    return workers * batch.weight * batch.teacher.outputs.loss(logits, targets, _TEMPERATURE).sum()

@@ -23,8 +23,8 @@ class LoraAdapter:
             if name in wanted:
                 rows, columns = layer.shapes[name][:: -1 if layer.matrices[name].transposed else 1]
                 down = torch.randn(rank, columns, generator=generator) / rank**0.5
-                up = torch.zeros(rows, rank, device=device, requires_grad=True)
-                self.factors[name] = up, down.to(device).requires_grad_()
+                up = torch.zeros(rows, rank, device=device)
+                self.factors[name] = torch.nn.Parameter(up), torch.nn.Parameter(down.to(device))
 
     def attach(self, modules: Mapping[str, torch.nn.Module]) -> None:
         for name in modules.keys() & self.factors.keys():
@@ -33,7 +33,7 @@ class LoraAdapter:
                 hook = partial(self._add_change, name)
                 self._attached[modules[name]] = modules[name].register_forward_hook(hook)
 
-    def detach(self) -> None:
+    def close(self) -> None:
         for handle in self._attached.values():
             handle.remove()
 

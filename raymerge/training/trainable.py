@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -24,6 +25,12 @@ class TrainingExample:
     target_count: int = 1
 
 
+def student_dtype(layout: Layout, settings: DeviceSettings, trains: bool) -> torch.dtype:
+    # float16 would flush small gradients to zero, and bfloat16 would lose small updates.
+    is_half = settings.on_gpu and layout.dtype == torch.bfloat16 and not trains
+    return torch.bfloat16 if is_half and settings.mixes_precision else torch.float32
+
+
 class TrainableModel:
     def __init__(
         self, model: ResidentModel, layout: Layout, settings: DeviceSettings, trains: bool = False
@@ -31,18 +38,18 @@ class TrainableModel:
         self._layout, self._settings = layout, settings
         self.device = settings.device
         self.token_budget = settings.training_tokens
-        # float16 would flush small gradients to zero, and bfloat16 would lose small updates.
-        is_half = settings.on_gpu and layout.dtype == torch.bfloat16 and not trains
-        self._live = model.take(
-            torch.bfloat16 if is_half and settings.is_reduced else torch.float32
-        )
+        self._live = model.take(student_dtype(layout, settings, trains))
         self.backbone = self._live.backbone
         self.load, self.load_checkpoint = self._live.load, self._live.load_checkpoint
 
+    def modules(self, head: Checkpoint) -> dict[str, torch.nn.Module]:
+        """Return the backbone's modules by name, as this head runs them."""
+        model = self._live.with_head(head)
+        return dict((model if self._layout.generates else model.base_model).named_modules())
+
     def linear_modules(self, head: Checkpoint) -> dict[str, torch.nn.Module]:
         """Return the linear modules by weight name. A classifier may lack one, such as a pooler."""
-        model = self._live.with_head(head)
-        modules = dict((model if self._layout.generates else model.base_model).named_modules())
+        modules = self.modules(head)
         owners = {
             name: name.removesuffix(".weight")
             for layer in self._layout.layers
@@ -60,8 +67,11 @@ class TrainableModel:
                 for example in examples
             ]
             read = "decoder_input_ids"
-        inputs = inputs_for(model, rows, self.device)
-        with self._arithmetic():
+        inputs: dict[str, Any] = inputs_for(model, rows, self.device)
+        if getattr(model.config, "use_cache", False):
+            # Nothing would read it, and a layer that is run again would add to it again.
+            inputs["use_cache"] = False
+        with self.arithmetic(torch.is_grad_enabled()):
             if not self._layout.generates:
                 classes: torch.Tensor = model(**inputs).logits
                 return classes.float()
@@ -76,10 +86,10 @@ class TrainableModel:
             return tokens.float()
 
     @contextmanager
-    def _arithmetic(self) -> Iterator[None]:
-        is_mixed = self._settings.is_reduced
+    def arithmetic(self, has_backward: bool = True) -> Iterator[None]:
+        is_mixed = self._settings.mixes_precision
         # On a CPU, the fused attention kernel's backward pass is slow in bfloat16.
-        is_plain = is_mixed and torch.is_grad_enabled() and not self._settings.on_gpu
+        is_plain = is_mixed and has_backward and not self._settings.on_gpu
         with (
             torch.autocast(self.device.type, torch.bfloat16, enabled=is_mixed),
             sdpa_kernel(SDPBackend.MATH) if is_plain else nullcontext(),

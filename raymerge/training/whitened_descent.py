@@ -11,18 +11,24 @@ _MOMENTUM = 0.7
 
 
 class WhitenedDescent(torch.optim.Optimizer):
-    """Each group is one matrix with its `sides`. A step's root mean square is the group's `lr`."""
+    """Each group is one matrix, whose `sides` are called for at its first step.
+
+    A step's root mean square is the group's `lr`.
+    """
 
     def __init__(self, groups: list[dict[str, Any]]) -> None:
         super().__init__(groups, {})
+        self._sides: dict[torch.Tensor, Sides] = {}
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        for group in self.param_groups:
-            (weight,), (left, right) = group["params"], group["sides"]
+        # Where the optimiser is shared out, the groups of other workers are empty.
+        for group, weight in ((x, weight) for x in self.param_groups for weight in x["params"]):
             if weight.grad is None:
                 continue
-            state = self.state[weight]
+            if weight not in self._sides:
+                self._sides[weight] = group["sides"]()
+            (left, right), state = self._sides[weight], self.state[weight]
             if not state:
                 state["momentum"] = torch.zeros_like(weight)
             momentum = state["momentum"].lerp_(weight.grad, 1 - _MOMENTUM)

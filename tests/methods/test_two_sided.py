@@ -7,15 +7,34 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from raymerge.errors import RaymergeError
-from raymerge.methods.two_sided.measuring import measure_moments
-from raymerge.methods.two_sided.moments import DenseSum, Moment, SketchedSum, weighted_mean
+from raymerge.methods.two_sided.measuring import add_to_moments, moment_widths_of
+from raymerge.methods.two_sided.moments import (
+    DenseSum,
+    Moment,
+    SketchedSum,
+    sketch_probes,
+    weighted_mean,
+)
 from raymerge.methods.two_sided.rounds import PROBED_STEPS, best_step, held_out_rows, round_rows
 from raymerge.methods.two_sided.system import System, Term
 from raymerge.methods.two_sided.whitening import whiteners
 from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.memory import Room
+from raymerge.storage.store import Store
 from raymerge.tasks.outputs import Classes, Targets
-from raymerge.training.distiller import Distiller
-from tests.helpers import CPU, distillation_of, merged_weights, plan_of, resident, solve_rounds
+from raymerge.training.distiller import Checkpoints, Distiller
+from raymerge.training.group import Group
+from raymerge.training.parallel import Parallelism
+from tests.helpers import (
+    CPU,
+    distillation_of,
+    divergences_of,
+    merged_weights,
+    plan_of,
+    resident,
+    solve_rounds,
+    solved_weights,
+)
 
 TWO_SIDED = {"method": {"name": "two-sided", "anchor": "average", "rounds": 3}}
 
@@ -93,7 +112,7 @@ def test_a_sketch_keeps_the_diagonal_and_all_of_a_low_rank_moment(seed, true_ran
     vectors = torch.randn(30, true_rank) @ torch.randn(true_rank, 12)
     exact, sketched = (
         summed(DenseSum(12, CPU), vectors),
-        summed(SketchedSum(12, CPU, rank), vectors),
+        summed(SketchedSum(sketch_probes(12, rank, CPU)), vectors),
     )
     torch.testing.assert_close(sketched.diagonal(), exact.diagonal(), atol=5e-3, rtol=0)
     if rank > true_rank:
@@ -104,9 +123,9 @@ def test_an_earlier_factor_sharpens_a_sketch():
     torch.manual_seed(0)
     basis = torch.linalg.qr(torch.randn(64, 64)).Q
     vectors = torch.randn(400, 64) / torch.arange(1, 65).sqrt() @ basis
-    exact, first = summed(DenseSum(64, CPU), vectors), SketchedSum(64, CPU, 8)
+    exact, first = summed(DenseSum(64, CPU), vectors), SketchedSum(sketch_probes(64, 8, CPU))
     cold = summed(first, vectors)
-    warm = summed(SketchedSum(64, CPU, 8, first.moment().factor), vectors)
+    warm = summed(SketchedSum(sketch_probes(64, 8, CPU, first.moment().factor)), vectors)
     assert (warm - exact).norm() < 0.8 * (cold - exact).norm()
 
 
@@ -120,9 +139,9 @@ def test_moments_agree_with_plain_transformers_on_one_row_at_a_time(suite, reque
         distillation.student(resident(plan)),
     )
     student.load_checkpoint(plan.base)
-    found = measure_moments(
-        student, plan.layout, teacher_outputs, range(12), lambda _, width: DenseSum(width, CPU)
-    )
+    widths = {k: width for x in plan.layout.layers for k, width in moment_widths_of(x).items()}
+    sums = {name: DenseSum(width, CPU) for name, width in widths.items()}
+    add_to_moments(student, plan.layout, teacher_outputs, range(12), sums)
     auto_class = AutoModelForCausalLM if generates else AutoModelForSequenceClassification
     teacher, model = (auto_class.from_pretrained(calibration_set.teacher.folder) for _ in range(2))
     backbone = model if generates else model.base_model
@@ -146,7 +165,7 @@ def test_moments_agree_with_plain_transformers_on_one_row_at_a_time(suite, reque
     for key, vectors in ((f"out/{name}", gradients), (f"in/{matrix.source}", inputs)):
         expected = torch.cat(vectors).T @ torch.cat(vectors)
         torch.testing.assert_close(
-            found[key].dense, expected / expected.trace(), atol=1e-5, rtol=1e-3
+            sums[key].moment().dense, expected / expected.trace(), atol=1e-5, rtol=1e-3
         )
 
 
@@ -199,7 +218,8 @@ def test_a_heavier_task_ends_nearer_to_its_expert(text_job):
     def divergences(weight):
         plan = plan_of(text_job, TWO_SIDED | {"tasks.third.weight": weight, "method.rounds": 1})
         solution, _ = solve_rounds(plan)
-        return solution.last_round.divergences(resident(plan), solution.iterate, [1])[1][-1]
+        weights = solved_weights(plan, solution)
+        return divergences_of(solution.last_round.distillation, resident(plan), weights)[1]
 
     assert divergences(20) < 0.8 * divergences(0.05)
 
@@ -215,21 +235,16 @@ def test_the_polish_writes_a_model_nearer_to_the_experts(suite, form, on_gpu, re
         sides = whiteners(solve_rounds(plan, on_gpu=on_gpu)[0].last_round)
 
     def divergence(weights):
-        student = distillation.student(model)
-        student.load(weights.items())
-        calibration_sets = map(distillation.teacher_outputs, range(len(plan.calibration_sets)))
-        batches = (
-            batch
-            for teacher_outputs in calibration_sets
-            for batch in teacher_outputs.batches(student, range(32))
-        )
-        return sum(Classes().loss(logits, targets).sum().item() for logits, targets in batches)
+        return sum(divergences_of(distillation, model, weights))
 
     start = merged_weights(request.getfixturevalue(suite), {"method": "tsv"})
     before = divergence(start)
     rank = 4 * (form == "low-rank")
     distiller = Distiller(distillation, 40, None, rank, 0, lambda: sides)
-    assert len(list(distiller.polish(model, start.items(), tmp_path / "model"))) == 40
+    alone = Group(Room(None, 0)), Parallelism.REPLICAS
+    checkpoints = Checkpoints(Store(tmp_path).artifact("polish-checkpoints", 0), 1e9)
+    steps = distiller.polish(model, start.items(), tmp_path / "model", *alone, checkpoints)
+    assert len(list(steps)) == 40
     written = Checkpoint(tmp_path / "model")
     polished = {name: layout.read(written, name, plan.base) for name in layout.shapes}
     assert divergence(polished) < 0.7 * divergence(start)

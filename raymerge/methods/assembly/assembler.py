@@ -5,38 +5,21 @@ That is `W = W0 + s·(U_a + R (G + λI)⁻¹)` (Li et al., arXiv 2605.12843).
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import EllipsisType
 
 import numpy as np
 import torch
 
 from raymerge.methods.assembly.candidate import Candidate, Setting
-from raymerge.methods.assembly.transfer import Uploader, as_tensor, one_ahead
+from raymerge.methods.assembly.layer_arrays import LayerArrays, gram_name
+from raymerge.methods.assembly.narrowing import widened
+from raymerge.methods.assembly.transfer import Uploader, as_tensor, one_ahead, use_on_current_stream
+from raymerge.methods.bmm import spectrum
 from raymerge.methods.factor_cache import FactorCache
 from raymerge.models.layout import Layer, Layout
 
-Arrays = dict[str, np.ndarray]
 _SLAB_ENTRIES = 2**18
-
-
-@dataclass(frozen=True)
-class LayerArrays:
-    """What assembly needs of one layer. NumPy, so that Ray can share it without a copy.
-
-    `base` has its stored type, and the rest are float32. `anchors` are task vectors before their
-    scale. The fields after them hold for one anchor at `anchor_scale` alone. `grams` and
-    `residuals` are by kind of statistics, then by name.
-    """
-
-    base: Arrays
-    anchors: dict[str, Arrays]
-    anchor_scale: float | None = None
-    grams: dict[str, Arrays] = field(default_factory=dict)
-    residuals: dict[str, Arrays] = field(default_factory=dict)
-    #: The two-sided solution, and its response to each teacher's weight.
-    solution: Arrays = field(default_factory=dict)
-    responses: list[Arrays] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -46,19 +29,16 @@ class _Ingredients:
     layer: Layer
     name: str
     setting: Setting
+    #: Without an `anchor`, this is the finished tensor.
     base: torch.Tensor
-    anchor: torch.Tensor
-    solution: torch.Tensor | None
-    responses: list[tuple[float, torch.Tensor]]
+    anchor: torch.Tensor | None = None
+    solution: torch.Tensor | None = None
+    responses: Sequence[tuple[float, torch.Tensor]] = ()
     #: By kind of statistics. Empty if nothing is solved.
-    residuals: dict[str, torch.Tensor]
-    gram_key: Hashable
-    grams: Callable[[], dict[str, torch.Tensor]]
-
-
-def gram_name(layer: Layer, name: str, kind: str) -> str:
-    """Name a matrix's Gram. Matrices that read one input share an activation Gram."""
-    return layer.matrices[name].source if kind == "activations" else name
+    residuals: dict[str, torch.Tensor] = field(default_factory=dict)
+    gram_key: Hashable = None
+    grams: Callable[[], dict[str, torch.Tensor]] = dict
+    eigenvalues: torch.Tensor | None = None
 
 
 class Assembler:
@@ -71,6 +51,18 @@ class Assembler:
     ) -> None:
         self._layout, self.layers, self._cache, self._device = layout, layers, cache, device
         self._upload = Uploader(device)
+        #: How much of the layers may stay on the device from one candidate to the next.
+        self.resident_bytes = 0.0
+        self._resident: dict[Hashable, torch.Tensor] = {}
+        self._held_bytes = 0
+
+    def take_layers(self, layers: Sequence[LayerArrays]) -> None:
+        if layers is not self.layers:
+            self.layers = layers
+            self.release()
+
+    def release(self) -> None:
+        self._resident, self._held_bytes = {}, 0
 
     def weights(
         self, candidate: Candidate, previous: Candidate | None = None
@@ -93,6 +85,8 @@ class Assembler:
         self, positions: Iterable[int], candidate: Candidate, previous: Candidate | None
     ) -> Iterator[_Ingredients]:
         coming: set[Hashable] = set()
+        # The matrices that read one input follow each other, and share its eigenvectors.
+        latest: dict[Hashable, torch.Tensor] = {}
         for position in positions:
             layer = self._layout.layers[position]
             changed = [
@@ -103,61 +97,106 @@ class Assembler:
             ]
             if changed:
                 arrays = self.layers[position]
-                yield from (self._ingredients(layer, arrays, *item, coming) for item in changed)
+                for item in changed:
+                    yield self._ingredients(layer, arrays, *item, coming, latest)
 
     def _ingredients(
-        self, layer: Layer, arrays: LayerArrays, name: str, setting: Setting, coming: set[Hashable]
+        self,
+        layer: Layer,
+        arrays: LayerArrays,
+        name: str,
+        setting: Setting,
+        coming: set[Hashable],
+        latest: dict[Hashable, torch.Tensor],
     ) -> _Ingredients:
-        """Upload what one tensor is made of, less the Grams whose keys are in `coming`."""
-        upload, solves = self._upload, math.isfinite(setting.ridge)
-        if solves and arrays.anchor_scale != setting.anchor_scale:
+        """Bring what one tensor is made of, less the Grams whose keys are in `coming`."""
+        bring, solves = self._bring, math.isfinite(setting.ridge)
+        is_dependent = solves or (arrays.finished and name not in layer.left_out)
+        if is_dependent and arrays.anchor_scale != setting.anchor_scale:
             raise ValueError(f"The residuals weren't formed for scale {setting.anchor_scale}.")
-        names = {kind: gram_name(layer, name, kind) for kind in arrays.grams if solves}
-        grams = {kind: arrays.grams[kind][gram] for kind, gram in names.items()}
-        key, uploaded = (*names.values(), setting.mix), {}
-        if key not in coming and not self._cache.holds(key, setting.ridge):
-            uploaded = {kind: upload(gram) for kind, gram in grams.items()}
-            coming.add(key)
-        return _Ingredients(
-            layer, name, setting, upload(arrays.base[name]),
-            upload(arrays.anchors[setting.anchor][name]),
-            upload(arrays.solution[name]) if setting.reach else None,
+        if arrays.finished and setting.is_anchor:
+            # Trials change the matrices, so room for the anchor's would be wasted.
+            key = None if name in arrays.base else ("finished", name)
+            return _Ingredients(layer, name, setting, bring(key, arrays.finished[name]))
+        blend = _Ingredients(
+            layer, name, setting, bring(("base", name), arrays.base[name]),
+            bring(("anchor", setting.anchor, name), arrays.anchors[setting.anchor][name]),
+            bring(("solution", name), arrays.solution[name]) if setting.reach else None,
             [
-                (emphasis, upload(responses[name]))
-                for emphasis, responses in zip(setting.emphasis, arrays.responses, strict=False)
-                if emphasis and name in responses
+                (setting.emphasis[index], bring(("response", index, name), responses[name]))
+                for index, responses in enumerate(arrays.responses[: len(setting.emphasis)])
+                if setting.emphasis[index] and name in responses
             ],
-            {kind: upload(arrays.residuals[kind][name]) for kind in names},
-            key,
+        )  # fmt: skip
+        if not solves or not arrays.grams:
+            return blend
+        names = {kind: gram_name(layer, name, kind) for kind in arrays.grams}
+        residuals = {k: bring(("residual", k, name), arrays.residuals[k][name]) for k in names}
+        grams = {kind: arrays.grams[kind][gram] for kind, gram in names.items()}
+        gram_key, uploaded, values = (*names.values(), setting.mix), {}, None
+        if arrays.eigenvalues:
+            ((kind, gram),) = names.items()
+            if gram not in latest:
+                latest.clear()
+                latest[gram] = bring(("gram", kind, gram), grams[kind])
+            uploaded, values = {kind: latest[gram]}, bring(gram, arrays.eigenvalues[gram])
+        elif gram_key not in coming and not self._cache.holds(gram_key, setting.ridge):
+            uploaded = {kind: bring(("gram", kind, names[kind]), grams[kind]) for kind in grams}
+            coming.add(gram_key)
+        return replace(
+            blend, residuals=residuals, gram_key=gram_key, eigenvalues=values,
             # The factor may leave the cache between now and its turn.
-            lambda: uploaded or {kind: as_tensor(g).to(self._device) for kind, g in grams.items()},
+            grams=lambda: uploaded or {k: as_tensor(x).to(self._device) for k, x in grams.items()},
         )  # fmt: skip
 
+    def _bring(self, key: Hashable, array: np.ndarray) -> torch.Tensor:
+        """Return an array on the device, where those with a key stay while there is room."""
+        if key in self._resident:
+            return self._resident[key]
+        tensor = self._upload(array)
+        if key and self._held_bytes + array.nbytes <= self.resident_bytes:
+            self._resident[key], self._held_bytes = tensor, self._held_bytes + array.nbytes
+        return tensor
+
     def _weight(self, given: _Ingredients) -> tuple[str, torch.Tensor]:
-        setting = given.setting
+        setting, responses = given.setting, [response for _, response in given.responses]
+        use_on_current_stream(given.base, given.anchor, given.solution, *responses)
+        if given.anchor is None:
+            return given.name, given.layer.orient(given.name, given.base)
         correction = self._correction(given) if given.residuals else None
         weight = torch.empty_like(given.base, dtype=self._layout.dtype)
         for rows in _slabs(weight):
-            delta = setting.anchor_scale * given.anchor[rows]
+            delta = setting.anchor_scale * widened(given.anchor[rows])
             if correction is not None:
                 delta += correction[rows]
             if given.solution is not None:
-                delta.lerp_(given.solution[rows], setting.reach)
+                delta.lerp_(widened(given.solution[rows]), setting.reach)
             for emphasis, response in given.responses:
-                delta.add_(response[rows], alpha=emphasis)
+                delta.add_(widened(response[rows]), alpha=emphasis)
             weight[rows] = delta.mul_(setting.scale).add_(given.base[rows])
         return given.name, given.layer.orient(given.name, weight)
 
     def _correction(self, given: _Ingredients) -> torch.Tensor:
-        ridge, mix = given.setting.ridge, given.setting.mix
-        factor = self._cache.factor(given.gram_key, ridge, lambda: _blend(given.grams(), mix))
-        solved = _blend(given.residuals, mix).to(factor.dtype, copy=True)
+        ridge, mix, noise = given.setting.ridge, given.setting.mix, None
+        use_on_current_stream(given.eigenvalues, *given.residuals.values())
+
+        def gram() -> torch.Tensor:
+            use_on_current_stream(*(grams := given.grams()).values())
+            return _blend(grams, mix)
+
+        residual = _blend(given.residuals, mix)
+        if draw := given.setting.draw:
+            noise = torch.randn(residual.shape, generator=torch.Generator().manual_seed(draw[1]))
+            noise *= draw[0] ** -0.5
+        if given.eigenvalues is not None:
+            return spectrum.correction(residual, given.eigenvalues, gram(), ridge, noise)
+        factor = self._cache.factor(given.gram_key, ridge, gram)
+        solved = residual.to(factor.dtype, copy=True)
         # Not cholesky_solve, which copies the factor on every call.
         torch.linalg.solve_triangular(factor.T, solved, upper=True, left=False, out=solved)
-        if draw := given.setting.draw:
+        if noise is not None:
             # With G + λI = L Lᵀ, a row z L⁻¹ of standard normals has the covariance (G + λI)⁻¹.
-            noise = torch.randn(solved.shape, generator=torch.Generator().manual_seed(draw[1]))
-            solved.add_(noise.to(solved), alpha=draw[0] ** -0.5)
+            solved += noise.to(solved)
         torch.linalg.solve_triangular(factor, solved, upper=False, left=False, out=solved)
         return solved.float()
 

@@ -24,6 +24,11 @@ class Setting:
     #: The posterior's precision, and the seed of a draw from it.
     draw: tuple[float, int] | None = None
 
+    @property
+    def is_anchor(self) -> bool:
+        is_solved = math.isfinite(self.ridge) or self.reach or any(self.emphasis)
+        return self.scale == 1 and not is_solved
+
 
 class Params(ABC):
     """What a solver does to the anchor."""

@@ -1,15 +1,20 @@
 """The work that precedes assembly, in pieces of one expert or one layer."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import torch
 
 from raymerge.methods.assembly.anchors import AnchorBuilder
-from raymerge.methods.assembly.assembler import LayerArrays, gram_name
 from raymerge.methods.assembly.candidate import Candidate
+from raymerge.methods.assembly.layer_arrays import Arrays, LayerArrays, gram_name
+from raymerge.methods.assembly.narrowing import narrowed, narrows_layers
 from raymerge.methods.assembly.task_vectors import TaskVectors
 from raymerge.methods.assembly.transfer import as_array
+from raymerge.methods.bmm import spectrum
+from raymerge.methods.bmm.factorisation import decomposes
 from raymerge.methods.bmm.sums import sum_moments
 from raymerge.methods.grams import collect_grams, forward_dtype
 from raymerge.methods.rules import collects_grams
@@ -21,6 +26,8 @@ from raymerge.tasks.example import Tokens
 from raymerge.tasks.plan import Plan
 from raymerge.training.distillation_data import DistillationData
 
+_CPU = torch.device("cpu")
+
 
 @dataclass(frozen=True)
 class Preparation:
@@ -31,6 +38,8 @@ class Preparation:
     gram_artifacts: list[Artifact]
     moment_artifacts: dict[str, Artifact]
     gram_budget_bytes: float
+    #: Whether BMM's Grams are shared as their eigenvectors.
+    decomposes: bool
 
     @classmethod
     def of(cls, plan: Plan, store: Store, distillation: DistillationData) -> Self:
@@ -58,7 +67,8 @@ class Preparation:
             plan.base, [expert.checkpoint for expert in plan.experts], plan.layout
         )
         stored = grams if collects_grams(plan) else []
-        return cls(vectors, anchors, stored, moments, plan.job.resources.gram_memory_gb * 1e9)
+        budget = plan.job.resources.gram_memory_gb * 1e9
+        return cls(vectors, anchors, stored, moments, budget, decomposes(plan))
 
     @property
     def layout(self) -> Layout:
@@ -91,38 +101,79 @@ class Preparation:
         self.moment_artifacts[kind].write(layer.name, sums)
 
     def load_layer(
-        self, layer: Layer, chosen: Candidate | None, solved: Iterate | None = None
+        self,
+        layer: Layer,
+        chosen: Candidate | None,
+        solved: Iterate | None = None,
+        device: torch.device = _CPU,
     ) -> LayerArrays:
-        """Load a layer with every anchor, or with the chosen one and what its solver adds.
-
-        For BMM that is the residuals `R = Σ U_t G_t − U_a G`.
-        """
-        anchors = {
-            key: {name: tensor.numpy() for name, tensor in builder.read_layer(layer).items()}
-            for key, builder in self.anchors.items()
-            if chosen is None or key == chosen.anchor
-        }
+        """Load a layer with every anchor, or with the chosen one and what its solver adds."""
         source = self.vectors.base
-        base = {
-            name: as_array(layer.orient(name, self.layout.read(source, name, source)))
-            for name in layer.shapes
-        }
+        base = {x: layer.orient(x, self.layout.read(source, x, source)) for x in layer.shapes}
         if chosen is None:
-            return LayerArrays(base, anchors)
-        arrays = LayerArrays(base, anchors, chosen.anchor_scale)
+            anchors = {key: _arrays(each.read_layer(layer)) for key, each in self.anchors.items()}
+            return LayerArrays(_arrays(base), anchors)
+        anchor, finished = self.anchors[chosen.anchor].read_layer(layer), {}
+        narrows = narrows_layers(self.layout, bool(solved or self.moment_artifacts))
+        pack = partial(_arrays, convert=narrowed if narrows else None, device=device)
+        for name in layer.shapes if narrows else ():
+            scale = replace(chosen, change=None).setting(self.layout, layer, name).anchor_scale
+            weight = (scale * anchor[name].to(device)).add_(base[name].to(device))
+            finished[name] = as_array(weight.to(self.layout.dtype).cpu())
+        # Only the matrices are ever anything but the anchor's.
+        names = layer.matrices.keys() - layer.left_out if narrows else layer.shapes.keys()
+        arrays = LayerArrays(
+            _arrays({name: base[name] for name in names}),
+            {chosen.anchor: pack({name: anchor[name] for name in names})},
+            chosen.anchor_scale,
+            finished=finished,
+        )
         if solved:
             for name in layer.matrices:
-                arrays.solution[name] = solved.delta(layer, name).numpy()
-            for responses in solved.responses(layer):
-                arrays.responses.append({name: each.numpy() for name, each in responses.items()})
-        for kind, artifact in self.moment_artifacts.items():
-            arrays.grams[kind], arrays.residuals[kind] = {}, {}
-            for name in layer.solved:
-                shared_name = gram_name(layer, name, kind)
-                gram = artifact.read(layer.name, f"gram/{shared_name}")
-                cross = artifact.read(layer.name, f"cross/{name}")
-                anchor = torch.from_numpy(anchors[chosen.anchor][name])
-                residual = torch.addmm(cross, anchor, gram, alpha=-chosen.anchor_scale)
-                arrays.grams[kind][shared_name] = gram.numpy()
-                arrays.residuals[kind][name] = residual.numpy()
+                arrays.solution.update(pack({name: solved.delta(layer, name)}))
+            arrays.responses.extend(map(pack, solved.responses(layer)))
+            if solved.path and layer.matrices:
+                solved.path.drop_copy(layer.name)
+        for kind in self.moment_artifacts:
+            self._add_residuals(arrays, layer, kind, anchor, narrows, device)
         return arrays
+
+    def _add_residuals(
+        self,
+        arrays: LayerArrays,
+        layer: Layer,
+        kind: str,
+        anchor: Mapping[str, torch.Tensor],
+        narrows: bool,
+        device: torch.device,
+    ) -> None:
+        """Add BMM's Grams and its residuals `R = Σ U_t G_t − U_a G`."""
+        read = partial(self.moment_artifacts[kind].read, layer.name)
+        grams, residuals = arrays.grams.setdefault(kind, {}), arrays.residuals.setdefault(kind, {})
+        assert arrays.anchor_scale is not None
+        for shared in dict.fromkeys(gram_name(layer, name, kind) for name in layer.solved):
+            stored = read(f"gram/{shared}")
+            gram = stored.to(device)
+            if self.decomposes:
+                values, vectors = spectrum.decompose(gram)
+                arrays.eigenvalues[shared] = values.cpu().numpy()
+                stored = (vectors.half() if narrows else vectors).cpu()
+            grams[shared] = stored.numpy()
+            for name in (x for x in layer.solved if gram_name(layer, x, kind) == shared):
+                cross, start = read(f"cross/{name}").to(device), anchor[name].to(device)
+                residual = torch.addmm(cross, start, gram, alpha=-arrays.anchor_scale)
+                if self.decomposes:
+                    residual = spectrum.rotated(residual, values, vectors)
+                    residual = narrowed(residual) if narrows else residual
+                residuals[name] = residual.cpu().numpy()
+
+
+def _arrays(
+    tensors: Mapping[str, torch.Tensor],
+    convert: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    device: torch.device = _CPU,
+) -> Arrays:
+    return {
+        name: as_array(convert(tensor.to(device)).cpu() if convert else tensor)
+        for name, tensor in tensors.items()
+    }

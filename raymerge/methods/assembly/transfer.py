@@ -74,9 +74,17 @@ class Uploader:
                 taken.copy_(buffer[: len(given)].copy_(given), non_blocking=True)
                 drained.record(self._stream)
         self._stream.synchronize()
-        # Or the allocator could give its memory to the next upload while kernels still read it.
-        target.record_stream(torch.cuda.default_stream(self._device))
         return target
+
+
+def use_on_current_stream(*uploaded: torch.Tensor | None) -> None:
+    """Keep the allocator from giving these tensors' memory to an upload while kernels read it.
+
+    Call it on the thread that computes, whose stream under vLLM isn't the default one.
+    """
+    for tensor in uploaded:
+        if tensor is not None and tensor.is_cuda:
+            tensor.record_stream(torch.cuda.current_stream(tensor.device))
 
 
 def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:

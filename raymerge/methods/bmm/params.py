@@ -5,6 +5,7 @@ from typing import Any
 
 from raymerge.config.values import Grid, grid_keys, grid_value
 from raymerge.methods.assembly.candidate import Params, Setting
+from raymerge.methods.bmm.factorisation import decomposes
 from raymerge.models.layout import Layer, Layout
 from raymerge.tasks.plan import Plan
 
@@ -35,6 +36,7 @@ class BmmParams(Params):
             "anchor": anchor,
             **({"statistics": plan.statistics} if plan.statistics else {}),
             **({"mix": self.mix} if len(plan.gram_kinds) > 1 else {}),
+            **({"factorisation": "eigen"} if decomposes(plan) else {}),
             "ridge": grid_keys(self.ridge),
             "scale": grid_keys(self.scale),
         }

@@ -1,18 +1,16 @@
 """BMM as a solver, with the paper's search space."""
 
-import math
-
 from raymerge.config.job import Job
 from raymerge.config.paper import paper_protocol
 from raymerge.config.values import ROLES, grid_value
+from raymerge.methods.assembly.narrowing import narrows_layers
+from raymerge.methods.bmm.factorisation import decomposes, ridge_lattice
 from raymerge.methods.bmm.params import BmmParams
 from raymerge.methods.lattice import Dimension, Point
 from raymerge.methods.sizes import Sizes
 from raymerge.methods.solver import Solver
 from raymerge.methods.space import SCALE_STEPS, Space
 
-# Ridges lie on a lattice, or no two trials would ever share a Cholesky factor.
-_RIDGES_PER_DECADE = 4
 _MIX = Dimension(0.0, 1.0, 10, adjustable=False)
 
 
@@ -30,11 +28,8 @@ class BmmSolver(Solver):
         return None if is_anchor else BmmParams(method.ridge, method.scale, method.mix)
 
     def shared_bytes(self, sizes: Sizes) -> float:
-        return sizes.sums
-
-
-def searched_ridges(job: Job, generates: bool) -> tuple[float, float]:
-    return job.search.ridge or paper_protocol(generates).ridge_range
+        is_half = narrows_layers(sizes.layout, True) and decomposes(self.plan)
+        return sizes.sums / (2 if is_half else 1)
 
 
 class BmmSpace(Space):
@@ -42,11 +37,9 @@ class BmmSpace(Space):
 
     def __init__(self, job: Job, generates: bool, depth: int) -> None:
         super().__init__(job, generates, depth)
-        low, high = searched_ridges(job, generates)
-        ridge_steps = max(1, round(_RIDGES_PER_DECADE * math.log10(high / low)))
         for block in range(self._blocks):
             for role in ROLES:
-                self.dimensions[f"ridge.{block}.{role}"] = Dimension(low, high, ridge_steps, True)
+                self.dimensions[f"ridge.{block}.{role}"] = ridge_lattice(job, generates)
             self.dimensions[f"scale.{block}"] = Dimension(*job.search.scale, SCALE_STEPS)
         if job.method.statistics == "mixed":
             self.dimensions["mix"] = _MIX

@@ -1,34 +1,40 @@
 """Measuring one calibration set's moments of every linear layer's inputs and output gradients."""
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 
 import torch
 
-from raymerge.errors import RaymergeError
-from raymerge.methods.two_sided.moments import DenseSum, Moment, SketchedSum
-from raymerge.models.layout import Layout
+from raymerge.methods.two_sided.moments import MomentSum
+from raymerge.models.layout import Layer, Layout
 from raymerge.training.teacher_outputs import TeacherOutputs
 from raymerge.training.trainable import TrainableModel
-
-#: Starts the sum for a moment of this name and width.
-NewSum = Callable[[str, int], DenseSum | SketchedSum]
 
 # A prediction that differs from the teacher's by less than this is not scaled up to unit length:
 # most of a generator's tokens are certain, and their differences are rounding noise.
 _MIN_DIFFERENCE = 1e-3
 
 
-def measure_moments(
+def moment_widths_of(layer: Layer) -> dict[str, int]:
+    """Return the width of each of a layer's moments, by its name."""
+    widths = {}
+    for name, matrix in layer.matrices.items():
+        widths[f"in/{matrix.source}"] = layer.input_width(name)
+        widths[f"out/{name}"] = math.prod(layer.shapes[name]) // layer.input_width(name)
+    return widths
+
+
+def add_to_moments(
     student: TrainableModel,
     layout: Layout,
     teacher_outputs: TeacherOutputs,
     rows: Sequence[int],
-    new_sum: NewSum,
-) -> dict[str, Moment]:
-    """Measure the moments `in/SOURCE` and `out/WEIGHT` at the student's present weights.
+    sums: Mapping[str, MomentSum],
+) -> set[str]:
+    """Add these rows to the sums `in/SOURCE` and `out/WEIGHT`, and name those that the head runs.
 
     The gradient is that of the KL divergence from the teacher, at unit length for each prediction.
     An input counts by the size of the gradient that meets it, which also leaves out padding, and
@@ -38,15 +44,14 @@ def measure_moments(
     sources = {name: m.source for layer in layout.layers for name, m in layer.matrices.items()}
     inputs: dict[str, torch.Tensor] = {}
     outputs: dict[str, torch.Tensor] = {}
-    sums: dict[str, DenseSum | SketchedSum] = {}
+    added: set[str] = set()
 
     def keep(name: str, _: object, given: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
         inputs[sources[name]] = given[0].detach().flatten(end_dim=-2)
         outputs[name] = output.requires_grad_()
 
     def add(name: str, vectors: torch.Tensor) -> None:
-        if name not in sums:
-            sums[name] = new_sum(name, vectors.shape[1])
+        added.add(name)
         sums[name].add(vectors)
 
     with ExitStack() as hooks, torch.enable_grad():
@@ -67,10 +72,8 @@ def measure_moments(
             for source, given in inputs.items():
                 size = torch.as_tensor(sizes[source])
                 add(f"in/{source}", (given.float() * size.sqrt()[:, None])[size != 0])
-    if not all(total.is_finite() for total in sums.values()):
-        raise RaymergeError(
-            f"The gradients on the rows of {teacher_outputs.calibration_set.teacher} are NaN or "
-            "overflow. "
-            "Lower `method.anchor.scale`, or use `method: bmm`."
-        )
-    return {name: total.moment() for name, total in sums.items()}
+            # Or they would stay beside the next batch's.
+            del gradients
+            inputs.clear()
+            outputs.clear()
+    return added

@@ -1,7 +1,8 @@
 """A second moment `Σ v vᵀ`, dense or compact: summed from vectors, stored, and multiplied by."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Self
 
 import torch
@@ -23,18 +24,13 @@ class Moment:
     factor: torch.Tensor | None = None
 
     @classmethod
-    def from_parts(cls, parts: Mapping[str, torch.Tensor], name: str) -> Self:
-        return cls(
-            parts[f"{name}/diagonal"], parts.get(f"{name}/dense"), parts.get(f"{name}/factor")
-        )
+    def from_parts(cls, part: Callable[[str], torch.Tensor], name: str, is_dense: bool) -> Self:
+        form = "dense" if is_dense else "factor"
+        return cls(part(f"{name}/diagonal"), **{form: part(f"{name}/{form}")})
 
     def parts(self, name: str) -> dict[str, torch.Tensor]:
         parts = {"diagonal": self.diagonal, "dense": self.dense, "factor": self.factor}
         return {f"{name}/{key}": part for key, part in parts.items() if part is not None}
-
-    def to(self, device: torch.device) -> "Moment":
-        dense, factor = (x if x is None else x.to(device) for x in (self.dense, self.factor))
-        return Moment(self.diagonal.to(device), dense, factor)
 
     def damped(self, share: float) -> "Moment":
         """Return the moment with `share` of a unit trace spread over all directions."""
@@ -77,6 +73,7 @@ def weighted_mean(moments: Sequence[Moment], weights: Sequence[float]) -> torch.
 class DenseSum:
     def __init__(self, width: int, device: torch.device) -> None:
         self._upper = torch.zeros(width, width, device=device)
+        self.totals = [self._upper]
 
     def add(self, vectors: torch.Tensor) -> None:
         width = len(self._upper)
@@ -94,22 +91,33 @@ class DenseSum:
         return Moment(whole.new_zeros(len(whole)), dense=whole / _or_one(whole.trace()))
 
 
-class SketchedSum:
-    """Nyström's approximation from `M Ω`, with the exact diagonal. `M` itself is never formed.
+def sketch_probes(
+    width: int, rank: int, device: torch.device, earlier: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Return orthonormal probes, which span `earlier`, the factor of a similar moment.
 
-    `earlier` is the factor of a similar moment. Probes in its span do what a step of the power
-    method would, with no second pass over the rows.
+    That does what a step of the power method would, with no second pass over the rows.
     """
+    drawn = _random_probes(width, min(rank, width)).to(device, copy=True)
+    if earlier is not None:
+        drawn[:, : earlier.shape[1]] = earlier
+    probes: torch.Tensor = torch.linalg.qr(drawn).Q
+    return probes.contiguous()
 
-    def __init__(
-        self, width: int, device: torch.device, rank: int, earlier: torch.Tensor | None = None
-    ) -> None:
-        drawn = torch.randn(width, min(rank, width), generator=torch.Generator().manual_seed(0))
-        if earlier is not None:
-            drawn[:, : earlier.shape[1]] = earlier
-        self._probes: torch.Tensor = torch.linalg.qr(drawn.to(device)).Q
-        self._sketch = torch.zeros_like(self._probes, memory_format=torch.contiguous_format)
-        self._diagonal = torch.zeros(width, device=device)
+
+@lru_cache(maxsize=4)
+def _random_probes(width: int, rank: int) -> torch.Tensor:
+    return torch.randn(width, rank, generator=torch.Generator().manual_seed(0))
+
+
+class SketchedSum:
+    """Nyström's approximation from `M Ω`, with the exact diagonal. `M` itself is never formed."""
+
+    def __init__(self, probes: torch.Tensor) -> None:
+        self._probes, self._sketch = probes, torch.zeros_like(probes)
+        self._diagonal = probes.new_zeros(len(probes))
+        #: What adds up over workers that have the same probes.
+        self.totals = [self._sketch, self._diagonal]
 
     def add(self, vectors: torch.Tensor) -> None:
         self._sketch.addmm_(vectors.T, vectors @ self._probes)
@@ -127,6 +135,9 @@ class SketchedSum:
         factor = (sketch @ (vectors[:, kept] * values[kept].rsqrt())).float()
         rest = self._diagonal / trace - factor.square().sum(dim=1)
         return Moment(rest.clamp(min=0), factor=factor)
+
+
+MomentSum = DenseSum | SketchedSum
 
 
 def _or_one(trace: torch.Tensor) -> torch.Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from raymerge.config.job import Job
+from raymerge.methods.assembly.narrowing import narrows_layers
 from raymerge.methods.lattice import Dimension, Point
 from raymerge.methods.sizes import Sizes
 from raymerge.methods.solver import Solver
@@ -37,7 +38,8 @@ class TwoSidedSolver(Solver):
         return form if has_responses(self.plan) else f"{form}, and no search of emphasis"
 
     def shared_bytes(self, sizes: Sizes) -> float:
-        return 4 * sizes.solved + response_bytes(self.plan)
+        whole = 4 * sizes.solved + response_bytes(self.plan)
+        return whole / (2 if narrows_layers(sizes.layout, True) else 1)
 
 
 class TwoSidedSpace(Space):

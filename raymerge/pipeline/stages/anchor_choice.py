@@ -8,7 +8,7 @@ from raymerge.methods.assembly.candidate import Candidate
 from raymerge.methods.rules import given_scale, rule_of
 from raymerge.methods.sizes import Sizes
 from raymerge.pipeline.context import Context, State
-from raymerge.pipeline.stages.scoring_costs import halving_operations, shared_bytes
+from raymerge.pipeline.stages.scoring_costs import anchor_bytes, halving_operations, uploaded_bytes
 from raymerge.pipeline.stages.stage import Stage, StageEstimate
 from raymerge.searching.journal import row_metrics_in
 from raymerge.searching.selection import Choice, choose_anchor
@@ -22,7 +22,7 @@ class AnchorChoice(Stage):
     def estimate(self, sizes: Sizes) -> StageEstimate:
         return StageEstimate(
             model_operations=_TYPICAL_CANDIDATES * halving_operations(sizes, 0.5),
-            traffic=_TYPICAL_CANDIDATES * shared_bytes(sizes),
+            uploads=uploaded_bytes(sizes, _TYPICAL_CANDIDATES, anchor_bytes(sizes)),
         )
 
     def run(self, context: Context, state: State) -> State:

@@ -19,10 +19,16 @@ class Anchors(Stage):
         plan, rules = sizes.plan, list(map(rule_of, sizes.plan.anchors.values()))
         host, device = map(max, zip(*(rule.memory(sizes) for rule in rules), strict=True))
         remedy = f"use `{'method' if plan.job.method.is_plain else 'method.anchor'}: average`"
+        stored = 0 if streams_anchor(plan) else sum(rule.stored_bytes(sizes) for rule in rules)
+        sides = [min(x.shapes[name]) for x in sizes.layout.layers for name in x.matrices]
+        spectra = sum(rule.decompositions(len(plan.experts)) for rule in rules)
         return StageEstimate(
             [MemoryEstimate("Anchor", host, device, remedy)],
+            1 if all(rule.is_built_whole for rule in rules) else sizes.layout.depth,
             operations=2 * len(plan.experts) * sizes.product_operations,
-            stored=0 if streams_anchor(plan) else sum(rule.stored_bytes(sizes) for rule in rules),
+            eigen_operations=spectra * sum(side**3 for side in sides),
+            stored=stored,
+            disk=stored + len(rules) * sizes.checkpoints(len(plan.experts) + 1),
         )
 
     def shrink(self, plan: Plan) -> Plan:

@@ -24,9 +24,9 @@ class Exporting(Stage):
             "lower `resources.factor_cache_gb`",
             shares_layers=True,
             driver=sizes.shard + layer,
-            is_one_process=True,
+            max_workers=1,
         )
-        return StageEstimate([memory])
+        return StageEstimate([memory], 1, disk=2 * sizes.model)
 
     def run(self, context: Context, state: State) -> State:
         plan, layout, output = context.plan, context.plan.layout, context.output

@@ -25,8 +25,10 @@ class GramCollection(Stage):
         each = gram_bytes(sizes.layout, "activations")
         return StageEstimate(
             [MemoryEstimate("Grams", host, device, "lower `resources.gram_memory_gb`")],
+            len(plan.experts),
             operations=sizes.gram_tokens * (sizes.token_operations + each / 2),
             stored=len(plan.experts) * each,
+            disk=len(plan.experts) * (each + sizes.checkpoints(1)),
         )
 
     def run(self, context: Context, state: State) -> State:

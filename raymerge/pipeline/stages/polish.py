@@ -1,4 +1,4 @@
-"""The polish: distilling the teachers into the winner, on one worker."""
+"""The polish: distilling the teachers into the winner, on a group of workers."""
 
 import logging
 from collections.abc import Iterator
@@ -13,15 +13,26 @@ from raymerge.methods.sizes import Sizes, moment_widths
 from raymerge.methods.two_sided.whitening import whiteners
 from raymerge.models.checkpoint import Checkpoint
 from raymerge.pipeline.context import Context, Polished, State
+from raymerge.pipeline.stages.scoring_costs import assembled_bytes
 from raymerge.pipeline.stages.stage import SMOKE_STEPS, MemoryEstimate, Stage, StageEstimate
 from raymerge.runtime.budget import POLISH_SHARE
+from raymerge.runtime.executor import GroupWork
 from raymerge.runtime.worker import Worker
 from raymerge.storage import paths
 from raymerge.storage.bucket import StoragePath
+from raymerge.storage.store import Artifact, Store
 from raymerge.tasks.plan import Plan
-from raymerge.training.distiller import STEP_ROWS, Distiller, polish_rank, polish_steps
+from raymerge.training.distiller import Checkpoints, Distiller, polish_rank, polish_steps
+from raymerge.training.group import Group, Step
+from raymerge.training.parallel import Parallelism, TrainingMemory
+from raymerge.training.step_batches import STEP_ROWS
+from raymerge.training.training_state import SavedStep
 
 log = logging.getLogger(__name__)
+
+# With fewer of a step's rows, a worker would mostly wait for the others.
+_MIN_ROWS_A_WORKER = 4
+_EIGEN_COPIES = 4
 
 
 class Polishing(Stage):
@@ -29,27 +40,31 @@ class Polishing(Stage):
         return plan.polish is not None
 
     def estimate(self, sizes: Sizes) -> StageEstimate:
-        layout, steps = sizes.layout, polish_steps(sizes.plan)
-        if rank := polish_rank(sizes.plan):
-            widths = sum(sum(x.shapes[name]) for x in layout.layers for name in x.matrices)
-            optimizer = 4 * 4 * rank * widths
-        else:
-            sides = sum(width**2 for width in moment_widths(layout))
-            optimizer = 3 * 4 * sizes.solved + sides * sizes.settings.dtype.itemsize
+        plan, steps, rank = sizes.plan, polish_steps(sizes.plan), polish_rank(sizes.plan)
+        workers, training = min(sizes.workers, _max_workers(plan)), _training_memory(sizes)
+        way = training.choose(sizes.room, workers)
         memory = MemoryEstimate(
             "Polish",
-            sizes.shard,
-            sizes.student(trains=not rank) + optimizer + sizes.backward + 2 * sizes.tensor,
+            0,
+            training.bytes_for(way, workers),
             "set a lower `polish.rank`, or `polish: false`",
             shares_layers=True,
-            is_one_process=True,
+            # The first worker writes the model.
+            driver=sizes.shard,
+            max_workers=workers,
         )
-        training = steps * STEP_ROWS * 3 * sum(sizes.row_operations)
+        # Forward, back to the inputs, and for whole weights to those. Checkpointing adds a pass.
+        passes = 2 + (not rank) + (way != Parallelism.REPLICAS)
+        trained = _trained_bytes(sizes)
         return StageEstimate(
             [memory],
-            operations=steps * 2 * sizes.product_operations,
-            model_operations=training,
-            stored=sizes.model,
+            workers,
+            operations=steps * 2 * sizes.product_operations * (not rank),
+            model_operations=steps * STEP_ROWS * passes * sum(sizes.row_operations),
+            stored=sizes.model + 2 * 3 * trained,
+            disk=sizes.checkpoints(len(plan.calibration_sets) + 1) + sizes.model,
+            uploads=workers * assembled_bytes(sizes),
+            exchanged=steps * (2 * trained + 2 * training.layers * (way == Parallelism.SHARDS)),
         )
 
     def shrink(self, plan: Plan) -> Plan:
@@ -72,42 +87,109 @@ class Polishing(Stage):
             measured = solution.last_round.path.key
         key = context.key_of(state, start), data.key, options, measured
         artifact = context.store.artifact("polished", *key)
-        state = replace(state, scratch=(*state.scratch, artifact))
-        with context.making_alone([artifact], "polish"):
+        saved = context.store.artifact("polish-checkpoints", artifact.key)
+        state = replace(state, scratch=(*state.scratch, saved, artifact))
+        with context.making_alone([saved, artifact], "polish"):
             is_there = paths.size_of(artifact.folder / paths.MODEL_MARK) is not None
             if not (is_there and Checkpoint(paths.readable_model(artifact.folder)).is_whole()):
                 artifact.remove()
-                if not _train(context, distiller, start, artifact.folder):
+                if not _train(context, distiller, start, artifact.folder, saved):
                     log.info("The polish was given up: the GPU-hours are nearly spent.")
                     return state
+                saved.remove()
         model = Checkpoint(paths.readable_model(artifact.folder))
         return replace(state, polished=Polished(model, distiller))
 
 
-def _train(context: Context, distiller: Distiller, start: Candidate, place: StoragePath) -> bool:
+def _train(
+    context: Context, distiller: Distiller, start: Candidate, place: StoragePath, saved: Artifact
+) -> bool:
     """Write the polished model to `place`, and return False if it was given up."""
-    may_give_up = context.plan.polish and context.plan.polish.keep == "if-better"
+    plan, store = context.plan, context.store
+    may_give_up = plan.polish and plan.polish.keep == "if-better"
     if distiller.rank:
         log.info("The polish trains changes of rank %d, not whole weights.", distiller.rank)
+    memory = _training_memory(Sizes(plan, context.settings))
 
-    def polish(worker: Worker, _: None) -> Iterator[str]:
-        # With no factors kept, which would stay beside the optimiser's state.
-        assembler = Assembler(
-            worker.plan.layout, worker.assembler.layers, FactorCache(0), worker.device
-        )
-        with paths.writing_model(place) as folder:
-            for loss in distiller.polish(worker.model, assembler.weights(start), folder):
-                yield f"Loss {loss:.4f}."
+    def begin() -> GroupWork:
+        checkpoints = Checkpoints(saved, plan.job.resources.checkpoint_every, _latest(store, saved))
+        if checkpoints.latest:
+            log.info("The polish goes on from step %d.", checkpoints.latest.step)
+        return partial(_polish, distiller, start, place, memory, checkpoints)
 
-    with (
-        context.progress.bar("Polish", distiller.steps) as advance,
-        closing(context.executor.stream(polish, [None])) as notes,
-    ):
+    # A step's gradients of whole weights would take longer to cross a network than to compute.
+    group = context.executor.in_group(begin, _max_workers(plan), not distiller.rank)
+    shown = latest.step if (latest := _latest(store, saved)) else 0
+    with context.progress.bar("Polish", distiller.steps, shown) as advance, closing(group) as steps:
         while not (may_give_up and context.budget.is_past(POLISH_SHARE)):
-            if (note := next(notes, None)) is None:
+            if (step := next(steps, None)) is None:
                 return True
-            advance(note)
+            if step.is_saved:
+                earlier = _latest(store, saved)
+                store.remember("steps", saved.key, [step.done, step.workers])
+                for file in earlier.files if earlier and earlier.step != step.done else ():
+                    saved.remove(file)
+            if step.done > shown:
+                shown = step.done
+                advance(step.note)
     return False
+
+
+def _polish(
+    distiller: Distiller,
+    start: Candidate,
+    place: StoragePath,
+    memory: TrainingMemory,
+    checkpoints: Checkpoints,
+    worker: Worker,
+    group: Group,
+) -> Iterator[Step]:
+    way = memory.choose(min(group.gather(group.room.device)), group.size)
+    log.debug("The polish has %s.", way.value)
+    # With no factors kept, which would stay beside the optimiser's state.
+    assembler = Assembler(
+        worker.plan.layout, worker.assembler.layers, FactorCache(0), worker.device
+    )
+    return distiller.polish(worker.model, assembler.weights(start), place, group, way, checkpoints)
+
+
+def _latest(store: Store, artifact: Artifact) -> SavedStep | None:
+    recorded = store.recall("steps", artifact.key)
+    saved = SavedStep(artifact, *recorded) if recorded else None
+    return saved if saved and all(map(artifact.has, saved.files)) else None
+
+
+def _max_workers(plan: Plan) -> int:
+    rows = sum(min(len(each.rows), STEP_ROWS) for each in plan.calibration_sets)
+    return max(1, rows // _MIN_ROWS_A_WORKER)
+
+
+def _trained_bytes(sizes: Sizes) -> float:
+    layers, rank = sizes.layout.layers, polish_rank(sizes.plan)
+    widths = sum(sum(layer.shapes[name]) for layer in layers for name in layer.matrices)
+    return 4 * (rank * widths if rank else sizes.solved)
+
+
+def _training_memory(sizes: Sizes) -> TrainingMemory:
+    layout, rank, trained = sizes.layout, polish_rank(sizes.plan), _trained_bytes(sizes)
+    student, widths = sizes.student(trains=not rank), moment_widths(layout)
+    layers = student * sizes.solved / sizes.parameters
+    rest, whitening = student - layers + sizes.logits(STEP_ROWS) + sizes.tensor, 0.0
+    if rank:
+        # The factors, their gradients and Adam's two moments.
+        rest += 4 * trained
+    else:
+        layers += trained
+        sides = sum(width**2 for width in widths) * (2 if sizes.settings.mixes_precision else 4)
+        # Adam's moments stand in for the sides after `bmm`, or where the anchor wins.
+        whitening = trained + max(sides, trained)
+        rest += _EIGEN_COPIES * 4 * max(widths) ** 2
+    # Each layer's input, and all that one layer keeps.
+    inputs = layout.depth * sizes.plan.model_config.hidden_size / sum(widths)
+    recomputed = min(1, inputs + 2 / layout.depth)
+    gathered = 3 * layers / layout.depth if layout.generates else None
+    activations = sizes.activations(STEP_ROWS)
+    return TrainingMemory(layers, whitening, activations, recomputed, rest, gathered)
 
 
 STAGE = Polishing()

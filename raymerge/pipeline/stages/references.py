@@ -16,7 +16,8 @@ class References(Stage):
 
     def estimate(self, sizes: Sizes) -> StageEstimate:
         validation = sizes.split_operations["validation"]
-        return StageEstimate([scoring_memory(sizes)], model_operations=validation)
+        disk = sizes.checkpoints(len(sizes.plan.experts))
+        return StageEstimate([scoring_memory(sizes)], model_operations=validation, disk=disk)
 
     def run(self, context: Context, state: State) -> State:
         job = context.plan.job

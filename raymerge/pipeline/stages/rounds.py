@@ -1,21 +1,23 @@
 """The rounds of two-sided BMM: measure moments, solve with them, and step toward the solution."""
 
 import logging
+import math
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
-from statistics import fmean
-from typing import Any
 
 from raymerge.config.units import duration
-from raymerge.methods.sizes import Sizes, moment_widths
+from raymerge.methods.sizes import KEPT_TO_MEASURE, Sizes, moment_widths
 from raymerge.methods.two_sided.forms import (
     has_responses,
     moment_bytes,
     moment_rank,
     response_bytes,
 )
+from raymerge.methods.two_sided.owned_layers import kept_bytes
 from raymerge.methods.two_sided.rounds import (
     HELD_OUT_ROWS,
     PROBED_STEPS,
@@ -23,9 +25,10 @@ from raymerge.methods.two_sided.rounds import (
     SOLVER_STEPS,
     Iterate,
     Round,
-    best_step,
     plan_rounds,
 )
+from raymerge.methods.two_sided.rounds_member import STEPS_A_ROUND, RoundsWork
+from raymerge.models.memory import Room
 from raymerge.pipeline.context import Context, Solution, State
 from raymerge.pipeline.stages.stage import (
     SMOKE_STEPS,
@@ -34,12 +37,15 @@ from raymerge.pipeline.stages.stage import (
     StageEstimate,
     with_job,
 )
-from raymerge.runtime.worker import Work, Worker
+from raymerge.runtime.executor import GroupWork
 from raymerge.storage.store import Store
 from raymerge.tasks.plan import Plan
+from raymerge.training.group import Group, Step
 
 log = logging.getLogger(__name__)
-_SOLVER_COPIES = 10
+_SOLVER_COPIES = 8
+# Past this, a worker has too few of a set's rows to fill a batch.
+_MAX_WORKERS = ROUND_ROWS // 4
 
 
 class Rounds(Stage):
@@ -49,33 +55,32 @@ class Rounds(Stage):
     def estimate(self, sizes: Sizes) -> StageEstimate:
         plan, widths, moments = sizes.plan, moment_widths(sizes.layout), moment_bytes(sizes.plan)
         count, teachers = plan.job.method.rounds, len(plan.calibration_sets)
-        # The sums, their moments and the last teacher's; and probes, if they are compact.
-        sums = moments / teachers * (4 if moment_rank(plan) else 3)
-        measuring = MemoryEstimate(
-            "Rounds: moments",
-            3 * sizes.tensor,
-            sizes.student(trains=False) + sizes.backward + sums,
-            "set `method.moments: compact` with a lower `method.rank`, or use `method: bmm`",
-        )
-        solving = MemoryEstimate(
-            "Rounds: solves",
-            2 * sizes.layer + response_bytes(plan) / sizes.layout.depth,
-            16 * max(widths) ** 2 + _SOLVER_COPIES * sizes.matrix,
-            "use `method: bmm`",
-            Work.TENSORS,
-        )
+        workers, parts = min(sizes.workers, _MAX_WORKERS), _memory(sizes)
         a_row_of_each = sum(sizes.row_operations)
-        summing = ROUND_ROWS * a_row_of_each / sizes.token_operations * moments / 2 / teachers
-        dense_terms = moments / 4 / sum(width**2 for width in widths)
-        solve = (SOLVER_STEPS + 1) * 2 * sizes.product_operations * (dense_terms + 1)
+        summing = ROUND_ROWS * a_row_of_each / sizes.token_operations * moments / teachers
+        # A compact moment's product is two of its rank, and a dense one's sum is half of one.
+        summing, products = (summing, 2) if moment_rank(plan) else (summing / 3, 1)
+        sides = sum(
+            2 * math.prod(x.shapes[name]) * sum(x.shapes[name])
+            for x in sizes.layout.layers
+            for name in x.solved
+        )
+        terms = min(products * moments / 4 / sum(width**2 for width in widths), teachers)
+        solve = sides * (SOLVER_STEPS + (SOLVER_STEPS + 1) * terms) + sum(w**3 for w in widths) / 3
         passes = 2 * ROUND_ROWS + HELD_OUT_ROWS * len(PROBED_STEPS)
+        loads, saved = teachers + len(PROBED_STEPS), 4 * sizes.solved + moments
+        # Each load reads the merge and the base, and an expert or the solution.
+        used = loads * (4 * sizes.parameters + sizes.checkpoints(2)) + sizes.checkpoints(teachers)
+        spare = max(sizes.room - max(part.device for part in parts), 0)
         return StageEstimate(
-            [measuring, solving],
+            parts,
+            workers,
             operations=count * (summing + solve),
             model_operations=count * passes * a_row_of_each,
-            stored=min(count, 2) * (8 * sizes.solved + moments) + response_bytes(plan),
-            # The model is filled for each teacher and each probed step, from three sources.
-            traffic=count * (teachers + len(PROBED_STEPS)) * 3 * 4 * sizes.parameters,
+            stored=min(count, 2) * saved + response_bytes(plan),
+            disk=sizes.checkpoints(teachers + 1) + 8 * sizes.parameters + saved,
+            uploads=count * used * max(1 - spare / parts[0].kept, 0),
+            exchanged=count * (loads * sizes.student(trains=False) + 2 * moments),
         )
 
     def shrink(self, plan: Plan) -> Plan:
@@ -88,65 +93,85 @@ class Rounds(Stage):
         start = Iterate(context.preparation.anchors[anchor.anchor].artifact, anchor.anchor_scale)
         options = method.rounds, rank, method.ridge, has_responses(plan)
         rounds = plan_rounds(context.distillation, store, start, *options)
-        artifacts = [x for each in rounds for x in (*each.moment_artifacts, each.path)]
-        with context.making_alone(artifacts, "rounds"):
+        artifacts = [artifact for each in rounds for artifact in each.artifacts]
+        parts = _memory(Sizes(plan, context.settings))
+        working = max(part.device for part in parts), max(part.host for part in parts)
+
+        def begin() -> GroupWork:
             reached, done = _latest_stored(rounds, start, store)
-            for each in rounds[done:]:
-                started = time.monotonic()
-                if each is rounds[-1]:
-                    store.remember("makings", each.path.key, uuid.uuid4().hex)
-                step = _run_round(context, each, reached)
-                if left := len(rounds) - 1 - each.number:
-                    log.info(
-                        "Rounds: about %s left.", duration(left * (time.monotonic() - started))
-                    )
-                store.remember("steps", each.path.key, step)
-                # Nothing reads a round once the next has ended, and each is larger than the model.
-                for artifact in (reached.path, *each.earlier_moments) if reached.path else ():
-                    artifact.remove()
-                reached = each.reached(start, step)
+            work = RoundsWork(rounds, done, reached, plan.job.resources.checkpoint_every, working)
+            return lambda worker, group: work.run(worker.model, group)
+
+        with context.making_alone(artifacts, "rounds"):
+            if (reused := _latest_stored(rounds, start, store)[1]) < len(rounds):
+                store.remember("makings", rounds[-1].path.key, uuid.uuid4().hex)
+                # The rounds have more use for the memory that the anchors' layers take.
+                context.executor.drop_layers()
+                with closing(context.executor.in_group(begin, _MAX_WORKERS)) as steps:
+                    _follow(context, rounds, steps)
+            reached, _ = _latest_stored(rounds, start, store)
             solution = Solution(reached, rounds[-1], store.recall("makings", rounds[-1].path.key))
-        state = state.counting(len(rounds) - done, len(rounds))
+        state = state.counting(len(rounds) - reused, len(rounds))
         return replace(state, solution=solution, scratch=(*state.scratch, *artifacts))
+
+
+def _memory(sizes: Sizes) -> list[MemoryEstimate]:
+    plan, layers, rank = sizes.plan, sizes.layout.layers, moment_rank(sizes.plan)
+    workers, widest = min(sizes.workers, _MAX_WORKERS), max(moment_widths(sizes.layout))
+    teachers = [each.teacher for each in plan.calibration_sets]
+    options = teachers, sizes.layout.read_itemsize, rank, has_responses(plan)
+    # The first member's, since no other has more linear weights.
+    owned = kept_bytes(Group(Room(None, 0), 0, workers).owned(layers), *options)
+    spills = owned["merge"] + owned["solution"] + owned["moments"]
+    rows, student = math.ceil(ROUND_ROWS / workers), sizes.student(trains=False)
+    backward = sizes.activations(rows, KEPT_TO_MEASURE) + sizes.logits(rows)
+    # One teacher's sums, and their probes if they are compact.
+    sums = moment_bytes(plan) / len(teachers) * (2 if rank else 1)
+    measuring = MemoryEstimate(
+        "Rounds: moments",
+        sizes.tensor * sizes.settings.on_gpu,
+        student + max(sums + backward, 3 * sizes.tensor),
+        "set `method.moments: compact` with a lower `method.rank`, or use `method: bmm`",
+        max_workers=workers,
+        kept=sum(owned.values()),
+        spills=spills,
+    )
+    terms = 4 * len(teachers) * 2 * widest * min(rank or widest, widest) * sizes.settings.on_gpu
+    saved = sizes.layer_matrices + response_bytes(plan) / sizes.layout.depth
+    solving = replace(
+        measuring,
+        title="Rounds: solves",
+        host=saved * sizes.settings.on_gpu,
+        device=student + 16 * widest**2 + _SOLVER_COPIES * sizes.matrix + terms,
+        remedy="use `method: bmm`",
+    )
+    return [measuring, solving]
 
 
 def _latest_stored(rounds: Sequence[Round], start: Iterate, store: Store) -> tuple[Iterate, int]:
     """Return what the latest round that the store holds whole reached, and the rounds done."""
     for each in reversed(rounds):
-        step, artifacts = store.recall("steps", each.path.key), (each.path, *each.moment_artifacts)
-        if step is not None and all(x.has(layer.name) for x in artifacts for layer in each.layers):
-            return each.reached(start, step), each.number + 1
+        if (step := store.recall("steps", each.path.key)) is not None and each.is_stored():
+            return replace(start, path=each.path, step=step), each.number + 1
     return start, 0
 
 
-def _run_round(context: Context, each: Round, start: Iterate) -> float:
-    """Run one round, and return the step to take toward its solution."""
-    executor, data = context.executor, each.distillation
-    workers, everyone = executor.concurrency(Work.MODEL), range(len(data.calibration_sets))
-    missing = [
-        index
-        for index, artifact in enumerate(each.moment_artifacts)
-        if not all(artifact.has(layer.name) for layer in each.layers)
-    ]
-
-    def run(function: Callable[[Worker, Any], Any], items: Sequence[Any], work: Work) -> list[Any]:
-        return [result for _, result in executor.map(function, items, work)]
-
-    title = f"Round {each.number + 1} of {context.plan.job.method.rounds}"
-    with context.progress.bar(title, 3) as advance:
-        shares = data.share_out(missing, workers)
-        run(lambda worker, share: each.measure(worker.model, start, share), shares, Work.MODEL)
-        advance("Moments measured.")
-        run(lambda _, layer: each.solve(start, layer), each.layers, Work.TENSORS)
-        advance("Solved.")
-        shares = data.share_out(everyone, workers)
-        parts = run(lambda worker, x: each.divergences(worker.model, start, x), shares, Work.MODEL)
-        found = [losses for _, losses in sorted(item for part in parts for item in part.items())]
-        weights = [calibration_set.weight for calibration_set in data.calibration_sets]
-        means = [fmean(at_step, weights) for at_step in zip(*found, strict=True)]
-        step = best_step(means)
-        advance(f"Step {step:g}, from a held-out KL of {means[0]:.4f}.")
-    return step
+def _follow(context: Context, rounds: Sequence[Round], steps: Iterator[Step]) -> None:
+    """Show the group's progress, and put on record each round that it has stored."""
+    step = next(steps)
+    while (number := step.done // STEPS_A_ROUND) < len(rounds):
+        started = time.monotonic()
+        with context.progress.bar(f"Round {number + 1} of {len(rounds)}", STEPS_A_ROUND) as advance:
+            while step.done // STEPS_A_ROUND == number:
+                advance((step := next(steps)).note)
+        if step.is_saved:
+            context.store.remember("steps", rounds[number].path.key, 1.0)
+            # Nothing reads a round once a later one is stored, and each is larger than the model.
+            for artifact in (artifact for each in rounds[:number] for artifact in each.artifacts):
+                artifact.remove()
+        if left := len(rounds) - 1 - number:
+            log.info("Rounds: about %s left.", duration(left * (time.monotonic() - started)))
+    deque(steps, maxlen=0)
 
 
 STAGE = Rounds()

@@ -3,6 +3,7 @@
 from raymerge.config.tasks import SPLITS
 from raymerge.methods.sizes import Sizes
 from raymerge.pipeline.context import Context, State
+from raymerge.pipeline.stages.scoring_costs import assembled_bytes
 from raymerge.pipeline.stages.stage import Stage, StageEstimate
 from raymerge.report.uncertainty import errors, gain
 from raymerge.tasks.metrics.metric import RowScores
@@ -10,8 +11,12 @@ from raymerge.tasks.metrics.metric import RowScores
 
 class FinalScores(Stage):
     def estimate(self, sizes: Sizes) -> StageEstimate:
-        models = 3 + bool(sizes.plan.polish)
-        return StageEstimate(model_operations=models * sizes.split_operations["test"])
+        models = 4 + bool(sizes.plan.polish)
+        operations = models * sizes.split_operations["test"] + sizes.split_operations["validation"]
+        # A node reads each checkpoint once, and each of its workers may load it.
+        read = sizes.checkpoints(len(sizes.plan.experts) + 2)
+        uploads = sizes.workers * (read + assembled_bytes(sizes))
+        return StageEstimate(model_operations=operations, disk=read, uploads=uploads)
 
     def run(self, context: Context, state: State) -> State:
         plan, objective, evaluator = context.plan, state.objective, context.evaluator(state)

@@ -4,11 +4,13 @@ import math
 
 from raymerge.evaluation.engines.handover import WAITING_TENSORS
 from raymerge.evaluation.engines.vllm_engine import cpu_cache_bytes, longest_sequence, token_bytes
-from raymerge.methods.bmm.solver import searched_ridges
+from raymerge.methods.assembly.narrowing import narrows_layers
+from raymerge.methods.bmm.factorisation import decomposes, ridge_lattice
 from raymerge.methods.factor_cache import needs_float64
 from raymerge.methods.sizes import Sizes, gram_bytes
 from raymerge.methods.solvers import solver_of
 from raymerge.models.families import parameters_of
+from raymerge.models.memory import GPU_SHARE
 from raymerge.pipeline.stages.stage import MemoryEstimate
 from raymerge.runtime.worker import Work
 from raymerge.searching.rungs import row_sets
@@ -21,9 +23,50 @@ PROCESS_BYTES = 0.5e9
 
 def shared_bytes(sizes: Sizes) -> float:
     """Count the most that the layers take in the object store."""
-    plan, anchor = sizes.plan, 4 * sizes.parameters
-    base = sizes.layout.base_dtype.itemsize * sizes.parameters
-    return base + max(anchor * len(plan.anchors), anchor + solver_of(plan).shared_bytes(sizes))
+    anchors = anchor_bytes(sizes) + 4 * sizes.parameters * (len(sizes.plan.anchors) - 1)
+    finished = sizes.stored * sizes.solved * _narrows(sizes)
+    return max(anchors, assembled_bytes(sizes) + finished)
+
+
+def anchor_bytes(sizes: Sizes) -> float:
+    """Count what an anchor is assembled from, before any solver has run."""
+    return (sizes.layout.base_dtype.itemsize + 4) * sizes.parameters
+
+
+def assembled_bytes(sizes: Sizes) -> float:
+    """Count what a trial is assembled from."""
+    added = solver_of(sizes.plan).shared_bytes(sizes)
+    if not _narrows(sizes):
+        return anchor_bytes(sizes) + added
+    matrices = (sizes.layout.base_dtype.itemsize + 2) * sizes.solved
+    return matrices + sizes.stored * (sizes.parameters - sizes.solved) + added
+
+
+def uploaded_bytes(sizes: Sizes, candidates: float, each: float) -> float:
+    """Count the bytes that go to the GPUs, which each keep what they have room for."""
+    share = sizes.plan.job.resources.gpu_memory_share / GPU_SHARE * sizes.settings.uses_vllm
+    kept = min(max(sizes.room * (1 - share) - scoring_bytes(sizes), 0), each) if share < 1 else 0
+    return candidates * (each - kept) + min(candidates, sizes.workers) * kept
+
+
+def scoring_bytes(sizes: Sizes) -> float:
+    """Count what a worker must leave free of its device while it scores, besides vLLM's share."""
+    return scoring_memory(sizes).device + making_bytes(sizes)[1] * decomposes(sizes.plan)
+
+
+def making_bytes(sizes: Sizes) -> tuple[float, float]:
+    """Count what a worker takes of the host and of its device to make a shared layer."""
+    plan = sizes.plan
+    host = sizes.layer_matrices * (len(plan.gram_kinds) + plan.job.method.is_two_sided)
+    device = 2 * sizes.tensor * _narrows(sizes)
+    if plan.gram_kinds:
+        # In float64, with LAPACK's work space.
+        device = max(device, 3 * sizes.matrix + sizes.gram * (10 if decomposes(plan) else 1))
+    return host + _narrows(sizes) * sizes.layer / 2, device
+
+
+def _narrows(sizes: Sizes) -> bool:
+    return narrows_layers(sizes.layout, sizes.plan.job.method.is_two_sided or bool(sizes.sums))
 
 
 def idle_engine_bytes(sizes: Sizes) -> float:
@@ -49,9 +92,16 @@ def scoring_memory(sizes: Sizes) -> MemoryEstimate:
             host += settings.shards * (PROCESS_BYTES + _VLLM_BYTES)
             host += (WAITING_TENSORS + 1) * sizes.tensor * sizes.stored / 4
     else:
-        tokens = settings.token_budget * (4 if sizes.layout.generates else 1)
+        # No batch has more than a task's rows.
+        rows = max((len(x) for task in plan.tasks for x in task.examples.values()), default=0)
+        rows = max([rows, *(len(each.rows) for each in plan.calibration_sets)])
+        generates, tokens = sizes.layout.generates, settings.token_budget
+        if generates:
+            longest = longest_sequence(plan)
+            cached = min(max(settings.cached_tokens, longest), rows * longest)
+            tokens = min(cached, max(4 * tokens, longest))
+            device += cached * token_bytes(config, settings.dtype)
         device += weights + sizes.forward(tokens, itemsize)
-        device += tokens * token_bytes(config, settings.dtype) if sizes.layout.generates else 0
     judges = {task.scorer.judging.model for task in plan.tasks if task.scorer.judging}
     for judge in judges:
         device += itemsize * (
@@ -61,21 +111,26 @@ def scoring_memory(sizes: Sizes) -> MemoryEstimate:
     changes += ["lower `resources.gpu_memory_share`"] if engine else []
     changes += ["name a smaller `judge`"] if judges else []
     remedy = ", or ".join(changes) or "set `precision: bfloat16`"
-    return MemoryEstimate("Scoring", host, device, remedy, Work.ENGINE, engine, shares_layers=True)
+    kept = assembled_bytes(sizes) * settings.on_gpu
+    return MemoryEstimate("Scoring", host, device, remedy, Work.ENGINE, engine, True, kept=kept)
 
 
 def assembly_bytes(sizes: Sizes) -> float:
     """Count what assembly holds on the device. On a CPU its ingredients are views, and free."""
     plan, job = sizes.plan, sizes.plan.job
-    work = sizes.tensor * (1 + sizes.stored / 4)
-    fetched = work + sizes.matrix
-    if plan.gram_kinds:
+    # Where the layers are narrowed, only the matrices are made from parts.
+    largest = sizes.matrix if _narrows(sizes) else sizes.tensor
+    work = largest * (2 + sizes.stored / 4) if sizes.settings.on_gpu else sizes.tensor
+    fetched = max(largest * (1 + sizes.stored / 4) + sizes.matrix, sizes.tensor * sizes.stored / 4)
+    if decomposes(plan):
+        work, fetched = max(work, 3 * sizes.matrix + sizes.gram), fetched + sizes.gram
+    elif plan.gram_kinds:
         every = sum(gram_bytes(sizes.layout, kind) for kind in plan.gram_kinds)
         # A search comes back to several ridges for each Gram.
         cache = min(
             job.resources.factor_cache_gb * 1e9, (solver_of(plan).trials or math.inf) * every
         )
-        lowest = min(*searched_ridges(job, sizes.layout.generates), *map(min, job.method.ridge))
+        lowest = min(ridge_lattice(job, sizes.layout.generates).low, *map(min, job.method.ridge))
         # The latest factor, and the matrix that it solves. Each expert's Gram has unit trace.
         wider = 1 + needs_float64(len(plan.experts), lowest)
         work = max(work, (1 + wider) * sizes.matrix) + cache + wider * sizes.gram

@@ -2,23 +2,52 @@
 
 from functools import partial
 
-from raymerge.methods.sizes import Sizes
+from raymerge.methods.assembly.candidate import Candidate
+from raymerge.methods.assembly.layer_arrays import LayerArrays
+from raymerge.methods.assembly.preparation import Preparation
+from raymerge.methods.bmm.factorisation import decomposes
+from raymerge.methods.sizes import Sizes, gram_widths
+from raymerge.methods.two_sided.rounds import Iterate
+from raymerge.models.layout import Layer
 from raymerge.pipeline.context import Context, State
+from raymerge.pipeline.stages.scoring_costs import making_bytes
 from raymerge.pipeline.stages.stage import MemoryEstimate, Stage, StageEstimate
+from raymerge.runtime.worker import Worker
+
+_REMEDY = "set `method.factorisation: cholesky`, or use `method: two-sided`"
 
 
 class Sharing(Stage):
     def estimate(self, sizes: Sizes) -> StageEstimate:
-        plan = sizes.plan
-        made = sizes.layer_matrices * (len(plan.gram_kinds) + plan.job.method.is_two_sided)
-        return StageEstimate([MemoryEstimate("Sharing layers", made, 0, "", shares_layers=True)])
+        plan, (host, device) = sizes.plan, making_bytes(sizes)
+        memory = MemoryEstimate("Sharing layers", host, device, _REMEDY, shares_layers=True)
+        kinds = plan.gram_kinds if decomposes(plan) else ()
+        widths = [width for kind in kinds for width in gram_widths(sizes.layout, kind)]
+        solved = sizes.sums + 4 * sizes.solved * plan.job.method.is_two_sided
+        return StageEstimate(
+            [memory],
+            sizes.layout.depth,
+            operations=sizes.product_operations * (len(plan.gram_kinds) + len(kinds)),
+            eigen_operations=sum(width**3 for width in widths),
+            disk=sizes.checkpoints(1) + 4 * sizes.parameters + solved,
+        )
 
     def run(self, context: Context, state: State) -> State:
         chosen = state.chosen_anchor.candidate if state.chosen_anchor else None
         solved = state.solution.iterate if state.solution else None
-        make = partial(context.preparation.load_layer, chosen=chosen, solved=solved)
+        make = partial(_make_layer, context.preparation, chosen, solved)
         context.executor.share_layers(make, context.plan.layout.layers)
         return state
+
+
+def _make_layer(
+    preparation: Preparation,
+    chosen: Candidate | None,
+    solved: Iterate | None,
+    worker: Worker,
+    layer: Layer,
+) -> LayerArrays:
+    return preparation.load_layer(layer, chosen, solved, worker.device)
 
 
 STAGE = Sharing()

@@ -31,18 +31,30 @@ class MemoryEstimate:
     shares_layers: bool = False
     #: Held once, and not by each worker.
     driver: float = 0
-    is_one_process: bool = False
+    max_workers: int | None = None
+    #: What it keeps besides, as far as there is room: on its GPU, and then on the host.
+    kept: float = 0
+    #: The part of that which goes to a scratch file where there is no room.
+    spills: float = 0
 
 
 @dataclass(frozen=True)
 class StageEstimate:
     memory: Sequence[MemoryEstimate] = ()
+    #: The most workers that share what follows. The others wait.
+    max_workers: int | None = None
     #: Operations in float32, and in the precision that the model runs in.
     operations: float = 0
     model_operations: float = 0
-    #: The bytes that it leaves in the store, and any others that it moves to a worker.
+    #: The operations of eigendecompositions, which run at a small share of a product's rate.
+    eigen_operations: float = 0
+    #: The bytes that it leaves in the store, and those that it reads from disk and writes to it.
     stored: float = 0
-    traffic: float = 0
+    disk: float = 0
+    #: The bytes that go from the host to a GPU, over all workers.
+    uploads: float = 0
+    #: The bytes that each worker of a group exchanges with the others.
+    exchanged: float = 0
     #: Time that it takes whatever the hardware.
     seconds: float = 0
 

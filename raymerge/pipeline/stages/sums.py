@@ -1,6 +1,6 @@
 """Summing the experts' Grams and their products with the task vectors, for BMM."""
 
-from raymerge.methods.sizes import Sizes, layer_gram_bytes, layer_matrix_bytes
+from raymerge.methods.sizes import Sizes, gram_bytes, layer_gram_bytes, layer_matrix_bytes
 from raymerge.models.layout import Layer
 from raymerge.pipeline.context import Context, State
 from raymerge.pipeline.stages.stage import MemoryEstimate, Stage, StageEstimate
@@ -18,11 +18,14 @@ class Sums(Stage):
         device = 3 * sizes.matrix + sizes.gram * (
             on_gpu + (on_gpu or "data-free" in plan.gram_kinds)
         )
+        grams = gram_bytes(sizes.layout, "activations") * ("activations" in plan.gram_kinds)
         remedy = "use `method: two-sided`, or a plain merge"
         return StageEstimate(
             [MemoryEstimate("Sums", host, device, remedy, Work.TENSORS)],
+            sizes.layout.depth,
             operations=len(plan.gram_kinds) * len(plan.experts) * sizes.product_operations,
             stored=sizes.sums,
+            disk=sizes.sums + sizes.checkpoints(len(plan.experts) + 1) + len(plan.experts) * grams,
         )
 
     def run(self, context: Context, state: State) -> State:

@@ -17,7 +17,8 @@ class Teachers(Stage):
 
     def estimate(self, sizes: Sizes) -> StageEstimate:
         pairs = zip(sizes.row_operations, sizes.plan.calibration_sets, strict=True)
-        return StageEstimate(model_operations=sum(cost * len(each.rows) for cost, each in pairs))
+        count, operations = len(sizes.plan.calibration_sets), sum(x * len(y.rows) for x, y in pairs)
+        return StageEstimate([], count, model_operations=operations, disk=sizes.checkpoints(count))
 
     def run(self, context: Context, state: State) -> State:
         data = context.distillation

@@ -8,7 +8,11 @@ from raymerge.errors import RaymergeError
 from raymerge.methods.sizes import Sizes
 from raymerge.methods.solvers import solver_of
 from raymerge.pipeline.context import Context, State
-from raymerge.pipeline.stages.scoring_costs import halving_operations, shared_bytes
+from raymerge.pipeline.stages.scoring_costs import (
+    assembled_bytes,
+    halving_operations,
+    uploaded_bytes,
+)
 from raymerge.pipeline.stages.stage import SMOKE_STEPS, Stage, StageEstimate, with_job
 from raymerge.report.trials import Refresher, write_trials
 from raymerge.runtime.budget import TRIALS_SHARE
@@ -27,10 +31,11 @@ class Trials(Stage):
     def estimate(self, sizes: Sizes) -> StageEstimate:
         plan, search, count = sizes.plan, sizes.plan.job.search, solver_of(sizes.plan).trials or 0
         return StageEstimate(
-            operations=count * 2 * sizes.product_operations * bool(plan.gram_kinds),
+            max_workers=count or None,
+            operations=count * sizes.product_operations * bool(plan.gram_kinds),
             # ASHA promotes more than its share while its rungs are nearly empty.
             model_operations=count * halving_operations(sizes, 1.2 / search.reduction),
-            traffic=count * shared_bytes(sizes),
+            uploads=uploaded_bytes(sizes, count, assembled_bytes(sizes)),
             seconds=search.time if search.time and not search.trials else 0,
         )
 

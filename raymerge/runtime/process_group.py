@@ -1,0 +1,85 @@
+"""Making a worker a member of a torch process group, on no address but its Ray node's."""
+
+import os
+import socket
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+
+import psutil
+import torch
+from torch import distributed
+from torch._C._distributed_c10d import FileStore, Store, TCPStore
+
+from raymerge.config.environment import environment
+
+# The driver ends a group that has lost a member, so this need only outlast the slowest solve.
+_TIMEOUT = timedelta(days=1)
+_listeners: dict[int, socket.socket] = {}
+
+
+@dataclass(frozen=True)
+class Seat:
+    rank: int
+    size: int
+    #: A file, or the address and port of the first member.
+    rendezvous: str | tuple[str, int]
+    address: str
+    #: The memory that Ray leaves to workers on this node, and the members that share it.
+    node_bytes: float
+    neighbours: int
+
+
+def open_rendezvous(address: str | None) -> str | tuple[str, int]:
+    """Return where a group meets: at this address, or without one in a file on this machine."""
+    if address is None:
+        # A TCP store would look up its clients' names in the DNS, even on loopback.
+        return os.path.join(tempfile.gettempdir(), f"raymerge-group-{uuid.uuid4().hex}")
+    # Bound here, since the store would listen on every interface.
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listener = socket.create_server((address, 0), family=family)
+    _listeners[port := listener.getsockname()[1]] = listener
+    return address, port
+
+
+@contextmanager
+def joined(seat: Seat, device: torch.device) -> Iterator[None]:
+    """Be a member of torch's default process group for the block."""
+    if seat.size == 1:
+        yield
+        return
+    interface = _interface_of(seat.address)
+    # The user's choice stands. `lo` may be the one that vLLM was given.
+    variables = {
+        name: interface if os.environ.get(name, "lo") == "lo" else os.environ[name]
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+    }
+    with environment(variables):
+        distributed.init_process_group(
+            distributed.get_default_backend_for_device(device),
+            store=_store(seat),
+            rank=seat.rank,
+            world_size=seat.size,
+            timeout=_TIMEOUT,
+        )
+        try:
+            yield
+        finally:
+            distributed.destroy_process_group()
+
+
+def _store(seat: Seat) -> Store:
+    if isinstance(seat.rendezvous, str):
+        return FileStore(seat.rendezvous, seat.size)
+    address, port = seat.rendezvous
+    listening = _listeners.pop(port).detach() if seat.rank == 0 else None
+    return TCPStore(address, port, seat.size, seat.rank == 0, master_listen_fd=listening)
+
+
+def _interface_of(address: str) -> str:
+    """Name the interface that has this address, or else loopback."""
+    names = {each.address: name for name, held in psutil.net_if_addrs().items() for each in held}
+    return names.get(address, names["127.0.0.1"])
