@@ -1,5 +1,5 @@
 # A search on KubeRay, with spot GPU workers that scale from none. It has not been run in a cloud.
-# Replace REGISTRY, BUCKET and the spot label, and see docs/clusters.md for the two objects it reads.
+# Replace REGISTRY, BUCKET and the node labels, and see docs/clusters.md for the objects it reads.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -11,6 +11,13 @@ spec:
   # Each retry is a new cluster, on which the same command goes on.
   backoffLimit: 3
   shutdownAfterJobFinishes: true
+  # KubeRay's own would name the head's image without the secret that pulls it.
+  submitterPodTemplate:
+    spec:
+      restartPolicy: Never
+      imagePullSecrets: [{name: raymerge-registry}]
+      containers:
+        - {name: submitter, image: REGISTRY/raymerge}
   rayClusterSpec:
     rayVersion: "2.61.0"
     # KubeRay makes the token, and keeps it in a Secret.
@@ -28,6 +35,7 @@ spec:
       template:
         spec:
           restartPolicy: Never
+          imagePullSecrets: [{name: raymerge-registry}]
           containers:
             - name: head
               image: REGISTRY/raymerge
@@ -47,13 +55,18 @@ spec:
         replicas: 0
         minReplicas: 0
         maxReplicas: 16
-        rayStartParams: {}
+        rayStartParams:
+          # It must hold the layers that `raymerge check` counts.
+          object-store-memory: "100000000000"
         template:
           spec:
             restartPolicy: Never
+            imagePullSecrets: [{name: raymerge-registry}]
             # On EKS, eks.amazonaws.com/capacityType: SPOT.
             nodeSelector:
               cloud.google.com/gke-spot: "true"
+              cloud.google.com/gke-accelerator: nvidia-h100-80gb
+              cloud.google.com/gke-gpu-driver-version: latest
             tolerations:
               - {key: cloud.google.com/gke-spot, operator: Exists, effect: NoSchedule}
               - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
@@ -63,5 +76,5 @@ spec:
                 envFrom:
                   - secretRef: {name: raymerge-credentials}
                 resources:
-                  requests: {cpu: 8, memory: 140Gi, ephemeral-storage: 300Gi}
-                  limits: {cpu: 8, memory: 140Gi, nvidia.com/gpu: 1}
+                  requests: {cpu: 8, memory: 210Gi, ephemeral-storage: 300Gi}
+                  limits: {cpu: 8, memory: 210Gi, nvidia.com/gpu: 1}

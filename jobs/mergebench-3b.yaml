@@ -15,7 +15,7 @@ resources: {gpu_memory_share: 0.45}    # Leaves room for the judge.
 
 tasks:
   - {name: ifeval, group: instruction, expert: instruction, lm_eval: ifeval}
-  - {name: gsm8k, group: math, expert: math, lm_eval: gsm8k_cot}
+  - {name: gsm8k, group: math, expert: math, lm_eval: {task: gsm8k_cot, filter: flexible-extract}}
 
   - &coding
     name: humaneval-plus
@@ -51,6 +51,7 @@ tasks:
     expert: safety
     kind: generation
     scorer: {name: refusal, judge: &judge Qwen/Qwen2.5-7B-Instruct}
+    chat: true
     max_new_tokens: 128
     validation: data/wildguard/validation.jsonl
     test: data/wildguard/test.jsonl

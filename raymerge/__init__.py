@@ -28,7 +28,7 @@ def search(
     """Search for the best merge and write it to `out`, or resume the search that is there.
 
     `job` is a YAML file or a mapping, `overrides` maps dotted job keys to values, and `address`
-    names a Ray cluster to join. `out` is a folder or an s3:// URI. `smoke` takes a few rows and two
+    names a Ray cluster to join. `out` is a folder or a bucket URI. `smoke` takes a few rows and two
     trials through every stage, into `out`/smoke. Returns the content of result.json.
     """
     file, place = _load(job, overrides), _place(out)

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable
 
-_SECRET_NAME = re.compile(r"TOKEN$|SECRET|PASSWORD|API_KEY")
+_SECRET_NAME = re.compile(r"TOKEN$|SECRET|PASSWORD|(ACCOUNT|ACCESS|MASTER|SAS)_KEY$|API_KEY")
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
 # A shorter value is a setting, such as 1 or false.
 _SHORTEST_SECRET = 8

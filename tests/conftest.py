@@ -9,11 +9,12 @@ import torch
 from hypothesis import settings
 
 import raymerge
+from benchmarks.cluster.azure_server import azure_server, has_azure_server
 from benchmarks.cluster.s3_server import BUCKET, has_s3_server, s3_server
 from raymerge.report.progress import silence_libraries
 from raymerge.runtime import executors
 from raymerge.runtime.session import ray_session
-from raymerge.storage.bucket import S3Path
+from raymerge.storage.bucket import BucketPath
 from tests import suites
 from tests.helpers import on_ray
 
@@ -46,7 +47,22 @@ def s3():
 def bucket(s3):
     if not s3:
         pytest.skip("needs minio on the PATH")
-    return S3Path(BUCKET, uuid.uuid4().hex)
+    return BucketPath(BUCKET, uuid.uuid4().hex)
+
+
+@pytest.fixture(scope="session")
+def azure():
+    if not has_azure_server():
+        pytest.skip("needs azurite-blob on the PATH")
+    with azure_server():
+        yield
+
+
+@pytest.fixture(params=["s3", "azure"])
+def any_bucket(request):
+    if not request.getfixturevalue(request.param) and request.param == "s3":
+        pytest.skip("needs minio on the PATH")
+    return BucketPath(BUCKET, uuid.uuid4().hex, request.param[:2])
 
 
 @pytest.fixture(scope="session", autouse=True)

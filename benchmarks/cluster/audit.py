@@ -11,7 +11,7 @@ from typing import Any
 from benchmarks.cluster.nodes import Cluster, wait_for
 from raymerge.searching.journal import Journal
 from raymerge.storage.appending import read_whole
-from raymerge.storage.bucket import S3Path, StoragePath
+from raymerge.storage.bucket import BucketPath, StoragePath
 from raymerge.storage.output import JOURNAL
 from raymerge.storage.paths import read_bytes
 
@@ -63,7 +63,7 @@ def require_true_scores(
     assert scored["scores"]["model"] == result_of(out)["scores"]["merged"]
 
 
-def require_no_secrets(cluster: Cluster, out: S3Path) -> None:
+def require_no_secrets(cluster: Cluster, out: BucketPath) -> None:
     secrets = [cluster.token, cluster.environment()["AWS_SECRET_ACCESS_KEY"]]
     logs = [*cluster.folder.glob("*.log"), *cluster.folder.glob("ray/session_2*/logs/**/*")]
     files: list[StoragePath] = [path for path in logs if path.is_file()]

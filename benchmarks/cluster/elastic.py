@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.cluster import audit
 from benchmarks.cluster.nodes import Cluster, wait_for
 from benchmarks.cluster.s3_server import BUCKET, s3_server
-from raymerge.storage.bucket import S3Path, StoragePath
+from raymerge.storage.bucket import BucketPath, StoragePath
 
 
 def search_while_nodes_change(
@@ -49,7 +49,7 @@ def main() -> None:
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE")
     options = parser.parse_args()
     job, flags = options.job.resolve(), [f"--set={each}" for each in options.set]
-    out, started = S3Path(BUCKET, "elastic"), time.monotonic()
+    out, started = BucketPath(BUCKET, "elastic"), time.monotonic()
     with s3_server() as variables, Cluster(variables, [job.parent]) as cluster:
         cluster.start_head()
         search_while_nodes_change(cluster, job, out, options.trials, flags, adds_a_third=True)

@@ -18,7 +18,7 @@ from benchmarks.cluster import audit
 from benchmarks.cluster.nodes import Cluster, wait_for
 from benchmarks.cluster.s3_server import BUCKET, s3_server
 from raymerge.storage.appending import read_whole
-from raymerge.storage.bucket import S3Path
+from raymerge.storage.bucket import BucketPath
 from raymerge.storage.output import JOURNAL
 
 STAGES = ("statistics", "anchor", "rounds", "trials", "polish", "export")
@@ -38,7 +38,9 @@ VICTIMS = (
 
 
 class FaultRun:
-    def __init__(self, cluster: Cluster, job: Path, out: S3Path, trials: int, seed: int) -> None:
+    def __init__(
+        self, cluster: Cluster, job: Path, out: BucketPath, trials: int, seed: int
+    ) -> None:
         self._cluster, self._job, self._out, self._trials = cluster, job, out, trials
         self._rng, self._submission = random.Random(seed), ""
         self._flags = ["--set=method=two-sided", f"--set=search.trials={trials}"]
@@ -129,7 +131,7 @@ def main() -> None:
     victims = [VICTIMS[n % len(VICTIMS)] for n in range(options.kills)]
     rng.shuffle(victims)
     with s3_server() as variables, Cluster(variables, [job.parent]) as cluster:
-        run = FaultRun(cluster, job, S3Path(BUCKET, "faults"), options.trials, options.seed)
+        run = FaultRun(cluster, job, BucketPath(BUCKET, "faults"), options.trials, options.seed)
         run.run(stages, victims)
     print("By stage:", dict(Counter(stage for stage, _ in run.kills)))
     print("By victim:", dict(Counter(victim for _, victim in run.kills)))

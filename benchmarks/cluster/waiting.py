@@ -42,7 +42,7 @@ class WaitingWorker:
     def prepare(self, work: Work, layers: Any, threads: int) -> None:
         self.layers = layers
 
-    def start_engine(self) -> None:
+    def get_ready_for_trials(self) -> None:
         pass
 
     def close(self) -> None:

@@ -20,7 +20,7 @@ app = typer.Typer(
 
 JobPath = Annotated[Path, typer.Argument(metavar="JOB", help="The job's YAML file.")]
 Out = Annotated[
-    str, typer.Option(metavar="DIR", help="The folder or s3:// URI for the model and results.")
+    str, typer.Option(metavar="DIR", help="The folder or bucket URI for the model and results.")
 ]
 Overrides = Annotated[
     list[str] | None,
@@ -165,7 +165,7 @@ def evaluate(
 
 @app.command()
 def report(
-    out: Annotated[str, typer.Argument(metavar="DIR", help="A run's folder or s3:// URI.")],
+    out: Annotated[str, typer.Argument(metavar="DIR", help="A run's folder or bucket URI.")],
 ) -> None:
     """Write DIR/report.html from what the run has so far."""
     from raymerge.report.page import write_report

@@ -19,7 +19,7 @@ from pydantic import (
 )
 
 from raymerge.errors import RaymergeError, choices_hint
-from raymerge.storage.bucket import S3Path, StoragePath, as_storage_path, is_uri
+from raymerge.storage.bucket import URI_FORMS, BucketPath, StoragePath, as_storage_path, is_uri
 from raymerge.storage.downloads import download
 
 Role = Literal["attention_in", "attention_out", "mlp_in", "mlp_out"]
@@ -45,9 +45,9 @@ def beside_job(path: str | Path, folder: Path) -> Path:
 
 
 def _as_place(value: Any, info: ValidationInfo) -> StoragePath:
-    if not isinstance(value, str | Path | S3Path):
-        raise ValueError("give a path, or s3://BUCKET/KEY")
-    if not isinstance(value, S3Path) and not is_uri(value):
+    if not isinstance(value, str | Path | BucketPath):
+        raise ValueError(f"give a path, {URI_FORMS}")
+    if not isinstance(value, BucketPath) and not is_uri(value):
         return beside_job(value, (info.context or {}).get("folder", Path.cwd()))
     try:
         return as_storage_path(value)

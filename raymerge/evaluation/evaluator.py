@@ -3,15 +3,26 @@
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from raymerge.config.tasks import Split
 from raymerge.errors import RaymergeError
-from raymerge.evaluation.grading import EvalRequest, Grader, Predictions, RowSet, ScoreRequest
+from raymerge.evaluation.grading import (
+    EvalRequest,
+    Grader,
+    Predictions,
+    RowSet,
+    ScoreRequest,
+    joined,
+)
 from raymerge.evaluation.prediction_cache import PredictionCache
 from raymerge.evaluation.row_metrics import RowMetrics
 from raymerge.models.checkpoint import Checkpoint
 from raymerge.tasks.metrics.metric import RowScores
 from raymerge.tasks.plan import Plan
+
+#: In place of a model: each task's own expert, on the tasks that have one.
+EXPERTS = "experts"
 
 
 @dataclass(frozen=True)
@@ -31,7 +42,7 @@ class Evaluator:
         """
         plan = self.plan
         requests = self._by_owner("validation", {t.name: t.expert or plan.base for t in plan.tasks})
-        asked, predictions = self._joined("Experts on validation rows", requests, "validation")
+        ((asked, predictions),) = self._joined("Experts on validation rows", [requests])
         references = {
             name: dict(zip(rows, predictions[name], strict=True))
             for name, rows in asked.rows.items()
@@ -55,20 +66,32 @@ class Evaluator:
         )
 
     def whole(self, title: str, model: Hashable, split: Split) -> RowScores:
-        return self.grader.grade(*self.predictions(title, model, split)).row_scores
+        return self.together(title, [(model, split)])[model, split]
+
+    def together(
+        self, title: str, asked: Iterable[tuple[Hashable, Split]]
+    ) -> dict[tuple[Hashable, Split], RowScores]:
+        """Score models on whole splits in one go, so that no worker waits for a model's end."""
+        requests = {pair: self._requests(*pair) for pair in asked}
+        given = self._joined(title, list(requests.values()))
+        return {
+            pair: self.grader.grade(*each).row_scores
+            for pair, each in zip(requests, given, strict=True)
+        }
 
     def predictions(
-        self, title: str, model: Hashable, split: Split, with_probabilities: bool = False
-    ) -> tuple[EvalRequest, Predictions]:
-        pieces = (EvalRequest(split, r, {}, with_probabilities) for r in self.row_sets[split])
-        return self._joined(title, [ScoreRequest(model, piece) for piece in pieces], split)
+        self, title: str, models: Sequence[Hashable], split: Split
+    ) -> list[tuple[EvalRequest, Predictions]]:
+        """Return each model's predictions, with their class probabilities."""
+        return self._joined(title, [self._requests(x, split, split == "test") for x in models])
 
-    def experts(self, split: Split) -> RowScores:
-        """Score each task that has an expert on that expert."""
-        requests = self._by_owner(split, {t.name: t.expert for t in self.plan.tasks if t.expert})
-        return self.grader.grade(
-            *self._joined(f"Experts on {split} rows", requests, split)
-        ).row_scores
+    def _requests(
+        self, model: Hashable, split: Split, with_probabilities: bool = False
+    ) -> list[ScoreRequest]:
+        if model == EXPERTS:
+            return self._by_owner(split, {t.name: t.expert for t in self.plan.tasks if t.expert})
+        pieces = (EvalRequest(split, r, {}, with_probabilities) for r in self.row_sets[split])
+        return [ScoreRequest(model, piece) for piece in pieces]
 
     def _by_owner(self, split: Split, owners: dict[str, Checkpoint]) -> list[ScoreRequest]:
         return [
@@ -83,18 +106,27 @@ class Evaluator:
         return [self.grader.grade(request.asked, given) for request, given in pairs]
 
     def _joined(
-        self, title: str, requests: Sequence[ScoreRequest], split: Split
-    ) -> tuple[EvalRequest, Predictions]:
-        """Return the requests' predictions as one piece, since a correlation needs all its rows."""
-        rows: dict[str, list[int]] = {}
-        predictions: Predictions = {}
-        for request, given in zip(requests, self._replies(title, requests), strict=True):
-            for name, indices in request.asked.rows.items():
-                rows.setdefault(name, []).extend(indices)
-                predictions.setdefault(name, []).extend(given[name])
-        return EvalRequest(split, rows), predictions
+        self, title: str, groups: Sequence[Sequence[ScoreRequest]]
+    ) -> list[tuple[EvalRequest, Predictions]]:
+        """Return each group's predictions as one piece, since a correlation needs all its rows."""
+        given = iter(self._replies(title, [request for group in groups for request in group]))
+        return [
+            (
+                EvalRequest(
+                    group[0].asked.split if group else "test",
+                    joined(request.asked.rows for request in group),
+                ),
+                joined(islice(given, len(group))),
+            )
+            for group in groups
+        ]
 
     def _replies(self, title: str, requests: Sequence[ScoreRequest]) -> list[Predictions]:
+        parts = [[ScoreRequest(x.model, part) for part in x.asked.parts()] for x in requests]
+        given = iter(self._recalled_or_made(title, [part for each in parts for part in each]))
+        return [joined(islice(given, len(each))) for each in parts]
+
+    def _recalled_or_made(self, title: str, requests: Sequence[ScoreRequest]) -> list[Predictions]:
         cache = self.cache
         keys = [cache.key(request) if cache else "" for request in requests]
         predictions = [cache.get(key) if cache else {} for key in keys]

@@ -1,8 +1,9 @@
 """What a model is asked on some rows, and how its predictions are graded."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from raymerge.config.tasks import Split
 from raymerge.evaluation.row_metrics import RowMetrics
@@ -10,10 +11,13 @@ from raymerge.tasks.example import Example, Prediction
 from raymerge.tasks.scorers.scorer import before_stop
 from raymerge.tasks.task import Task
 
+Item = TypeVar("Item")
 #: For each task, the indices of some of its rows.
 RowSet = Mapping[str, Sequence[int]]
 #: For each task, the prediction for each row that was asked.
 Predictions = dict[str, list[Prediction]]
+#: Enough to keep a GPU's batches full for most of the time that they take.
+PART_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,26 @@ class EvalRequest:
     shown: Mapping[str, Sequence[str]] = field(default_factory=dict)
     #: Nothing is chosen on test rows, so their class probabilities are kept only if asked for.
     with_probabilities: bool = False
+
+    def parts(self) -> list["EvalRequest"]:
+        """Divide the rows among calls to an engine, alike for any number of workers."""
+        parts: list[dict[str, slice]] = []
+        room = 0
+        for name, rows in self.rows.items():
+            size = math.ceil(len(rows) / math.ceil(len(rows) / PART_ROWS))
+            for start in range(0, len(rows), size):
+                if (taken := min(size, len(rows) - start)) > room:
+                    parts.append({})
+                    room = PART_ROWS
+                parts[-1][name], room = slice(start, start + taken), room - taken
+        return [
+            replace(
+                self,
+                rows={name: self.rows[name][span] for name, span in part.items()},
+                shown={x: self.shown[x][span] for x, span in part.items() if x in self.shown},
+            )
+            for part in parts
+        ]
 
 
 @dataclass(frozen=True)
@@ -80,6 +104,15 @@ class Grader:
 
     def _proxy_scorer(self, name: str) -> Callable[[Example, Prediction, Prediction], float]:
         return self.tasks[name].kind.proxy_scorer(self.references[name].values())
+
+
+def joined(parts: Iterable[Mapping[str, Sequence[Item]]]) -> dict[str, list[Item]]:
+    """Put together, task by task, the rows or the predictions of several parts."""
+    whole: dict[str, list[Item]] = {}
+    for part in parts:
+        for name, items in part.items():
+            whole.setdefault(name, []).extend(items)
+    return whole
 
 
 def _cut(prediction: Prediction, task: Task) -> Prediction:

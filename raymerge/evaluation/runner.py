@@ -10,7 +10,7 @@ from typing import Any
 from raymerge.evaluation.engines import start_engine
 from raymerge.evaluation.engines.engine import Engine
 from raymerge.evaluation.engines.transformers_engine import Generator
-from raymerge.evaluation.grading import EvalRequest, Predictions
+from raymerge.evaluation.grading import EvalRequest, Predictions, joined
 from raymerge.models.checkpoint import Checkpoint, load_tokenizer
 from raymerge.models.device import DeviceSettings
 from raymerge.models.families import family_of
@@ -54,6 +54,9 @@ class ModelRunner:
         return [str(before_stop(each.answer, calibration_set.stop)).rstrip() for each in written]
 
     def predict(self, asked: EvalRequest) -> Predictions:
+        return joined(map(self._predict_part, asked.parts()))
+
+    def _predict_part(self, asked: EvalRequest) -> Predictions:
         """Predict the rows of all tasks in one call to the engine."""
         rows = {
             name: [self._tasks[name].examples[asked.split][row] for row in indices]

@@ -9,6 +9,7 @@ import torch
 
 from raymerge.errors import RaymergeError
 from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.device import exact_tf32
 from raymerge.models.layout import Layer, Layout
 from raymerge.models.linear_map import LinearMap
 from raymerge.models.resident import ResidentModel
@@ -120,9 +121,10 @@ class GramHooks(ExitStack):
         if matrix.source not in self._grams:
             self._grams[matrix.source] = inputs.new_zeros(width, width)
         # A Gram is symmetric, so only the bands up to its diagonal are summed.
-        for rows in _bands(width):
-            band = self._grams[matrix.source][rows, : rows.stop]
-            band.addmm_(inputs[:, rows].T, inputs[:, : rows.stop])
+        with exact_tf32(arguments[0]):
+            for rows in _bands(width):
+                band = self._grams[matrix.source][rows, : rows.stop]
+                band.addmm_(inputs[:, rows].T, inputs[:, : rows.stop])
         self._unseen.discard(matrix.source)
         if not self._unseen:
             raise PassEnded

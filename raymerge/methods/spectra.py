@@ -15,8 +15,26 @@ def svd(matrix: torch.Tensor) -> Triplets:
         # LAPACK is several times faster on tall matrices.
         left, singular, right = svd(matrix.T)
         return right.T, singular, left.T
+    if matrix.device.type != "cpu":
+        return svd_from_gram(matrix)
     left, singular, right = torch.linalg.svd(matrix, full_matrices=False)
     return left, singular, right
+
+
+def svd_from_gram(tall: torch.Tensor) -> Triplets:
+    """Decompose by the Gram's eigenvectors, since CUDA's Jacobi SVD is slow on large matrices."""
+    exact = tall.double()
+    singular, right = _right_side(exact)
+    # Dividing by the singular values would leave the weakest directions far from orthogonal.
+    left, triangle = torch.linalg.qr(exact @ right)
+    left = left * torch.where(triangle.diagonal() < 0, -1, 1)
+    return left.to(tall.dtype), singular.to(tall.dtype), right.T.to(tall.dtype)
+
+
+def _right_side(exact: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the singular values, falling, and the right vectors as columns."""
+    squares, vectors = torch.linalg.eigh(exact.T @ exact)
+    return squares.flip(0).clamp(min=0).sqrt(), vectors.flip(1)
 
 
 def rank_of(singular: torch.Tensor, largest: torch.Tensor | None = None) -> int:
@@ -40,10 +58,9 @@ def _few_leading(matrix: torch.Tensor, count: int, largest: torch.Tensor | None)
         left, singular, right = _few_leading(matrix.T, count, largest)
         return right.T, singular, left.T
     exact = matrix.double()
-    squares, vectors = torch.linalg.eigh(exact.T @ exact)
-    singular = squares.flip(0).clamp(min=0).sqrt()
+    singular, right = _right_side(exact)
     rank = min(count, rank_of(singular, largest))
-    singular, right = singular[:rank], vectors[:, len(vectors) - rank :].flip(1)
+    singular, right = singular[:rank], right[:, :rank].contiguous()
     dtype = matrix.dtype
     return (exact @ right / singular).to(dtype), singular.to(dtype), right.T.to(dtype)
 

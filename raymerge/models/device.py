@@ -1,6 +1,8 @@
 """The device, the precision and the engine that a run's models use."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,6 +65,24 @@ class DeviceSettings:
 def accelerator() -> Any:
     """Return the accelerator's torch module, such as `torch.cuda`."""
     return torch.get_device_module(ACCELERATOR)
+
+
+@contextmanager
+def exact_tf32(factors: torch.Tensor) -> Iterator[None]:
+    """Multiply in TF32 within the block, if these factors are half-size, which it holds exactly."""
+    earlier = torch.get_float32_matmul_precision()
+    is_exact = factors.device.type != "cpu" and factors.dtype.itemsize == 2
+    torch.set_float32_matmul_precision("high" if is_exact else earlier)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(earlier)
+
+
+def gpus_have_bfloat16() -> bool:
+    """Whether none of this machine's GPUs is older than Ampere."""
+    gpus = range(accelerator().device_count())
+    return all(accelerator().get_device_properties(gpu).major >= 8 for gpu in gpus)
 
 
 def cpu_has_bfloat16() -> bool:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PureWindowsPath
 
 from huggingface_hub import snapshot_download
@@ -15,6 +16,7 @@ from raymerge.models.open_clip import OPEN_CLIP_FILES, OpenClipWeights
 from raymerge.models.weight_files import find_weight_files
 from raymerge.storage.bucket import as_storage_path, is_uri
 from raymerge.storage.downloads import download
+from raymerge.storage.hub_limit import HubLimitError, patiently
 
 _HUB_WEIGHTS = ["model*.safetensors", "pytorch_model*.bin", "adapter_model.*", *OPEN_CLIP_FILES]
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
@@ -79,6 +81,8 @@ class Finder:
         try:
             found = self.find(named, settings.get("revision"))
             _ = found.config
+        except HubLimitError:
+            raise
         except RaymergeError:
             raise RaymergeError(
                 f"{adapter / ADAPTER_CONFIG}: it was trained on '{named}', which is missing or "
@@ -98,10 +102,12 @@ class Finder:
         small = [*small, *(["*.py"] if self.trusted else [])]
         try:
             for wanted in _HUB_WEIGHTS if self.with_weights else ["config.json"]:
-                files = [*small, wanted]
-                snapshot = Path(snapshot_download(name, revision=revision, allow_patterns=files))
+                fetch = partial(snapshot_download, name, revision=revision)
+                snapshot = Path(patiently(partial(fetch, allow_patterns=[*small, wanted])))
                 if any(snapshot.glob(wanted)):
                     break
+        except HubLimitError:
+            raise
         except GatedRepoError:
             raise RaymergeError(
                 f"'{name}' is gated. Ask for access on its hub page, and log in with "

@@ -47,7 +47,9 @@ def require_rows_unused(other: Checkpoint, name: str, rows: int, base_rows: int)
             "is padding."
         )
     tokenizer = load_tokenizer(other)
-    padding = {tokenizer.pad_token} - {tokenizer.eos_token, tokenizer.bos_token}
+    # Trainers add these two by habit, and the base's tokenizer reads any text without them.
+    padding = {tokenizer.pad_token, *[tokenizer.unk_token] * (rows > base_rows)}
+    padding -= {tokenizer.eos_token, tokenizer.bos_token}
     past = {
         token for token, index in tokenizer.get_vocab().items() if index >= min(rows, base_rows)
     }

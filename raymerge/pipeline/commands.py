@@ -56,9 +56,8 @@ def evaluate(file: JobFile, model: str, where: Executor | str | None) -> Result:
             state = bench.first_state()
             if not plan.job.objective.labels:
                 state = replace(state, grader=bench.evaluator(state).consult_references()[0])
-            whole = bench.evaluator(state).whole
-            rows = {split: whole(f"{split.title()} rows", checkpoint, split) for split in SPLITS}
-    scores = {split: state.objective.summary(rows[split]) for split in SPLITS}
+            rows = bench.evaluator(state).together("Scores", [(checkpoint, s) for s in SPLITS])
+    scores = {split: state.objective.summary(rows[checkpoint, split]) for split in SPLITS}
     return _header(bench.settings) | {"scores": {"model": scores}}
 
 

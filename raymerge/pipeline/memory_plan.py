@@ -214,7 +214,8 @@ def fit_workers(plan: Plan, nodes: list[Node]) -> tuple[Workers, DeviceSettings,
     """Return the workers and their settings, with a notice if the engine is second best."""
     asked = plan.job.resources
     on_gpu = any(node.gpus for node in nodes) if asked.gpus is None else bool(asked.gpus)
-    settings, notice = choose_engine(plan.job, plan.layout, on_gpu)
+    has_bfloat16 = all(node.has_bfloat16 for node in nodes if node.gpus)
+    settings, notice = choose_engine(plan.job, plan.layout, on_gpu, has_bfloat16)
     if streams_anchor(plan):
         asked = asked.model_copy(update={"workers": 1})
     return size_workers(asked, nodes, cpu_worker_bytes(plan, settings)), settings, notice

@@ -1,6 +1,7 @@
 """What precedes a command's stages: the check, the output, the workers and the journal."""
 
 import logging
+import math
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -28,7 +29,7 @@ from raymerge.pipeline.resuming import (
     with_engine_as_begun,
 )
 from raymerge.pipeline.smoke import SMOKE_FOLDER, with_few_rows, with_few_steps
-from raymerge.pipeline.stages.scoring_costs import scoring_bytes
+from raymerge.pipeline.stages.scoring_costs import scoring_bytes, shared_bytes
 from raymerge.report.logs import RunLog
 from raymerge.report.progress import Progress, silence_libraries
 from raymerge.runtime.budget import Budget
@@ -36,7 +37,7 @@ from raymerge.runtime.executor import Executor
 from raymerge.runtime.executors import has_ray, open_executor
 from raymerge.runtime.local import LocalExecutor
 from raymerge.runtime.machine import Machine
-from raymerge.runtime.sizing import Workers
+from raymerge.runtime.sizing import Node, Workers, slots
 from raymerge.runtime.worker import WorkerSetup
 from raymerge.searching.journal import Journal
 from raymerge.storage import paths
@@ -84,7 +85,10 @@ def open_workbench(
             log.info(notice)
         bytes_each = None if asked.workers else cpu_worker_bytes(plan, settings)
         plan = settle(settings) if settle else plan
-        setup = WorkerSetup(plan, settings, scoring_bytes(Sizes(plan, settings)))
+        sizes = Sizes(plan, settings)
+        if executor.is_a_cluster and plan.command != "eval":
+            _warn_of_small_stores(sizes, workers, executor.nodes(), progress)
+        setup = WorkerSetup(plan, settings, scoring_bytes(sizes))
         stack.enter_context(executor.serving(setup, workers, bytes_each))
         log.info("Workers: %s. Engine: %s, %s.", executor, settings.engine, settings.precision)
         yield Workbench(plan, settings, executor, progress)
@@ -163,7 +167,8 @@ def _needs_ray(plan: Plan) -> bool:
     workers, _, _ = fit_workers(plan, [_machine(plan).node])
     # A group's sums round by its size, and a recipe is to give its search's very weights.
     has_group = plan.command == "merge" and (plan.job.method.is_two_sided or plan.polish)
-    is_shared_out = has_group or (collects_grams(plan) and workers.count * workers.gpus > 1)
+    has_passes = plan.tasks or collects_grams(plan)
+    is_shared_out = has_group or (has_passes and workers.count * workers.gpus > 1)
     return has_ray() and (workers.gpus > 1 or bool(is_shared_out and workers.count > 1))
 
 
@@ -171,6 +176,17 @@ def _warn_of_shortages(memory: MemoryPlan, progress: Progress) -> None:
     # A shortage is an estimate, and so no reason to refuse a run.
     for shortage in memory.shortages():
         progress.give_notice(f"This job may not fit. {shortage}")
+
+
+def _warn_of_small_stores(
+    sizes: Sizes, workers: Workers, nodes: Iterable[Node], progress: Progress
+) -> None:
+    held = min((node.object_store for node in nodes if slots(workers, node)), default=math.inf)
+    if (needed := shared_bytes(sizes)) > held:
+        progress.give_notice(
+            f"The layers take {gb(needed)} and a node's object store holds {gb(held)}, so trials "
+            "there read them from disk. Start the nodes with a larger `--object-store-memory`."
+        )
 
 
 def _machine(plan: Plan) -> Machine:

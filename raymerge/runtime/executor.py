@@ -24,6 +24,9 @@ MakeLayer = Callable[[Worker, Layer], LayerArrays]
 class Executor(ABC):
     """Runs functions of a worker and an item. It may repeat a call whose worker is lost."""
 
+    #: Whether its nodes were started by others, who chose their sizes.
+    is_a_cluster = False
+
     def __init__(self) -> None:
         self.workers = Workers(1, 1, 0)
         #: Called about once a second, or between calls. It raises to stop the run.

@@ -30,8 +30,8 @@ class Assignment:
     threads: int
     layers: list[Any]
     function: Callable[[Any, Any], Any]
-    #: Whether the engine is to start before the first item, whose time may be limited.
-    starts_engine: bool = False
+    #: If so, the engine and the scorers start before the first item, whose time is limited.
+    is_for_trials: bool = False
 
 
 class Place(NamedTuple):
@@ -84,8 +84,8 @@ class Host:
         if assignment.layers != self._references:
             self._references, self._layers = assignment.layers, read_on_demand(assignment.layers)
         self._worker.prepare(assignment.work, self._layers, assignment.threads)
-        if assignment.starts_engine:
-            self._worker.start_engine()
+        if assignment.is_for_trials:
+            self._worker.get_ready_for_trials()
         node, gpus = ray.get_runtime_context().get_node_id(), tuple(map(str, ray.get_gpu_ids()))
         return self.lines(), Place(node, ray.util.get_node_ip_address(), gpus)
 

@@ -9,7 +9,7 @@ from typing import Self
 
 import psutil
 
-from raymerge.models.device import accelerator
+from raymerge.models.device import accelerator, gpus_have_bfloat16
 from raymerge.runtime.sizing import Node
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -31,6 +31,7 @@ class Machine:
     shared_memory: float
     #: What is free on the store's disk, and what the store holds, which a run may reuse.
     disk: float
+    has_bfloat16: bool = True
 
     @classmethod
     def here(cls, store: Path) -> Self:
@@ -40,12 +41,14 @@ class Machine:
         shared = shutil.disk_usage(_SHARED_MEMORY).free if _SHARED_MEMORY.is_dir() else memory
         free = shutil.disk_usage(next(path for path in store.parents if path.exists())).free
         held = sum(file.stat().st_size for file in store.glob("*/*/*.safetensors"))
-        return cls(usable_cpus(), len(sizes), min(sizes, default=0), memory, shared, free + held)
+        room = min(sizes, default=0), memory, shared, free + held
+        return cls(usable_cpus(), len(sizes), *room, gpus_have_bfloat16())
 
     @property
     def node(self) -> Node:
         """The machine as a Ray on it would report it."""
-        return Node(self.cpus, self.gpus, int((1 - OBJECT_STORE_SHARE) * self.memory))
+        memory = int((1 - OBJECT_STORE_SHARE) * self.memory)
+        return Node(self.cpus, self.gpus, memory, has_bfloat16=self.has_bfloat16)
 
     def but_with(
         self,

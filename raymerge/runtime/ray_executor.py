@@ -62,7 +62,7 @@ class RayExecutor(Executor):
     def __init__(self, is_embedded: bool, store: Path) -> None:
         """Use the running Ray, which `is_embedded` if we started it, and the driver's `store`."""
         super().__init__()
-        self._is_embedded, self._store = is_embedded, store
+        self.is_a_cluster, self._store = not is_embedded, store
         self.pool, self._cluster = WorkerPool(), ClusterState()
         self._layers: list[_SharedLayer] = []
         self._remakings = 0
@@ -75,7 +75,7 @@ class RayExecutor(Executor):
 
     def require_room(self, workers: Workers) -> None:
         """Wait for one node, since a cluster that starts from none shows only then what it has."""
-        if self._is_embedded:
+        if not self.is_a_cluster:
             super().require_room(workers)
         elif not any(slots(workers, node) for node in self.nodes()):
             log.info("%s Waiting for the cluster to add one.", no_room_for(workers))
@@ -87,9 +87,9 @@ class RayExecutor(Executor):
     def serving(
         self, setup: WorkerSetup, workers: Workers, bytes_each: float | None = None
     ) -> Iterator[None]:
-        self.workers, self._bytes_each = workers, None if self._is_embedded else bytes_each
+        self.workers, self._bytes_each = workers, bytes_each if self.is_a_cluster else None
         self._setup = ray.put(setup)
-        files = nullcontext() if self._is_embedded else serving_files(self._store)
+        files = serving_files(self._store) if self.is_a_cluster else nullcontext()
         try:
             with explaining_ray_errors(), files as self._site:
                 yield
@@ -167,7 +167,7 @@ class RayExecutor(Executor):
 
     def idle_hosts(self, busy: Sequence[Member]) -> list[Member]:
         """List the hosts whose nodes were rented for this run, and have none of these on them."""
-        is_rented = not self._is_embedded and self._bytes_each is None
+        is_rented = self.is_a_cluster and self._bytes_each is None
         return self.pool.elsewhere(busy) if is_rented else []
 
     def give_back(self, busy: Sequence[Member]) -> bool:

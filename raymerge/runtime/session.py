@@ -14,6 +14,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from raymerge.config.environment import environment
 from raymerge.errors import RaymergeError
+from raymerge.models.device import gpus_have_bfloat16
 from raymerge.runtime.machine import usable_cpus
 from raymerge.runtime.sizing import Node
 
@@ -22,6 +23,8 @@ QUIET_WANDB = {"WANDB_ERROR_REPORTING": "false"}
 _DISK_LIMIT = "RAY_local_fs_capacity_threshold"
 # Ray's default of 15 leaves workers a few hundredths of any core that another program wants.
 _NICENESS = ray_constants.RAY_WORKER_NICENESS
+# The clouds' GPUs from before Ampere, as Ray names them.
+_OLD_GPUS = {f"accelerator_type:{name}" for name in ("T4", "T4G", "V100", "V100S", "P100", "P4")}
 
 
 @contextmanager
@@ -85,8 +88,16 @@ def explaining_ray_errors() -> Iterator[None]:
 
 def cluster_nodes() -> list[Node]:
     resources = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+    here = ray.get_runtime_context().get_node_id()
     return [
-        Node(int(held.get("CPU", 0)), int(held.get("GPU", 0)), int(held.get("memory", 0)), name)
+        Node(
+            int(held.get("CPU", 0)),
+            int(held.get("GPU", 0)),
+            int(held.get("memory", 0)),
+            name,
+            gpus_have_bfloat16() if name == here else _OLD_GPUS.isdisjoint(held),
+            int(held.get("object_store_memory", 0)),
+        )
         for name, held in resources.items()
     ]
 

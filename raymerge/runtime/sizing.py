@@ -17,6 +17,8 @@ class Node:
     gpus: int
     memory: int
     id: str = ""
+    has_bfloat16: bool = True
+    object_store: int = 0
 
 
 @dataclass(frozen=True)

@@ -128,7 +128,9 @@ class Worker:
             self._loaded = model
         return {"assembly_seconds": assembly, "swap_seconds": clock() - started - assembly}
 
-    def start_engine(self) -> None:
+    def get_ready_for_trials(self) -> None:
+        for task in self.plan.tasks:
+            task.scorer.prepare()
         _ = self.runner.engine
 
     def layer_weights(self, candidate: Candidate, position: int) -> dict[str, torch.Tensor]:

@@ -4,7 +4,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 from raymerge.errors import RaymergeError
-from raymerge.storage.bucket import S3Path, StoragePath
+from raymerge.storage.bucket import BucketPath, StoragePath
 from raymerge.storage.files import naming_a_full_disk
 from raymerge.storage.paths import read_bytes, remove
 
@@ -12,7 +12,7 @@ _REQUESTS_AT_ONCE = 16
 
 
 def read_whole(place: StoragePath) -> bytes:
-    if not isinstance(place, S3Path):
+    if not isinstance(place, BucketPath):
         return read_bytes(place) or b""
     # Listed first: if they are joined meanwhile, the file has them.
     names = sorted(filter(str.isdecimal, _parts(place).listing()))
@@ -28,7 +28,7 @@ def read_whole(place: StoragePath) -> bytes:
 
 def append_at(place: StoragePath, offset: int, addition: bytes) -> None:
     """Write durably at `offset`, dropping whatever lay beyond it in a local file."""
-    if isinstance(place, S3Path):
+    if isinstance(place, BucketPath):
         # Named by its offset, so that of two writers only one can go on from any point.
         if not (_parts(place) / f"{offset:012}").write_over(None, addition):
             raise RaymergeError(f"Another run is writing to {place.parent}. Let it finish.")
@@ -40,11 +40,11 @@ def append_at(place: StoragePath, offset: int, addition: bytes) -> None:
         os.fsync(file.fileno())
 
 
-def join_parts(place: S3Path) -> None:
+def join_parts(place: BucketPath) -> None:
     if _parts(place).listing():
         place.write(read_whole(place))
         remove(_parts(place))
 
 
-def _parts(place: S3Path) -> S3Path:
+def _parts(place: BucketPath) -> BucketPath:
     return place.parent / f"{place.name}.parts"

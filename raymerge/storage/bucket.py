@@ -1,38 +1,48 @@
-"""Paths in S3-compatible storage. The endpoint and the credentials are boto3's own settings."""
+"""Paths in a bucket of Amazon S3 or its like, Google Cloud Storage, or Azure Blob Storage."""
 
 import os
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from raymerge.errors import RaymergeError
+from raymerge.storage.clouds import CLOUDS, client_for
 from raymerge.storage.remote import Stamp
 
+URI_FORMS = "s3://BUCKET/KEY, gs://BUCKET/KEY or az://CONTAINER/KEY"
 # Python's Path makes one slash of the two.
-_URI = re.compile(r"(s3):/+(.*)|([a-z][a-z0-9+]+)://(.*)", re.IGNORECASE | re.DOTALL)
+_URI = re.compile(rf"({'|'.join(CLOUDS)}):/+(.*)|([a-z][a-z0-9+]+)://(.*)", re.I | re.DOTALL)
 _BUCKET_NAME = re.compile(r"[\w.-]+", re.ASCII)
-_ABSENT = ("404", "NoSuchKey")
-_CONFLICTS = ("PreconditionFailed", "ConditionalRequestConflict", *_ABSENT)
+_CODE = re.compile(r"<Code>(\w+)</Code>|status code: (\d+)")
+_NO_BUCKET = ("NoSuchBucket", "ContainerNotFound")
+_ABSENT = ("FileNotFoundError", "NotFoundError")
+_CONFLICTS = ("AlreadyExistsError", "PreconditionError", *_ABSENT)
+# An upload may have 10,000 pieces.
+_PIECE_BYTES, _PIECES_AT_ONCE = 16 * 2**20, 10
+
+#: What a conditional write must know of a file. Google goes by its generation, not its tag.
+Version = tuple[str, str | None]
 
 
 @dataclass(frozen=True)
-class S3Path:
+class BucketPath:
     bucket: str
     key: str
+    scheme: str = "s3"
 
     def __str__(self) -> str:
-        return f"s3://{self.bucket}/{self.key}".rstrip("/")
+        return f"{self.scheme}://{self.bucket}/{self.key}".rstrip("/")
 
     def __truediv__(self, name: str) -> Self:
-        return type(self)(self.bucket, f"{self.key}/{name}".lstrip("/"))
+        return replace(self, key=f"{self.key}/{name}".lstrip("/"))
 
     @property
     def parent(self) -> Self:
-        return type(self)(self.bucket, self.key.rpartition("/")[0])
+        return replace(self, key=self.key.rpartition("/")[0])
 
     @property
     def name(self) -> str:
@@ -41,125 +51,127 @@ class S3Path:
     def stamp(self) -> Stamp | None:
         if self.key:
             with self._asking(*_ABSENT) as client:
-                found = client.head_object(Bucket=self.bucket, Key=self.key)
-                return Stamp(found["ContentLength"], found["ETag"])
+                return _stamp(client.head(self.key))
         return None
 
     def listing(self) -> dict[str, Stamp]:
         """List every file under this path, by its relative name."""
-        return {name: Stamp(item["Size"], item["ETag"]) for name, item in self.objects().items()}
+        return {name: _stamp(item) for name, item in self.objects().items()}
 
     def objects(self) -> dict[str, Any]:
         """Return what the storage says of every file under it, by its relative name."""
         prefix = (self / "").key
         with self._asking() as client:
-            pages = client.get_paginator("list_objects_v2")
             return {
-                item["Key"].removeprefix(prefix): item
-                for page in pages.paginate(Bucket=self.bucket, Prefix=prefix)
-                for item in page.get("Contents", [])
-                if not item["Key"].endswith("/")
+                item["path"].removeprefix(prefix): item
+                for item in client.list(self.key).collect()
+                # A folder's marker is listed like an empty file, without its last slash.
+                if item["path"].startswith(prefix)
+                and (item["size"] or replace(self, key=item["path"]).stamp())
             }
 
     def exists(self) -> bool:
         return bool(self.stamp() or self.listing())
 
-    def read(self) -> tuple[bytes, str] | None:
+    def read(self) -> tuple[bytes, Version] | None:
         """Return the content and its version, or None if there is no such file."""
         with self._asking(*_ABSENT) as client:
-            found = client.get_object(Bucket=self.bucket, Key=self.key)
-            return found["Body"].read(), found["ETag"]
+            found = client.get(self.key)
+            version = _version(found.meta)
+            return bytes(found.bytes()), version
         return None
 
     def write(self, content: bytes) -> None:
         with self._asking() as client:
-            client.put_object(Bucket=self.bucket, Key=self.key, Body=content)
+            client.put(self.key, content, chunk_size=_PIECE_BYTES)
 
-    def write_over(self, version: str | None, content: bytes) -> str | None:
+    def write_over(self, version: Version | None, content: bytes) -> Version | None:
         """Write only over that version, or over nothing. Gives the new one, or None if refused."""
-        condition = {"IfMatch": version} if version else {"IfNoneMatch": "*"}
+        mode = {"e_tag": version[0], "version": version[1]} if version else "create"
         with self._asking(*_CONFLICTS) as client:
-            written = client.put_object(Bucket=self.bucket, Key=self.key, Body=content, **condition)
-            return str(written["ETag"])
+            return _version(client.put(self.key, content, mode=mode))
         # A request that is sent again, after its answer was lost, is refused for its own write.
         found = self.read()
         return found[1] if found and found[0] == content else None
 
     def download(self, target: Path) -> None:
-        with self._asking() as client, target.open("wb") as file:
-            client.download_fileobj(self.bucket, self.key, file)
+        """Fetch one version of the file in several streams, since a cloud limits each."""
+        with self._asking() as client:
+            found = client.head(self.key)
+
+        def fetch(start: int) -> None:
+            options = {"range": (start, start + _PIECE_BYTES), "if_match": found["e_tag"]}
+            with self._asking() as client:
+                piece = client.get(self.key, options=options).bytes()
+            with target.open("r+b") as file:
+                file.seek(start)
+                file.write(piece)
+
+        target.write_bytes(b"")
+        with ThreadPoolExecutor(_PIECES_AT_ONCE) as threads:
+            list(threads.map(fetch, range(0, found["size"], _PIECE_BYTES)))
 
     def upload(self, source: Path) -> None:
-        with self._asking() as client, source.open("rb") as file:
-            client.upload_fileobj(file, self.bucket, self.key)
+        with source.open("rb") as file, self._asking() as client:
+            client.put(self.key, file, chunk_size=_PIECE_BYTES, max_concurrency=_PIECES_AT_ONCE)
 
     def unlink(self) -> None:
         with self._asking(*_ABSENT) as client:
-            client.delete_object(Bucket=self.bucket, Key=self.key)
+            client.delete(self.key)
 
     @contextmanager
     def _asking(self, *expected: str) -> Iterator[Any]:
-        """Explain the client's errors. One with an `expected` code only ends the block."""
-        client = _client(tuple(sorted(x for x in os.environ.items() if x[0].startswith("AWS_"))))
-        from botocore.exceptions import BotoCoreError, ClientError
-
+        """Explain the client's errors. One of an `expected` kind only ends the block."""
         try:
-            yield client
-        except ClientError as error:
-            # Only the code, since a server's message may repeat the request's credentials.
-            if (code := error.response.get("Error", {}).get("Code")) not in expected:
-                raise RaymergeError(f"{self}: the storage said {code}. {_remedy(code)}") from None
-        except BotoCoreError as error:
-            raise RaymergeError(f"{self}: {str(error).rstrip('.')}. {_remedy(None)}") from None
+            yield client_for(self.scheme, self.bucket)
+        except RaymergeError:
+            raise
+        except Exception as error:  # obstore raises Python's own errors too, and boto3's.
+            # Only the code, since a message may repeat the request's credentials.
+            codes = [named or status for named, status in _CODE.findall(str(error))]
+            code = max(codes, key=str.isalpha, default=None)
+            if type(error).__name__ not in expected or code in _NO_BUCKET:
+                said = f"said {code}" if code else f"gave no answer ({type(error).__name__})"
+                raise RaymergeError(f"{self}: the storage {said}. {self._remedy(code)}") from None
+
+    def _remedy(self, code: str | None) -> str:
+        if code in _NO_BUCKET:
+            return "Make the bucket, or correct its name."
+        if code in ("XMinioStorageFull", "QuotaExceeded", "InsufficientStorage"):
+            return "Free some of it, and run the command again."
+        if code == "NotImplemented":
+            return "Use storage that has conditional writes."
+        return f"Check {CLOUDS[self.scheme].settings} on every node, and run the command again."
 
 
-StoragePath = Path | S3Path
+StoragePath = Path | BucketPath
 
 
 def is_uri(text: object) -> bool:
     return bool(_URI.fullmatch(str(text)))
 
 
-def as_storage_path(given: str | os.PathLike[str] | S3Path) -> StoragePath:
-    if not (match := _URI.fullmatch(str(given) if isinstance(given, S3Path) else os.fspath(given))):
-        return Path(str(given)).expanduser()
+def as_storage_path(given: str | os.PathLike[str] | BucketPath) -> StoragePath:
+    if isinstance(given, BucketPath):
+        return given
+    if not (match := _URI.fullmatch(os.fspath(given))):
+        return Path(given).expanduser()
     scheme, rest = (match[1] or match[3]).lower(), match[2] or match[4] or ""
     if scheme == "file":
         return Path(rest)
-    if scheme != "s3":
-        raise RaymergeError(f"{scheme}:// isn't read. Give a path, or s3://BUCKET/KEY.")
+    if scheme not in CLOUDS:
+        raise RaymergeError(f"{scheme}:// isn't read. Give a path, {URI_FORMS}.")
     bucket, *parts = rest.split("/")
     if not _BUCKET_NAME.fullmatch(bucket) or {".", ".."} & {bucket, *parts}:
         # Not repeated, since it may hold a secret.
-        raise RaymergeError("Write s3://BUCKET/KEY, with any credentials in the environment.")
-    return S3Path(bucket, "/".join(filter(None, parts)))
+        raise RaymergeError(f"Write {URI_FORMS}, with any credentials in the environment.")
+    return BucketPath(bucket, "/".join(filter(None, parts)), scheme)
 
 
-def _remedy(code: str | None) -> str:
-    if code == "NoSuchBucket":
-        return "Make the bucket, or correct its name."
-    if code in ("XMinioStorageFull", "QuotaExceeded", "InsufficientStorage"):
-        return "Free some of it, and run the command again."
-    if code == "NotImplemented":
-        return "Use storage that has conditional writes."
-    return "Check AWS_ENDPOINT_URL and the credentials on every node, and run the command again."
+def _stamp(item: Any) -> Stamp:
+    # Azure quotes a tag in a file's headers, but not in a listing.
+    return Stamp(item["size"], item["e_tag"].strip('"'))
 
 
-@cache
-def _client(_settings: tuple[tuple[str, str], ...]) -> Any:
-    try:
-        import boto3
-        from botocore.config import Config
-    except ImportError:
-        raise RaymergeError(
-            "s3:// needs boto3. Install raymerge with its `cluster` extra, on every node."
-        ) from None
-    config = Config(
-        retries={"mode": "standard", "max_attempts": 4},
-        connect_timeout=10,
-        max_pool_connections=32,
-        # Many S3-compatible servers refuse the checksums that boto3 would add.
-        request_checksum_calculation="when_required",
-        response_checksum_validation="when_required",
-    )
-    return boto3.Session().client("s3", config=config)
+def _version(item: Any) -> Version:
+    return item["e_tag"], item["version"]

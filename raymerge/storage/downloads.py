@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from raymerge.errors import RaymergeError
-from raymerge.storage.bucket import S3Path
+from raymerge.storage.bucket import BucketPath
 from raymerge.storage.copies import copies_folder, mirror, mirror_folder
 from raymerge.storage.model_files import worth_sending
 
@@ -11,9 +11,9 @@ from raymerge.storage.model_files import worth_sending
 _RAY_WORKING_FOLDERS = ("runtime_resources", "working_dir_files")
 
 
-def download(source: S3Path, is_model: bool = False, with_weights: bool = True) -> Path:
+def download(source: BucketPath, is_model: bool = False, with_weights: bool = True) -> Path:
     """Return this node's copy of a file or a folder, brought up to date."""
-    target = copies_folder("buckets") / source.bucket / source.key
+    target = copies_folder("buckets") / source.scheme / source.bucket / source.key
     if stamp := source.stamp():
         return mirror(source, stamp, target)
     files = {k: stamp for k, stamp in source.listing().items() if not {"", ".."} & {*k.split("/")}}
@@ -32,7 +32,7 @@ def download(source: S3Path, is_model: bool = False, with_weights: bool = True) 
 def lasting_name(path: str | Path) -> str:
     """Return a download's URI, a submitted file's relative path, or else `path`."""
     if Path(path).is_relative_to(buckets := copies_folder("buckets")):
-        return f"s3://{Path(path).relative_to(buckets).as_posix()}"
+        return Path(path).relative_to(buckets).as_posix().replace("/", "://", 1)
     if folder := ray_working_folder(Path(path)):
         return f"./{Path(path).relative_to(folder).as_posix()}"
     return str(path)

@@ -10,15 +10,15 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from raymerge.errors import RaymergeError
-from raymerge.storage.bucket import S3Path
+from raymerge.storage.bucket import BucketPath, Version
 
 RENEWAL_SECONDS, EXPIRY_SECONDS = 2.0, 30.0
 
 
 class Lease:
-    def __init__(self, file: S3Path) -> None:
+    def __init__(self, file: BucketPath) -> None:
         self._file = file
-        self._version: str | None = None
+        self._version: Version | None = None
         self._renewing, self._released = threading.Lock(), threading.Event()
 
     def acquire(self, say: Callable[[str], None]) -> bool:

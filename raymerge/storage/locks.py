@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from filelock import FileLock, Timeout
 
-from raymerge.storage.bucket import S3Path, StoragePath
+from raymerge.storage.bucket import BucketPath, StoragePath
 from raymerge.storage.files import naming_a_full_disk
 from raymerge.storage.lease import Lease
 
@@ -17,7 +17,7 @@ _SECONDS_BETWEEN_TRIES = 0.2
 def try_lock(place: StoragePath) -> Iterator[bool]:
     """Yield whether the lock was free, and if so hold it for the block."""
     with ExitStack() as stack:
-        if isinstance(place, S3Path):
+        if isinstance(place, BucketPath):
             lease = Lease(place)
             stack.callback(lease.release)
             yield lease.acquire(lambda _: None)

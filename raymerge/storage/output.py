@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from raymerge.errors import RaymergeError
 from raymerge.storage import paths
 from raymerge.storage.appending import join_parts
-from raymerge.storage.bucket import S3Path, StoragePath
+from raymerge.storage.bucket import BucketPath, StoragePath
 from raymerge.storage.copies import place_for
 from raymerge.storage.lease import Lease
 from raymerge.storage.written import WrittenFiles
@@ -47,7 +47,7 @@ class Output:
 
     def publish(self, *names: str) -> None:
         """Upload these files in order, and remove from the bucket any that `folder` lacks."""
-        if not isinstance(self.place, S3Path):
+        if not isinstance(self.place, BucketPath):
             return
         for name in names:
             self._require_lease()
@@ -62,13 +62,13 @@ class Output:
 
     def add(self, folder: str) -> None:
         """Publish its files beside those of earlier starts."""
-        if isinstance(self.place, S3Path):
+        if isinstance(self.place, BucketPath):
             paths.upload_folder(self.folder / folder, self.place / folder)
 
 
 @contextmanager
 def claim(place: StoragePath) -> Iterator[Output]:
-    if isinstance(place, S3Path):
+    if isinstance(place, BucketPath):
         yield from _claim_bucket(place)
         return
     try:
@@ -82,7 +82,7 @@ def claim(place: StoragePath) -> Iterator[Output]:
         yield Output(place, place)
 
 
-def _claim_bucket(place: S3Path) -> Iterator[Output]:
+def _claim_bucket(place: BucketPath) -> Iterator[Output]:
     lease, folder = Lease(place / ".lock"), place_for("outputs", place)
     if not lease.acquire(log.info):
         raise _taken(place)

@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from raymerge.storage import copies
-from raymerge.storage.bucket import S3Path, StoragePath
+from raymerge.storage.bucket import BucketPath, StoragePath
 from raymerge.storage.driver import distant_driver
 from raymerge.storage.files import replacing
 from raymerge.storage.remote import RemotePath, stamp_of
@@ -39,8 +39,8 @@ def size_of(place: StoragePath) -> int | None:
 
 def files_under(place: StoragePath) -> dict[str, tuple[int, float]]:
     """Return each file's size and the time that it was written, by its relative name."""
-    if isinstance(place, S3Path):
-        return {k: (x["Size"], x["LastModified"].timestamp()) for k, x in place.objects().items()}
+    if isinstance(place, BucketPath):
+        return {k: (x["size"], x["last_modified"].timestamp()) for k, x in place.objects().items()}
     found = {}
     for folder, _, names in os.walk(place):
         for path in (Path(folder, name) for name in names):
@@ -71,7 +71,7 @@ def drop_copy(place: StoragePath) -> None:
 
 
 def read_bytes(place: StoragePath) -> bytes | None:
-    if isinstance(place, S3Path):
+    if isinstance(place, BucketPath):
         return found[0] if (found := place.read()) else None
     with suppress(FileNotFoundError, NotADirectoryError):
         return readable(place).read_bytes()
@@ -95,7 +95,7 @@ def writing(place: StoragePath) -> Iterator[Path]:
 
 
 def write_bytes(place: StoragePath, content: bytes) -> None:
-    if isinstance(place, S3Path):
+    if isinstance(place, BucketPath):
         place.write(content)
         return
     with writing(place) as scratch:

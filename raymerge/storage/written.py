@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from raymerge.storage import paths
-from raymerge.storage.bucket import S3Path, StoragePath
+from raymerge.storage.bucket import BucketPath, StoragePath
 from raymerge.storage.records import parse_record
 
 RECORD, WRITTEN_FORMAT = ".written.json", 1
@@ -44,7 +44,7 @@ class WrittenFiles:
             self._marks[file] = sorted({*self._marks.get(file, ()), _mark(path)})
         record = {"format": WRITTEN_FORMAT, "files": self._marks}
         paths.write_bytes(self._out / RECORD, json.dumps(record).encode())
-        if isinstance(self._out, S3Path):
+        if isinstance(self._out, BucketPath):
             return self._replace_in_bucket(self._out, name, new)
         target, old = self._out / name, self._out / f".{name}.old"
         # A run that was killed here has left some of the user's files behind.
@@ -76,7 +76,9 @@ class WrittenFiles:
         old.rename(free)
         return [free] if free != target else []
 
-    def _replace_in_bucket(self, out: S3Path, name: str, new: dict[str, Path]) -> list[StoragePath]:
+    def _replace_in_bucket(
+        self, out: BucketPath, name: str, new: dict[str, Path]
+    ) -> list[StoragePath]:
         moved: list[StoragePath] = []
         mark = f"{name}/{paths.MODEL_MARK}"
         for file in sorted(_files_at(out, name), key=lambda file: file != mark):
@@ -125,7 +127,7 @@ def _mark(place: StoragePath) -> str:
     size, content = paths.size_of(place) or 0, hashlib.sha256()
     if size <= _PIECES * _PIECE_BYTES:
         content.update(paths.read_bytes(place) or b"")
-    elif isinstance(place, S3Path):
+    elif isinstance(place, BucketPath):
         # A large file in a bucket is known by its size alone.
         return f"{size}:"
     else:

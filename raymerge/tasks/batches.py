@@ -1,5 +1,6 @@
 """Rows in batches, as a transformers model takes them."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,11 +19,18 @@ def token_count(row: Tokens) -> int:
     return len(row["input_ids"]) + len(row.get("decoder_input_ids", ()))
 
 
-def length_batches(rows: Sequence[Tokens], token_budget: int) -> Iterator[list[int]]:
-    """Yield row indices, in batches of like length whose padded size is within the budget."""
+def length_batches(
+    rows: Sequence[Tokens], token_budget: int, new_tokens: int = 0, cache_budget: float = math.inf
+) -> Iterator[list[int]]:
+    """Yield row indices, in batches of like length whose padded size is within the budget.
+
+    With `new_tokens` more for each row, it is within `cache_budget` too.
+    """
     batch: list[int] = []
     for index in sorted(range(len(rows)), key=lambda row: token_count(rows[row])):
-        if batch and (len(batch) + 1) * token_count(rows[index]) > token_budget:
+        length = token_count(rows[index])
+        most = min(token_budget / max(length, 1), cache_budget / max(length + new_tokens, 1))
+        if batch and len(batch) + 1 > most:
             yield batch
             batch = []
         batch.append(index)

@@ -14,6 +14,9 @@ from raymerge.models.resident import ResidentModel
 from raymerge.tasks.kinds.kind import TaskKind
 from raymerge.tasks.plan import Plan
 
+# Architectures whose activations are known to pass float16's range.
+_OVERFLOW_FLOAT16 = ("gemma", "glm4", "t5", "mt5", "umt5")
+
 
 def require_engine(name: str, kind: TaskKind | None) -> None:
     if name == "vllm" and kind and not kind.generates:
@@ -22,7 +25,9 @@ def require_engine(name: str, kind: TaskKind | None) -> None:
         raise RaymergeError("vLLM isn't installed. Install it, or use `engine: auto`.")
 
 
-def choose_engine(job: Job, layout: Layout, on_gpu: bool) -> tuple[DeviceSettings, str | None]:
+def choose_engine(
+    job: Job, layout: Layout, on_gpu: bool, has_bfloat16: bool = True
+) -> tuple[DeviceSettings, str | None]:
     """Return the device settings, and a notice if `auto` had to do without vLLM."""
     name, notice = "transformers", None
     if not layout.family.runs_on_vllm and job.tasks and job.engine == "vllm":
@@ -37,6 +42,9 @@ def choose_engine(job: Job, layout: Layout, on_gpu: bool) -> tuple[DeviceSetting
     precision: str = job.precision
     if precision == "auto" and on_gpu:
         precision = str(layout.dtype).removeprefix("torch.")
+        if precision == "bfloat16" and not has_bfloat16:
+            overflows = layout.architecture.lower().startswith(_OVERFLOW_FLOAT16)
+            precision = "float32" if overflows else "float16"
     elif precision == "auto":
         # Small changes to a half-size base would be rounded back to it.
         is_widened = layout.dtype.itemsize > layout.base_dtype.itemsize
@@ -47,7 +55,7 @@ def choose_engine(job: Job, layout: Layout, on_gpu: bool) -> tuple[DeviceSetting
         raise RaymergeError(
             f"Only generation tasks on vLLM can span GPUs. {remedy} `resources.gpus` to 1."
         )
-    return DeviceSettings(name, precision, on_gpu, shards), notice
+    return DeviceSettings(name, precision, on_gpu, shards, has_bfloat16 or not on_gpu), notice
 
 
 def start_engine(settings: DeviceSettings, plan: Plan, model: ResidentModel) -> Engine:

@@ -1,6 +1,6 @@
 """Classification and greedy generation on transformers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -46,11 +46,14 @@ class _TransformersEngine:
         answers = []
         for task, rows in batches:
             by_row: dict[int, Prediction] = {}
-            for batch in length_batches(rows, self._token_budget):
+            for batch in self._batches(task, rows):
                 given = self._answer_batch(task, [rows[row] for row in batch])
                 by_row.update(zip(batch, given, strict=True))
             answers.append([by_row[row] for row in range(len(rows))])
         return Answers(answers, self._read(requests) if requests else [])
+
+    def _batches(self, task: Decoding, rows: Sequence[Tokens]) -> Iterator[list[int]]:
+        return length_batches(rows, self._token_budget)
 
     def _read(self, requests: Sequence[LoglikelihoodRequest]) -> list[Loglikelihood]:
         raise NotImplementedError
@@ -84,6 +87,7 @@ class Generator(_TransformersEngine):
         self._is_seq2seq = base.config.is_encoder_decoder
         # Decoding reads every weight for one token a row, so it needs wider batches.
         self._token_budget *= 4
+        self._cached_tokens = settings.cached_tokens
         self._tokenizer: Any = load_tokenizer(tokenizer)
         self._ends = end_tokens(base, tokenizer, self._tokenizer)
         self._pad_id = next(iter(self._ends), 0)
@@ -98,6 +102,9 @@ class Generator(_TransformersEngine):
         if self._is_seq2seq:
             model.generation_config.decoder_start_token_id = decoder_start(model.config)
         return model
+
+    def _batches(self, task: Decoding, rows: Sequence[Tokens]) -> Iterator[list[int]]:
+        return length_batches(rows, self._token_budget, task.max_new_tokens, self._cached_tokens)
 
     def _read(self, requests: Sequence[LoglikelihoodRequest]) -> list[Loglikelihood]:
         rows = [{"input_ids": request.ids} for request in requests]

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache
 from typing import Any
@@ -12,7 +12,8 @@ import torch
 
 from raymerge.evaluation.engines.engine import Answers, Batches, Decoding, Loglikelihood, decode
 from raymerge.evaluation.engines.handover import hand_over, received
-from raymerge.models.device import DeviceSettings
+from raymerge.evaluation.engines.vllm_likelihoods import read_likelihoods
+from raymerge.models.device import DeviceSettings, accelerator
 from raymerge.models.end_tokens import end_tokens
 from raymerge.models.layout import Weights
 from raymerge.tasks.example import Example, LoglikelihoodRequest, Prediction
@@ -29,11 +30,15 @@ ENVIRONMENT = {
     "VLLM_CONFIGURE_LOGGING": "0",
     # With the worker in this process, tensors reach it as they are, unserialised.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    # That sampler is compiled with nvcc at first use, and greedy decoding has no use for it.
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
     # Ray has shared out the cores already, and every engine would bind to the first ones.
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
 }
 log = logging.getLogger(__name__)
-_CPU_BLOCK_TOKENS = 32
+#: The work space that vLLM takes on a GPU for a batch's activations.
+WORK_BYTES = 2e9
+_BLOCK_TOKENS = 32
 _CPU_SEQUENCES = 128
 _CPU_CACHE_BYTES = 4 * 2**30
 
@@ -43,18 +48,19 @@ class VllmEngine:
     takes_partial_loads = False
 
     def __init__(self, settings: DeviceSettings, plan: Plan) -> None:
-        self._cleanup = ExitStack()
-        # vLLM sets variables of its own too, such as LD_PRELOAD, which mustn't outlive it.
-        self._cleanup.enter_context(mock.patch.dict(os.environ, ENVIRONMENT))
+        with ExitStack() as self._cleanup:
+            # vLLM sets variables of its own too, such as LD_PRELOAD, which mustn't outlive it.
+            self._cleanup.enter_context(mock.patch.dict(os.environ, ENVIRONMENT))
+            self._start(settings, plan)
+            self._cleanup = self._cleanup.pop_all()
+
+    def _start(self, settings: DeviceSettings, plan: Plan) -> None:
         _relay_logs()
         from vllm import LLM
 
         base, layout, tokenizer = plan.base, plan.layout, plan.tokenizer or plan.base
-        longest, asked = longest_sequence(plan), plan.job.resources
-        share = asked.gpu_memory_share * min(asked.gpus or 1, 1)
-        hardware: dict[str, Any] = {"gpu_memory_utilization": share, "enable_sleep_mode": True}
-        if not settings.on_gpu:
-            hardware = _cpu_options(base.config, settings.dtype, longest)
+        longest = longest_sequence(plan)
+        hardware = (_gpu_options if settings.on_gpu else _cpu_options)(plan, settings, longest)
         # The base may have no head to load, and every weight is replaced before any use.
         untied = {"hf_overrides": {"tie_word_embeddings": False}, "load_format": "dummy"}
         set_num_threads = torch.set_num_threads
@@ -76,7 +82,7 @@ class VllmEngine:
         # On a CPU vLLM disables this to protect its binding of threads, which we have turned off.
         torch.set_num_threads = set_num_threads
         self._cleanup.callback(self._llm.llm_engine.engine_core.shutdown)
-        self._can_sleep, self._is_asleep = settings.on_gpu, False
+        self._on_gpu, self._is_asleep = settings.on_gpu, False
         self._shards, self._names = settings.shards, layout.names
         is_tied = base.config.tie_word_embeddings and not layout.unties
         self._packs_tied_head = is_tied and not settings.on_gpu
@@ -84,19 +90,28 @@ class VllmEngine:
         self._ends = end_tokens(base, tokenizer, self._tokenizer)
 
     def sleep(self) -> None:
-        if self._can_sleep and not self._is_asleep:
+        if self._is_asleep:
+            return
+        if self._on_gpu:
             # This level drops the weights too, which the next load replaces anyway.
             self._llm.sleep(level=2)
-            self._is_asleep = True
+        if self._shards == 1:
+            self._llm.collective_rpc("leave_process_group")
+        self._is_asleep = True
+
+    def _wake(self) -> None:
+        if self._is_asleep and self._shards == 1:
+            self._llm.collective_rpc("make_process_group")
+        if self._is_asleep and self._on_gpu:
+            self._llm.wake_up()
+        self._is_asleep = False
 
     def close(self) -> None:
         del self._llm
         self._cleanup.close()
 
     def load(self, weights: Weights) -> None:
-        if self._is_asleep:
-            self._llm.wake_up()
-            self._is_asleep = False
+        self._wake()
         call = self._llm.collective_rpc
         weights = ((self._names.saved(name), tensor) for name, tensor in weights)
         if self._shards > 1:
@@ -132,24 +147,9 @@ class VllmEngine:
         )
         predictions = [[Prediction(next(texts)) for _ in rows] for _, rows in batches]
         known = [_as_written(request, written) for request in requests]
-        read = self._read(
-            [request for request, found in zip(requests, known, strict=True) if not found]
-        )
+        unknown = [request for request, found in zip(requests, known, strict=True) if not found]
+        read = iter(read_likelihoods(self._llm, unknown))
         return Answers(predictions, [found or next(read) for found in known])
-
-    def _read(self, requests: Sequence[LoglikelihoodRequest]) -> Iterator[Loglikelihood]:
-        from vllm import SamplingParams
-
-        prompts: list[Any] = [{"prompt_token_ids": request.ids} for request in requests]
-        # vLLM gives a prompt's log-probabilities only if it generates a token too.
-        read = SamplingParams(temperature=0.0, max_tokens=1, prompt_logprobs=0, detokenize=False)
-        results = self._llm.generate(prompts, read, use_tqdm=False)
-        for request, result in zip(requests, results, strict=True):
-            scored = range(len(request.ids) - request.scored, len(request.ids))
-            found = [result.prompt_logprobs[at][request.ids[at]] for at in scored]
-            yield Loglikelihood(
-                [token.logprob for token in found], all(token.rank == 1 for token in found)
-            )
 
 
 def _as_written(
@@ -170,6 +170,25 @@ class WorkerExtension:
 
     def take_weights(self: Any, folder: str) -> None:
         self.reload_weights(weights_iterator=received(folder, self.rank))
+
+    def leave_process_group(self: Any) -> None:
+        """Give up torch's default process group, which the rounds and the polish need."""
+        from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
+
+        destroy_model_parallel()
+        destroy_distributed_environment()
+
+    def make_process_group(self: Any) -> None:
+        from vllm.config import set_current_vllm_config
+        from vllm.platforms import current_platform
+        from vllm.utils.network_utils import get_file_store_init_method
+        from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
+
+        method, backend = get_file_store_init_method(), current_platform.dist_backend
+        with set_current_vllm_config(self.vllm_config):
+            init_worker_distributed_environment(
+                self.vllm_config, self.rank, method, self.local_rank, backend
+            )
 
     def repack_tied_head(self: Any) -> None:
         """Refresh the CPU's packed copy of the embeddings, which a reload leaves stale."""
@@ -217,16 +236,29 @@ def token_bytes(config: Any, dtype: torch.dtype) -> int:
 
 
 def cpu_cache_bytes(config: Any, dtype: torch.dtype, longest: int) -> int:
-    sequence_bytes = token_bytes(config, dtype) * (longest + 2 * _CPU_BLOCK_TOKENS)
+    sequence_bytes = token_bytes(config, dtype) * (longest + 2 * _BLOCK_TOKENS)
     return max(sequence_bytes, min(sequence_bytes * _CPU_SEQUENCES, _CPU_CACHE_BYTES))
 
 
-def _cpu_options(config: Any, dtype: torch.dtype, longest: int) -> dict[str, Any]:
+def _gpu_options(plan: Plan, settings: DeviceSettings, longest: int) -> dict[str, Any]:
+    asked = plan.job.resources
+    share = asked.gpu_memory_share * min(asked.gpus or 1, 1)
+    options = {"gpu_memory_utilization": share, "enable_sleep_mode": True}
+    if (asked.gpus or 1) >= 1:
+        return options
+    # vLLM would size its cache by the change in free memory, which the GPU's other workers upset.
+    room = share * accelerator().get_device_properties(0).total_memory
+    room -= plan.layout.parameter_count * settings.dtype.itemsize + WORK_BYTES
+    least = token_bytes(plan.base.config, settings.dtype) * (longest + 2 * _BLOCK_TOKENS)
+    return options | {"kv_cache_memory_bytes": int(max(room, least))}
+
+
+def _cpu_options(plan: Plan, settings: DeviceSettings, longest: int) -> dict[str, Any]:
     """Return options that keep vLLM from claiming most of the host's memory, or compiling."""
     return {
         "enforce_eager": True,
-        "block_size": _CPU_BLOCK_TOKENS,
+        "block_size": _BLOCK_TOKENS,
         "max_num_seqs": _CPU_SEQUENCES,
         "max_num_batched_tokens": 1024,
-        "kv_cache_memory_bytes": cpu_cache_bytes(config, dtype, longest),
+        "kv_cache_memory_bytes": cpu_cache_bytes(plan.base.config, settings.dtype, longest),
     }

@@ -80,7 +80,7 @@ def _measure(
 ) -> Result:
     """Measure the models' mean probabilities, by task and as the job's mean over tasks."""
     title = f"Posterior on {split} rows"
-    given = [evaluator.predictions(title, model, split, split == "test") for model in models]
+    given = evaluator.predictions(title, models, split)
     tasks = {}
     for task in evaluator.plan.tasks_with(split):
         if task.kind.classifies:

@@ -1,6 +1,9 @@
 """Scoring the chosen models, the experts and the base on test rows, once every choice is made."""
 
-from raymerge.config.tasks import SPLITS
+from collections.abc import Hashable
+
+from raymerge.config.tasks import SPLITS, Split
+from raymerge.evaluation.evaluator import EXPERTS
 from raymerge.methods.sizes import Sizes
 from raymerge.pipeline.context import Context, State
 from raymerge.pipeline.stages.scoring_costs import assembled_bytes
@@ -22,12 +25,15 @@ class FinalScores(Stage):
         plan, objective, evaluator = context.plan, state.objective, context.evaluator(state)
         if plan.tasks_with("test"):
             context.journal.append("tested")
-        scores: dict[str, dict[str, RowScores]] = {}
-        for name, (model, validation) in state.models.items():
-            test = evaluator.whole(f"{name.title()} on test rows", model, "test")
-            scores[name] = {"validation": validation, "test": test}
-        scores["experts"] = {split: evaluator.experts(split) for split in SPLITS}
-        scores["base"] = {s: evaluator.whole(f"Base on {s} rows", plan.base, s) for s in SPLITS}
+        given = {"experts": EXPERTS, "base": plan.base}
+        asked: list[tuple[Hashable, Split]] = [(x, "test") for x, _ in state.models.values()]
+        asked += [(model, split) for model in given.values() for split in SPLITS]
+        found = evaluator.together("Final scores", asked)
+        scores: dict[str, dict[str, RowScores]] = {
+            name: {"validation": validation, "test": found[model, "test"]}
+            for name, (model, validation) in state.models.items()
+        }
+        scores |= {name: {s: found[model, s] for s in SPLITS} for name, model in given.items()}
         merged, anchor = scores["merged"], state.anchor.candidate
         return state.reporting(
             tasks=[task.name for task in plan.tasks],

@@ -3,7 +3,12 @@
 import math
 
 from raymerge.evaluation.engines.handover import WAITING_TENSORS
-from raymerge.evaluation.engines.vllm_engine import cpu_cache_bytes, longest_sequence, token_bytes
+from raymerge.evaluation.engines.vllm_engine import (
+    WORK_BYTES,
+    cpu_cache_bytes,
+    longest_sequence,
+    token_bytes,
+)
 from raymerge.methods.assembly.narrowing import narrows_layers
 from raymerge.methods.bmm.factorisation import decomposes, ridge_lattice
 from raymerge.methods.factor_cache import needs_float64
@@ -15,8 +20,8 @@ from raymerge.pipeline.stages.stage import MemoryEstimate
 from raymerge.runtime.worker import Work
 from raymerge.searching.rungs import row_sets
 
-# What vLLM adds to a process, and the work space that it sets aside for a batch's activations.
-_VLLM_BYTES, _VLLM_WORK_BYTES = 0.5e9, 2e9
+# What vLLM adds to a process.
+_VLLM_BYTES = 0.5e9
 #: Python with torch and transformers, before any tensor.
 PROCESS_BYTES = 0.5e9
 
@@ -87,7 +92,7 @@ def scoring_memory(sizes: Sizes) -> MemoryEstimate:
         device += sizes.layer_matrices * sizes.stored / 4
         if settings.on_gpu:
             split = weights + longest_sequence(plan) * token_bytes(config, settings.dtype)
-            engine = split / settings.shards + _VLLM_WORK_BYTES
+            engine = split / settings.shards + WORK_BYTES
         if settings.shards > 1:
             host += settings.shards * (PROCESS_BYTES + _VLLM_BYTES)
             host += (WAITING_TENSORS + 1) * sizes.tensor * sizes.stored / 4

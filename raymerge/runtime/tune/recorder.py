@@ -22,7 +22,7 @@ class Recorder(tune.Callback):
     def __init__(self, loop: TrialLoop, executor: RayExecutor) -> None:
         self._loop, self._dispatcher, self._executor = loop, loop.dispatcher, executor
         scoring = executor.assignment(loop.problem.score_rung, Work.ENGINE)
-        self._assignment = replace(scoring, starts_engine=True)
+        self._assignment = replace(scoring, is_for_trials=True)
         self._sent = ray.put(self._assignment)
         #: By trial number: its worker, when its present rung began, and why it was ended as hung.
         self._lent: dict[int, Member] = {}

@@ -1,7 +1,7 @@
 """Data sets by their hub names, read through `datasets`."""
 
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from huggingface_hub import dataset_info
 
 from raymerge.config.values import HubData
 from raymerge.errors import RaymergeError
+from raymerge.storage.hub_limit import HubLimitError, patiently
 
 
 @cache
@@ -19,7 +20,9 @@ def pinned(source: HubData) -> HubData:
     if Path(source.dataset).is_dir():
         return source
     try:
-        commit = dataset_info(source.dataset, revision=source.revision).sha
+        commit = patiently(partial(dataset_info, source.dataset, revision=source.revision)).sha
+    except HubLimitError:
+        raise
     except Exception:  # Loading it comes next, and says why.
         return source
     return source.model_copy(update={"revision": commit})
@@ -33,9 +36,10 @@ def hub_records(source: HubData) -> tuple[Iterator[dict[str, Any]], dict[str, li
     try:
         # Or each load is reported to an address outside the hub.
         with mock.patch("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False):
-            rows = datasets.load_dataset(
-                source.dataset, source.config, split=source.split, revision=pinned(source).revision
-            )
+            load = partial(datasets.load_dataset, source.dataset, source.config)
+            rows = patiently(partial(load, split=source.split, revision=pinned(source).revision))
+    except HubLimitError:
+        raise
     except Exception as error:  # Its errors share no base class with its HTTP layer's.
         reason = " ".join(str(error).split())
         raise RaymergeError(

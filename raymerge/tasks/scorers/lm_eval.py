@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar, SupportsFloat
@@ -10,6 +10,7 @@ from typing import Any, ClassVar, SupportsFloat
 from raymerge.config.tasks import LmEval
 from raymerge.errors import RaymergeError, choices_hint
 from raymerge.storage.driver import localize
+from raymerge.storage.hub_limit import patiently
 from raymerge.tasks.example import Example, Prediction
 from raymerge.tasks.proxy_scores import token_probability
 from raymerge.tasks.scorers.libraries import library, lm_eval_contained
@@ -32,6 +33,10 @@ class LmEvalScorer(Scorer):
 
     def __init__(self, spec: LmEval) -> None:
         self._spec = spec
+
+    def prepare(self) -> None:
+        with lm_eval_contained():
+            load_tasks(self._spec.task)
 
     def statistics(
         self, examples: Sequence[Example], predictions: Sequence[Prediction]
@@ -100,14 +105,14 @@ def load_tasks(name: str) -> dict[str, Any]:
             beside = Path(name).parent if is_group else None
             manager = manager_class(include_path=beside, include_defaults=is_group)
         else:
-            manager = manager_class()
+            manager = _default_manager()
             if (entry := manager.task_index.get(name)) is None:
                 hint = choices_hint(name, manager.all_tasks, maximum=3)
                 raise RaymergeError(f"lm-eval has no task '{name}'. {hint}")
         # Merely loading such a task runs its test of the code runner.
         if entry and entry.cfg and entry.cfg.get("unsafe_code"):
             raise RaymergeError(_RUNS_CODE)
-        tasks: dict[str, Any] = manager.load(name)["tasks"]
+        tasks: dict[str, Any] = patiently(partial(manager.load, name))["tasks"]
     except RaymergeError:
         raise
     except Exception as error:  # A task runs its author's code, which may raise anything.
@@ -121,6 +126,12 @@ def load_tasks(name: str) -> dict[str, Any]:
         if getattr(task, "MULTIMODAL", False):
             raise RaymergeError(f"{task.task_name} has images or sound. Use a task of text alone.")
     return tasks
+
+
+@cache
+def _default_manager() -> Any:
+    """Index lm-eval's own tasks, once, since that takes seconds."""
+    return library("lm_eval.tasks").TaskManager()
 
 
 def _metrics(task: Any, values: dict[str, Any]) -> list[str]:

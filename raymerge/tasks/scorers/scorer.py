@@ -62,6 +62,9 @@ class Scorer:
             prediction.answer.strip() if isinstance(prediction.answer, str) else prediction.answer
         )
 
+    def prepare(self) -> None:
+        """Load what marking needs in this process, so that no candidate is timed or blamed."""
+
     def statistics(
         self, examples: Sequence[Example], predictions: Sequence[Prediction]
     ) -> list[Any]:
