@@ -15,13 +15,15 @@ from unittest import mock
 import pytest
 
 from benchmarks.staging import worker_with
+from raymerge.evaluation.engines import vllm_engine
 from raymerge.evaluation.engines.vllm_engine import VllmEngine
+from raymerge.evaluation.engines.vllm_likelihoods import read_likelihoods
 from raymerge.models.checkpoint import Checkpoint
 from raymerge.models.device import DeviceSettings
 from raymerge.models.export import export_model
 from raymerge.tasks.example import LoglikelihoodRequest
 from raymerge.tasks.prompts import with_answer
-from tests.helpers import anchor_of, candidate_of, plan_of, prepare_layers
+from tests.helpers import candidate_of, plan_of, prepare_layers
 
 SHOWN = "It is five."
 
@@ -42,9 +44,9 @@ def observe(engine, task):
         for each in [result.outputs[0].token_ids[:2]]
     ]
     mixed = [each if at % 2 else echoes[at] for at, each in enumerate(shown)]
-    with mock.patch.object(engine, "_read", wraps=engine._read) as read:
+    with mock.patch.object(vllm_engine, "read_likelihoods", wraps=read_likelihoods) as read:
         beside_replies = engine.answer([(task, rows)], mixed).likelihoods
-    assert read.call_args.args[0] == mixed[1::2]
+    assert read.call_args.args[1] == mixed[1::2]
     for found, alone in zip(beside_replies, engine.answer([], mixed).likelihoods, strict=True):
         assert found.by_token == pytest.approx(alone.by_token, abs=1e-3)
         assert found.is_greedy == alone.is_greedy
@@ -66,8 +68,8 @@ def main(mode, job, model, device, shards="1"):
         with closing(VllmEngine(settings, fresh)) as engine:
             return [observe(engine, plan.tasks[0])]
     with closing(worker_with(plan, settings, prepare_layers(plan))) as worker:
-        seen = []
-        for candidate in (anchor_of(plan, 0.2), candidate_of(plan)):
+        seen, last = [], candidate_of(plan)
+        for candidate in (replace(last, change=replace(last.change, scale=((0.2,) * 4,))), last):
             # As between two stages. On a GPU, this drops its weights.
             worker.runner.sleep()
             worker.load(candidate)

@@ -25,7 +25,7 @@ _CONFLICTS = ("AlreadyExistsError", "PreconditionError", *_ABSENT)
 _PIECE_BYTES, _PIECES_AT_ONCE = 16 * 2**20, 10
 
 #: What a conditional write must know of a file. Google goes by its generation, not its tag.
-Version = tuple[str, str | None]
+Version = dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -87,9 +87,8 @@ class BucketPath:
 
     def write_over(self, version: Version | None, content: bytes) -> Version | None:
         """Write only over that version, or over nothing. Gives the new one, or None if refused."""
-        mode = {"e_tag": version[0], "version": version[1]} if version else "create"
         with self._asking(*_CONFLICTS) as client:
-            return _version(client.put(self.key, content, mode=mode))
+            return _version(client.put(self.key, content, mode=version or "create"))
         # A request that is sent again, after its answer was lost, is refused for its own write.
         found = self.read()
         return found[1] if found and found[0] == content else None
@@ -174,4 +173,4 @@ def _stamp(item: Any) -> Stamp:
 
 
 def _version(item: Any) -> Version:
-    return item["e_tag"], item["version"]
+    return {key: item[key] for key in ("e_tag", "version") if item[key]}

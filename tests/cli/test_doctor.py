@@ -79,4 +79,13 @@ def test_wide_times_each_stage(monkeypatch, capsys):
     assert examination.examine(is_wide=True, is_verbose=False)
     said = capsys.readouterr().out
     for stage in ("grams", "sums", "rounds", "trials", "polish"):
-        assert re.search(rf"^  {stage} +[\d.]+ +[\d.]+ GB +[\d.]+%$", said, re.MULTILINE), said
+        assert re.search(
+            rf"^  {stage} +[\d.]+ +[\d.]+ GB +[\d.]+%( +[\d.]+){{4}}$", said, re.MULTILINE
+        ), said
+
+
+def test_a_trial_uploads_nothing_that_has_room_to_stay_and_factors_nothing(generation_job):
+    finished = on_simulated_device(
+        f"from tests.resident_probe import main; main({str(generation_job)!r})"
+    )
+    assert finished.stdout.split() == ["checked"], finished.stderr[-3000:]

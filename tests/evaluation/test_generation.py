@@ -5,6 +5,8 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import closing
+from dataclasses import replace
 from importlib import util
 
 import pytest
@@ -16,8 +18,10 @@ from benchmarks.staging import run_until, worker_with
 from raymerge.evaluation.engines import choose_engine
 from raymerge.evaluation.grading import EvalRequest, ScoreRequest
 from raymerge.models.device import DeviceSettings
+from raymerge.tasks.batches import length_batches
+from raymerge.tasks.example import LoglikelihoodRequest
 from tests import vllm_probe
-from tests.helpers import ON_CPU, greedy_accuracy, plan_of, scores_on_test_rows
+from tests.helpers import ON_CPU, greedy_accuracy, job_of_rows, plan_of, scores_on_test_rows
 from tests.suites import SMOL, read_rows, write_rows
 from tests.vllm_probe import SHOWN
 
@@ -201,3 +205,32 @@ def test_without_vllm_auto_uses_transformers_and_says_so(generation_job, monkeyp
     assert "vLLM isn't installed" in notice
     with pytest.raises(raymerge.RaymergeError, match=r"engine.*vLLM isn't installed"):
         plan_of(generation_job, {"engine": "vllm"})
+
+
+def test_choices_are_read_from_the_prefix_cache_with_the_likelihoods_of_transformers(tmp_path):
+    prompt = "Here is a short list of questions and their answers, in plain English. " * 8
+    plan = plan_of(job_of_rows(tmp_path, SMOL, [{"prompt": prompt, "answer": "-"}]), command="eval")
+    ids = plan.tasks[0].examples["validation"][0].tokens["input_ids"][:-4]
+    # More single tokens than vLLM takes in one request, two short answers and a long one.
+    endings = [[token] for token in range(140)] + [[260, 7], [260, 9]]
+    requests = [LoglikelihoodRequest(ids + ending, len(ending)) for ending in endings]
+    requests += [LoglikelihoodRequest(ids, scored) for scored in (1, 2, 50)]
+    with closing(worker_with(plan, ON_CPU)) as worker:
+        expected = worker.runner.engine.answer([], requests).likelihoods
+    with closing(worker_with(plan, replace(ON_CPU, engine="vllm"))) as worker:
+        llm, results = worker.runner.engine._llm, []
+        generate = llm.generate
+        llm.generate = lambda *x, **y: results.append(generate(*x, **y)) or results[-1]
+        found = worker.runner.engine.answer([], requests).likelihoods
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours.by_token == pytest.approx(theirs.by_token, abs=2e-2)
+        assert ours.is_greedy == theirs.is_greedy
+    assert any(each.is_greedy for each in found)
+    computed = sum(len(x.prompt_token_ids) - x.num_cached_tokens for each in results for x in each)
+    assert computed < 3.5 * len(ids)
+
+
+def test_a_batch_leaves_room_for_its_answers():
+    rows = [{"input_ids": [0] * 10}] * 100
+    assert max(map(len, length_batches(rows, 1000))) == 100
+    assert max(map(len, length_batches(rows, 1000, 190, 4000))) == 20

@@ -12,6 +12,7 @@ from raymerge.cli.demo.preparation import BASE
 from raymerge.cli.demo.training import train_classifier
 from raymerge.errors import RaymergeError
 from raymerge.methods.assembly.assembler import Assembler
+from raymerge.methods.bmm.factorisation import decomposes
 from raymerge.methods.factor_cache import FactorCache
 from tests import reference
 from tests.helpers import CPU, candidate_of, grams_of, merged_weights, plan_of, prepare_layers
@@ -184,3 +185,38 @@ def test_an_ill_conditioned_factor_falls_back_to_float64():
 def test_a_gpu_assembles_the_same_weights(text_job):
     on_gpu = merged_weights(text_job, device=torch.device("cuda"))
     torch.testing.assert_close(on_gpu, merged_weights(text_job), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("ridge", [1e-4, 1e-2, 1.0])
+@pytest.mark.parametrize(("statistics", "share"), [("activations", 1.0), ("data-free", 0.0)])
+def test_one_eigendecomposition_serves_any_ridge(text_job, statistics, share, ridge):
+    method = {"anchor": "average", "statistics": statistics, "ridge": ridge}
+    weights = merged_weights(text_job, {"method": method | {"factorisation": "eigen"}})
+    expected = reference.bmm_task_vectors(
+        text_job.parent / "base", calibration(text_job), lambda _: ridge, lambda _: 1, share
+    )
+    reference.assert_matches(weights, *expected)
+
+
+@pytest.mark.parametrize("factorisation", ["cholesky", "eigen"])
+def test_narrowed_layers_err_far_less_than_the_export_rounds(generation_job, factorisation):
+    keys = {"method": {"name": "bmm", "anchor": "average", "factorisation": factorisation}}
+    exact = merged_weights(generation_job, keys)
+    narrow = merged_weights(generation_job, keys | {"export.dtype": "bfloat16"})
+    for name, weight in exact.items():
+        assert narrow[name].dtype == torch.bfloat16
+        assert (narrow[name] - weight).norm() <= 1.03 * (weight.bfloat16() - weight).norm()
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({}, False),
+        ({"resources.factor_cache_gb": 1e-6}, True),
+        ({"resources.factor_cache_gb": 1e-6, "search.trials": 4}, False),
+        ({"resources.factor_cache_gb": 1e-6, "method.statistics": "mixed"}, False),
+    ],
+)
+def test_grams_are_decomposed_where_a_long_search_cannot_cache_factors(text_job, keys, expected):
+    keys = {"method.name": "bmm", "search.trials": 200} | keys
+    assert decomposes(plan_of(text_job, keys, "search")) == expected

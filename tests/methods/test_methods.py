@@ -18,6 +18,7 @@ from raymerge.methods.iso_cts import iso_cts
 from raymerge.methods.magnitudes import least_of_largest
 from raymerge.methods.regmean import regmean
 from raymerge.methods.rules import rule_named
+from raymerge.methods.spectra import svd_from_gram
 from raymerge.methods.ties import ties
 from raymerge.methods.tsv import tsv
 from raymerge.methods.wudi import wudi
@@ -210,3 +211,15 @@ def test_methods_survive_unchanged_experts_and_keep_their_inputs(name, changed, 
     may_vanish = name in ("dare", "dare-ties", "consensus", "ace") and any(changed)
     assert may_vanish or bool(merged.any()) == any(changed)
     torch.testing.assert_close(deltas, before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("rank", [24, 3])
+def test_the_gpus_svd_agrees_with_lapacks(rank):
+    generator = torch.Generator().manual_seed(0)
+    left, right = (torch.randn(x, rank, generator=generator) for x in (40, 24))
+    matrix = left * torch.logspace(0, -3, rank) @ right.T
+    left, singular, right = svd_from_gram(matrix)
+    torch.testing.assert_close(singular, torch.linalg.svdvals(matrix))
+    torch.testing.assert_close(left * singular @ right, matrix)
+    for square in (left.T @ left, right @ right.T):
+        torch.testing.assert_close(square, torch.eye(24))

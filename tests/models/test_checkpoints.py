@@ -100,7 +100,7 @@ def extend_vocabulary(generation_job, tmp_path, **special):
 
 
 def test_rows_of_padding_change_nothing(generation_job, tmp_path):
-    job = extend_vocabulary(generation_job, tmp_path, pad_token="<pad>")
+    job = extend_vocabulary(generation_job, tmp_path, pad_token="<pad>", unk_token="<unk>")
     assert any("8 rows of padding" in notice for notice in plan_of(job).notices)
     torch.testing.assert_close(merged_weights(job), merged_weights(generation_job))
     with pytest.raises(RaymergeError, match="a token that the base has no row for"):

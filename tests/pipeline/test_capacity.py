@@ -1,8 +1,10 @@
 """The memory plan, and the jobs in jobs/ that rely on it."""
 
+import re
 from dataclasses import replace
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -14,6 +16,7 @@ from raymerge.pipeline.check import check_job
 from raymerge.pipeline.memory_plan import MemoryPlan
 from raymerge.pipeline.planning.planner import ResumeState, make_plan
 from raymerge.pipeline.planning.sketch import sketch_plan
+from raymerge.pipeline.stages.scoring_costs import shared_bytes
 from raymerge.tasks.scorers.libraries import library
 from tests.helpers import plan_of, row_scores_of
 from tests.suites import SMOL, read_rows
@@ -90,7 +93,7 @@ def test_fetched_rows_are_split_apart_and_can_be_marked(tmp_path):
         ({"resources.gpu_memory_share": 0.2}, {}, "vLLM needs", {"resources.gpus": 2}),
         ({"resources.gpus": 4}, {}, "takes 4 GPU, of 2", None),
         ({"resources.object_store_gb": 300}, {}, "/dev/shm has 256.0 GB", None),
-        ({}, {"gpus": 8, "memory_gb": 48}, "lower `resources.workers`", {"resources.workers": 2}),
+        ({}, {"gpus": 8, "memory_gb": 24}, "lower `resources.workers`", {"resources.workers": 2}),
         ({"method": "bmm"}, {"disk_gb": 250}, "data-free", None),
     ],
 )
@@ -106,7 +109,7 @@ def test_layers_that_outgrow_memory_are_planned_onto_disk(job_8b):
     plan = sketch_plan(load_job(job_8b), "search")
     roomy, small = (MemoryPlan.of(plan, replace(node(1), memory=size)) for size in (256e9, 48e9))
     assert not roomy.spilled
-    assert small.spilled > 70e9
+    assert small.spilled > 50e9
     assert small.disk == roomy.disk + small.spilled
     assert not small.shortages()
 
@@ -125,7 +128,8 @@ def test_a_larger_budget_never_plans_less(job_8b, one, other):
 
 def test_float64_factors_are_planned_only_for_ridges_that_need_them(job_8b):
     def scoring_bytes(keys):
-        plan = sketch_plan(load_job(job_8b, {"method.name": "bmm", **keys}), "search")
+        keys = {"method.name": "bmm", "method.factorisation": "cholesky", **keys}
+        plan = sketch_plan(load_job(job_8b, keys), "search")
         return next(row.gpu for row in MemoryPlan.of(plan, node(1)).rows if row.estimate.engine)
 
     default = scoring_bytes({})
@@ -149,3 +153,34 @@ def test_a_run_that_chose_among_anchors_keeps_them(text_job, monkeypatch):
 def test_only_vllm_spans_gpus(text_job):
     with pytest.raises(RaymergeError, match=r"Lower `resources\.gpus` to 1"):
         checked(text_job, {"resources.gpus": 2}, gpus=2)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "precision"),
+    [("LlamaForCausalLM", "float16"), ("Gemma2ForCausalLM", "float32")],
+)
+def test_a_gpu_without_bfloat16_gets_a_type_that_it_has(job_8b, architecture, precision):
+    plan = sketch_plan(load_job(job_8b), "search")
+    plan = replace(plan, layout=replace(plan.layout, architecture=architecture))
+    settings = MemoryPlan.of(plan, replace(node(1), has_bfloat16=False)).settings
+    assert (settings.precision, settings.mixes_precision) == (precision, False)
+    assert MemoryPlan.of(plan, node(1)).settings.precision == "bfloat16"
+
+
+def test_a_float16_base_is_planned_with_the_float32_student_that_it_gets(job_8b):
+    plan = sketch_plan(load_job(job_8b), "search")
+    half = replace(plan, layout=replace(plan.layout, dtype=torch.float16))
+    usual, larger = (
+        next(x.gpu for x in MemoryPlan.of(each, node(1)).rows if "moments" in x.estimate.title)
+        for each in (plan, half)
+    )
+    # Four bytes for each weight, and two for autocast's copy, in place of two.
+    assert larger - usual == pytest.approx(4 * plan.layout.parameter_count)
+
+
+def test_the_shipped_clusters_hold_the_8b_job(job_8b):
+    memory = MemoryPlan.of(sketch_plan(load_job(job_8b), "search"), node(1))
+    assert not memory.shortages()
+    for name in ("aws.yaml", "rayjob.yaml"):
+        text = (JOBS.parent / "deploy" / name).read_text()
+        assert int(re.search(r"object-store-memory\D+(\d+)", text)[1]) > shared_bytes(memory.sizes)

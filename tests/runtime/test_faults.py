@@ -120,7 +120,7 @@ def test_a_pool_repeats_a_lost_call_but_not_for_ever(cluster, tmp_path):
 
 
 def test_a_lost_layer_is_made_again_and_a_lost_long_call_starts_again(cluster, tmp_path):
-    def make(layer):
+    def make(worker, layer):
         (tmp_path / f"made-{uuid.uuid4()}").touch()
         # Too large for Ray to keep with the driver.
         return np.full(200_000, layer, "int8")

@@ -167,7 +167,9 @@ def _wide_checks(bench: Bench) -> Iterator[tuple[str, Callable[[], str]]]:
         "two-sided",
         partial(bench.profiled, job | {"method": method, "polish": {"steps": 8, "rank": 64}}),
     )
-    yield "bmm", partial(bench.profiled, job | {"method": {"name": "bmm", "anchor": "average"}})
+    # As a search of full length would choose.
+    method = {"name": "bmm", "anchor": "average", "factorisation": "eigen"}
+    yield "bmm", partial(bench.profiled, job | {"method": method})
 
 
 def _loss(result: Result) -> float:

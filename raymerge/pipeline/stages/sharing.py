@@ -14,13 +14,14 @@ from raymerge.pipeline.stages.scoring_costs import making_bytes
 from raymerge.pipeline.stages.stage import MemoryEstimate, Stage, StageEstimate
 from raymerge.runtime.worker import Worker
 
-_REMEDY = "set `method.factorisation: cholesky`, or use `method: two-sided`"
+_REMEDY = "use `method: {name: bmm, factorisation: cholesky}`"
 
 
 class Sharing(Stage):
     def estimate(self, sizes: Sizes) -> StageEstimate:
         plan, (host, device) = sizes.plan, making_bytes(sizes)
-        memory = MemoryEstimate("Sharing layers", host, device, _REMEDY, shares_layers=True)
+        remedy = _REMEDY if decomposes(plan) else "use a larger GPU" * sizes.settings.on_gpu
+        memory = MemoryEstimate("Sharing layers", host, device, remedy, shares_layers=True)
         kinds = plan.gram_kinds if decomposes(plan) else ()
         widths = [width for kind in kinds for width in gram_widths(sizes.layout, kind)]
         solved = sizes.sums + 4 * sizes.solved * plan.job.method.is_two_sided

@@ -1,0 +1,145 @@
+"""The rounds and the polish on two workers of a real Ray, against one, and after a loss."""
+
+import os
+import re
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import raymerge
+from raymerge.models.memory import Room
+from raymerge.pipeline.stages import polish
+from raymerge.training.distiller import Distiller
+from raymerge.training.parallel import Parallelism, TrainingMemory
+from tests.helpers import on_ray, weights_of
+
+KEYS = {
+    "method": {"name": "two-sided", "rounds": 2, "anchor": {"name": "average", "scale": 1}},
+    "polish": {"steps": 6, "keep": "always"},
+    "engine": "transformers",
+    "precision": "float32",
+    "resources.cpus": 1,
+}
+
+
+@dataclass(frozen=True)
+class Fixed(TrainingMemory):
+    way: Parallelism = Parallelism.REPLICAS
+
+    def choose(self, room, workers):
+        return self.way
+
+
+@dataclass(frozen=True)
+class Dying(Distiller):
+    """Its second worker dies once after each of two steps. Files count that, since actors die."""
+
+    folder: Path = Path()
+
+    def polish(self, model, weights, place, group, way, checkpoints):
+        for step in super().polish(model, weights, place, group, way, checkpoints):
+            yield step
+            mark = self.folder / f"died-{step.done}"
+            if group.rank == 1 and step.done in (2, 4) and not mark.exists():
+                mark.touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+
+
+def merged(job, out, workers, keys=None):
+    own = {"resources.workers": workers, "store": out.with_suffix(".store")}
+    raymerge.merge(job, out, overrides=KEYS | own | (keys or {}))
+    return out
+
+
+def assert_alike(found, expected, job):
+    """Compare two runs' models, by the size of what the merge changed."""
+    base = load_file(job.parent / "base/model.safetensors")
+    ours, theirs, start = (
+        torch.cat([each[name].flatten() for name in base])
+        for each in (weights_of(found), weights_of(expected), base)
+    )
+    assert (ours - theirs).norm() < 2e-3 * (theirs - start).norm()
+
+
+def log_of(run):
+    return "".join(path.read_text() for path in run.rglob("*.log"))
+
+
+@pytest.mark.parametrize(
+    ("way", "keys"),
+    [
+        (Parallelism.REPLICAS, {}),
+        (Parallelism.RECOMPUTING, {"method.moments": "compact", "method.rank": 8}),
+        (Parallelism.SHARDS, {}),
+        (Parallelism.SHARDS, {"polish.rank": 4}),
+    ],
+)
+def test_two_workers_make_the_model_that_one_does(
+    running_ray, generation_job, tmp_path, monkeypatch, way, keys
+):
+    alone = merged(generation_job, tmp_path / "one", 1, keys)
+    memory = polish._training_memory
+    monkeypatch.setattr(polish, "_training_memory", lambda x: Fixed(**vars(memory(x)), way=way))
+    with on_ray():
+        together = merged(generation_job, tmp_path / "two", 2, keys)
+    assert log_of(together).count("A group of 2.") == 2
+    assert log_of(together).count(f"The polish has {way.value}.") == 2
+    assert_alike(together, alone, generation_job)
+
+
+def test_two_workers_polish_classifiers_as_one_does(running_ray, text_job, tmp_path):
+    alone = merged(text_job, tmp_path / "one", 1)
+    with on_ray():
+        assert_alike(merged(text_job, tmp_path / "two", 2), alone, text_job)
+
+
+def test_workers_whose_vllm_has_run_form_a_group_and_then_score(cluster, generation_job, tmp_path):
+    keys = KEYS | {"engine": "vllm", "resources.workers": 2, "search.trials": 2}
+    result = raymerge.search(generation_job, tmp_path, overrides=keys)
+    assert log_of(tmp_path).count("A group of 2.") == 2
+    assert log_of(tmp_path).count("Starting the vllm engine.") == 2
+    assert result["scores"]["merged"]["test"]["mean"] > result["scores"]["base"]["test"]["mean"]
+
+
+def test_the_polish_goes_on_from_its_checkpoint_when_a_worker_dies(
+    running_ray, generation_job, tmp_path, monkeypatch
+):
+    alone = merged(generation_job, tmp_path / "one", 1)
+    monkeypatch.setattr(polish, "Distiller", lambda *given: Dying(*given, folder=tmp_path))
+    with on_ray():
+        killed = merged(generation_job, tmp_path / "two", 2, {"resources.checkpoint_every": 1e-9})
+    assert re.findall(r"goes on from step (\d+)", log_of(killed)) == ["2", "4"]
+    assert_alike(killed, alone, generation_job)
+
+
+@pytest.mark.parametrize("keys", [{}, {"polish.rank": 4}, {"method": "bmm"}])
+def test_a_polish_that_was_stopped_ends_in_the_same_bits(
+    generation_job, tmp_path, monkeypatch, keys
+):
+    def stopping(self, *given):
+        for step in run(self, *given):
+            yield step
+            if step.done == 3:
+                raise KeyboardInterrupt
+
+    keys, run = keys | {"resources.checkpoint_every": 1e-9}, Distiller.polish
+    whole = merged(generation_job, tmp_path / "whole", 1, keys)
+    monkeypatch.setattr(Distiller, "polish", stopping)
+    with pytest.raises(KeyboardInterrupt):
+        merged(generation_job, tmp_path / "cut", 1, keys)
+    resumed = merged(generation_job, tmp_path / "cut", 1, keys)
+    torch.testing.assert_close(weights_of(resumed), weights_of(whole), rtol=0, atol=0)
+    assert not list(tmp_path.glob("cut.store/*/polish-checkpoints/*/*"))
+
+
+@pytest.mark.parametrize("room", [0, 3e5])
+def test_rounds_that_lack_memory_give_the_same_bits(generation_job, tmp_path, monkeypatch, room):
+    keys = {"polish": False}
+    roomy = merged(generation_job, tmp_path / "roomy", 1, keys)
+    monkeypatch.setattr(Room, "less", lambda self, *taken: Room(None, room))
+    tight = merged(generation_job, tmp_path / "tight", 1, keys)
+    torch.testing.assert_close(weights_of(tight), weights_of(roomy), rtol=0, atol=0)

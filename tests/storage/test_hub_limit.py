@@ -1,0 +1,42 @@
+"""A hub that answers 429, played by a server on loopback."""
+
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+from huggingface_hub import HfApi, constants
+
+from raymerge.errors import RaymergeError
+from raymerge.models.finder import Finder
+from raymerge.storage import hub_limit
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    class Limiting(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(server.statuses.pop(0) if server.statuses else 429)
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Limiting) as server:
+        server.statuses = []
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr(hub_limit, "WAITS", (0, 0))
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_limit_that_lasts_is_not_blamed_on_the_name(hub, tmp_path):
+    with pytest.raises(RaymergeError, match=r"^the hub is limiting requests"):
+        Finder(tmp_path).find("someone/model", None)
+
+
+def test_a_limit_that_passes_is_waited_out(hub):
+    hub.statuses = [429, 429, 404]
+    with pytest.raises(Exception, match="404"):
+        hub_limit.patiently(lambda: HfApi().dataset_info("someone/rows"))
+    assert not hub.statuses
