@@ -5,6 +5,8 @@ python -m benchmarks.projections
 
 import shutil
 import tempfile
+from collections import defaultdict
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,11 @@ from transformers import LlamaConfig, Qwen2Config
 
 from raymerge.config.job_file import load_job
 from raymerge.pipeline.check import describe
-from raymerge.pipeline.estimate import Rates, estimate_seconds
+from raymerge.pipeline.estimate import Rates, stage_seconds
 from raymerge.pipeline.memory_plan import MemoryPlan
 from raymerge.pipeline.planning.sketch import sketch_plan
+from raymerge.pipeline.stages import stages_of
+from raymerge.pipeline.stages.scoring_costs import assembled_bytes, uploaded_bytes
 from raymerge.report.progress import silence_libraries
 from raymerge.runtime.machine import Machine
 
@@ -43,6 +47,8 @@ _JUDGE: dict[str, Any] = {
 }  # fmt: skip
 # An H100's published rates, rounded down.
 _FLOAT32_RATE, _BFLOAT16_RATE = 60e12, 900e12
+# With rows of the usual length, this gives the 25M tokens that we reckon the jobs' test rows have.
+_TEST_ROWS = 1400
 
 
 def stand_in(name: str, folder: Path) -> Path:
@@ -65,19 +71,27 @@ def node(gpus: int) -> Machine:
     return Machine(16 * gpus, gpus, 80e9, memory, shared_memory=memory / 2, disk=2e12)
 
 
+def minutes_by_stage(memory: MemoryPlan) -> dict[str, float]:
+    rates, minutes = Rates(_FLOAT32_RATE, _BFLOAT16_RATE), defaultdict[str, float](float)
+    for stage, estimate in zip(stages_of(memory.plan), memory.estimates, strict=True):
+        minutes[stage.id] += stage_seconds(memory, rates, estimate) / 60
+    return {name: spent for name, spent in minutes.items() if spent}
+
+
 def main() -> None:
     silence_libraries()
-    for name in MODELS:
-        for method in ("two-sided", "bmm"):
-            with tempfile.TemporaryDirectory() as folder:
-                file = load_job(stand_in(name, Path(folder)), {"method": method})
-                plan = sketch_plan(file, "search")
-                for gpus in (1, 8):
-                    memory = MemoryPlan.of(plan, node(gpus))
-                    rates = Rates(gpus * _FLOAT32_RATE, gpus * _BFLOAT16_RATE)
-                    hours = estimate_seconds(memory, rates) / 3600
-                    print(f"\n{name}, {method}, {gpus} GPU: a projected {hours:.1f} hours")
-                    print(*describe(memory), *memory.shortages(), sep="\n")
+    for name, method, gpus in product(MODELS, ("two-sided", "bmm"), (1, 8)):
+        with tempfile.TemporaryDirectory() as folder:
+            keys = {"method": method, "rows.test": _TEST_ROWS}
+            plan = sketch_plan(load_job(stand_in(name, Path(folder)), keys), "search")
+            memory = MemoryPlan.of(plan, node(gpus))
+            minutes, sizes = minutes_by_stage(memory), memory.sizes
+            print(f"\n{name}, {method}, {gpus} GPU: {sum(minutes.values()):.0f} minutes")
+            print(", ".join(f"{stage} {spent:.1f}" for stage, spent in minutes.items()))
+            each = assembled_bytes(sizes)
+            later = uploaded_bytes(sizes, 1 + gpus, each) - uploaded_bytes(sizes, gpus, each)
+            print(f"A trial uploads {later / sizes.model:.1f} models, of {each / sizes.model:.1f}")
+            print(*list(describe(memory))[-3:], *memory.shortages(), sep="\n")
 
 
 if __name__ == "__main__":

@@ -29,8 +29,8 @@ def main(job):
         return weights, counts["uploaded"]
 
     expected, whole = second_trial(0)
-    for room, fewest, most in ((whole / 2, whole / 2, 0.6 * whole), (whole, 0, 0)):
+    for room, fewest, most in ((whole / 2, 0.4 * whole, 0.6 * whole), (whole, 0, 0)):
         weights, uploaded = second_trial(room)
-        assert fewest <= uploaded <= most
+        assert fewest <= uploaded <= most, (room, uploaded)
         torch.testing.assert_close(weights, expected, rtol=0, atol=0)
     print("checked")

@@ -43,6 +43,7 @@ class FaultRun:
     ) -> None:
         self._cluster, self._job, self._out, self._trials = cluster, job, out, trials
         self._rng, self._submission = random.Random(seed), ""
+        self._command = "search"
         self._flags = ["--set=method=two-sided", f"--set=search.trials={trials}"]
         self._journals: list[bytes] = []
         #: The stage that the run was really in, and the victim.
@@ -99,7 +100,7 @@ class FaultRun:
             self._start_cluster()
             self._submit()
         else:
-            for driver in cluster.processes("/raymerge search"):
+            for driver in cluster.processes(f"/raymerge {self._command}"):
                 driver.send_signal(getattr(signal, victim))
             wait_for(lambda: cluster.status(self._submission), "The driver's end", 120)
             self._submit()
@@ -113,7 +114,7 @@ class FaultRun:
         self._cluster.add_worker()
 
     def _submit(self) -> None:
-        command = ["raymerge", "search", self._job.name, f"--out={self._out}", *self._flags]
+        command = ["raymerge", self._command, self._job.name, f"--out={self._out}", *self._flags]
         self._submission = self._cluster.submit(self._job.parent, *command)
 
 

@@ -216,6 +216,7 @@ def test_choices_are_read_from_the_prefix_cache_with_the_likelihoods_of_transfor
     requests = [LoglikelihoodRequest(ids + ending, len(ending)) for ending in endings]
     requests += [LoglikelihoodRequest(ids, scored) for scored in (1, 2, 50)]
     with closing(worker_with(plan, ON_CPU)) as worker:
+        worker.load(plan.base)
         expected = worker.runner.engine.answer([], requests).likelihoods
     with closing(worker_with(plan, replace(ON_CPU, engine="vllm"))) as worker:
         llm, results = worker.runner.engine._llm, []

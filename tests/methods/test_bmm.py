@@ -195,7 +195,8 @@ def test_one_eigendecomposition_serves_any_ridge(text_job, statistics, share, ri
     expected = reference.bmm_task_vectors(
         text_job.parent / "base", calibration(text_job), lambda _: ridge, lambda _: 1, share
     )
-    reference.assert_matches(weights, *expected)
+    # At the smallest ridge, the Grams' own rounding leaves a Cholesky solve 1.1e-4 away too.
+    reference.assert_matches(weights, *expected, tolerance=2e-4)
 
 
 @pytest.mark.parametrize("factorisation", ["cholesky", "eigen"])

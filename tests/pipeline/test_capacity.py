@@ -110,7 +110,7 @@ def test_layers_that_outgrow_memory_are_planned_onto_disk(job_8b):
     roomy, small = (MemoryPlan.of(plan, replace(node(1), memory=size)) for size in (256e9, 48e9))
     assert not roomy.spilled
     assert small.spilled > 50e9
-    assert small.disk == roomy.disk + small.spilled
+    assert small.disk == pytest.approx(roomy.disk + small.spilled + small.scratch)
     assert not small.shortages()
 
 
