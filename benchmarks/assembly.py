@@ -35,6 +35,7 @@ from raymerge.methods.assembly.candidate import Candidate
 from raymerge.methods.assembly.layer_arrays import Arrays, LayerArrays
 from raymerge.methods.assembly.transfer import as_array, as_tensor
 from raymerge.methods.bmm.params import BmmParams
+from raymerge.methods.bmm.spectrum import decompose
 from raymerge.methods.factor_cache import FactorCache
 from raymerge.methods.two_sided.params import TwoSidedParams
 from raymerge.models.checkpoint import Checkpoint
@@ -104,10 +105,25 @@ def compare_solves(plan: Plan) -> None:
             change += as_tensor(arrays.anchors["random"][name]).to(DEVICE)
             change.add_(as_tensor(arrays.base[name]).to(DEVICE)).to(plan.layout.dtype)
 
+    def cholesky(gram: torch.Tensor) -> torch.Tensor:
+        return FactorCache(0).factor("any", _RIDGE, lambda: gram)
+
+    grams = {source: as_tensor(x).to(DEVICE) for source, x in arrays.grams[_KIND].items()}
+    rotated = replace(arrays, grams={_KIND: {}}, eigenvalues={})
+    decomposed = Assembler(plan.layout, [rotated], FactorCache(0), DEVICE)
+
+    def decompose_all() -> None:
+        for source, gram in grams.items():
+            values, vectors = (as_array(each.cpu()) for each in decompose(gram))
+            rotated.eigenvalues[source], rotated.grams[_KIND][source] = values, vectors
+
     ways: dict[str, Callable[[], object]] = {
         "Cold": lambda: deque(assembler.weights(solved(1.0)), 0),
         "Cached factors": lambda: deque(assembler.weights(solved(1.1)), 0),
         "torch.linalg.solve": plainly,
+        "The Cholesky factors alone": lambda: deque(map(cholesky, grams.values()), 0),
+        "The eigendecompositions alone": decompose_all,
+        "From eigenvectors": lambda: deque(decomposed.weights(solved(1.2)), 0),
     }
     times, rate = {}, 0.0
     for name, work in ways.items():

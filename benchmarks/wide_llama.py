@@ -16,13 +16,13 @@ _ROWS = {"calibration": 16, "validation": 4}
 _BUDGETS = {"gram_memory_gb": 0.5, "factor_cache_gb": 0.5, "object_store_gb": 4}
 
 
-def build(folder: Path, experts: int, narrower: int = 1) -> Path:
-    """Gives the job. `narrower` divides the widths, for a quick try."""
+def build(folder: Path, experts: int) -> Path:
+    """Write what is missing, and return the job."""
     names = [f"expert{number}" for number in range(experts)]
     for seed, name in enumerate(["base", *names]):
         if not (folder / name / "tokenizer.json").is_file():
             torch.manual_seed(seed)
-            _save_model(folder, name, narrower)
+            _save_model(folder, name)
     job = {
         "base": "base",
         "tasks": [_task(folder, name) for name in names],
@@ -38,12 +38,12 @@ def build(folder: Path, experts: int, narrower: int = 1) -> Path:
 
 
 @torch.no_grad()
-def _save_model(folder: Path, name: str, narrower: int) -> None:
+def _save_model(folder: Path, name: str) -> None:
     if name == "base":
         config = LlamaConfig(
             vocab_size=len(_WORDS), num_hidden_layers=2, max_position_embeddings=64,
-            hidden_size=4096 // narrower, intermediate_size=14336 // narrower,
-            num_attention_heads=32 // narrower, num_key_value_heads=8 // narrower,
+            hidden_size=4096, intermediate_size=14336,
+            num_attention_heads=32, num_key_value_heads=8,
         )  # fmt: skip
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     else:

@@ -12,6 +12,8 @@ from raymerge.pipeline.stages.stage import StageEstimate
 # Roughly the share of the matrix-product rate that whole stages reach on a CPU.
 _EFFICIENCY = 0.5
 _START_SECONDS = 25.0
+# A shorter product would mostly time its own launch.
+_SECONDS_TO_MEASURE = 0.002
 # An eigendecomposition in float64 takes about the time of this many `n³` in float32 products.
 _EIGEN_COST = 60
 # Bytes a second: of a node's disk, from the host to one GPU, and between a node's workers.
@@ -50,13 +52,16 @@ def stage_seconds(memory: MemoryPlan, rates: Rates, stage: StageEstimate) -> flo
 
 def _product_rate(memory: MemoryPlan, dtype: torch.dtype) -> float:
     workers = memory.workers
-    size = 4096 if workers.gpus else 768
-    matrix = torch.randn(size, size, dtype=dtype, device=memory.settings.device)
-    times = []
-    for _ in range(6):
+
+    def seconds(matrix: torch.Tensor) -> float:
         started = time.perf_counter()
         float((matrix @ matrix)[0, 0])
-        times.append(time.perf_counter() - started)
+        return time.perf_counter() - started
+
+    for size in (768, 2048, 8192):
+        matrix = torch.randn(size, size, dtype=dtype, device=memory.settings.device)
+        if (fastest := min(seconds(matrix) for _ in range(4))) > _SECONDS_TO_MEASURE:
+            break
     # This process has a whole GPU, or all the cores.
     share = min(workers.gpus, 1) or 1 / workers.count
-    return float(2 * size**3 / min(times) * share)
+    return float(2 * size**3 / fastest * share)
