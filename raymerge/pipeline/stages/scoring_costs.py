@@ -56,7 +56,7 @@ def uploaded_bytes(sizes: Sizes, candidates: float, each: float) -> float:
 
 def scoring_bytes(sizes: Sizes) -> float:
     """Count what a worker must leave free of its device while it scores, besides vLLM's share."""
-    return scoring_memory(sizes).device + making_bytes(sizes)[1] * decomposes(sizes.plan)
+    return scoring_memory(sizes).device
 
 
 def making_bytes(sizes: Sizes) -> tuple[float, float]:

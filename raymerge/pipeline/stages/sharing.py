@@ -48,6 +48,8 @@ def _make_layer(
     worker: Worker,
     layer: Layer,
 ) -> LayerArrays:
+    # A lost layer is made again among the trials, whose resident tensors would leave no room.
+    worker.assembler.release()
     return preparation.load_layer(layer, chosen, solved, worker.device)
 
 
