@@ -53,7 +53,7 @@ def _bytes_of(field: str, file: str) -> int:
 def watch(command: list[str]) -> Iterator[tuple[str, float, int]]:
     """Run a verbose command, and yield each stage's name, seconds and peak as it ends."""
     shared_before, samples = _bytes_of("Shmem", "/proc/meminfo"), [0]
-    with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as run:
+    with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as run:
 
         def sample() -> None:
             with suppress(psutil.NoSuchProcess):
@@ -91,13 +91,14 @@ def two_sided_job(name: str, folder: Path, experts: int) -> Path:
 
 
 def planned_peaks(planned: MemoryPlan) -> dict[str, float]:
-    """Return the plan's memory for each stage that has a row of its own."""
+    """Return the plan's memory by stage. One that is brief shows only what the last one left."""
     rows = {x.estimate.title: planned.totals(x)[1] + planned.shared(x) for x in planned.rows}
-    return {
+    peaks = {
         stage.id: max(rows[part.title] for part in estimate.memory)
         for stage, estimate in zip(stages_of(planned.plan), planned.estimates, strict=True)
-        if estimate.memory
-    } | {"trials": rows["Scoring"], "scores": rows["Scoring"]}
+        if estimate.memory and stage.id not in ("sharing", "references", "finalists")
+    }
+    return peaks | {"trials": rows["Scoring"], "scores": rows["Scoring"]}
 
 
 def main() -> None:

@@ -20,7 +20,7 @@ from raymerge.runtime.worker import Work
 from raymerge.tasks.plan import Plan
 
 # The driver with Tune and BoTorch, Ray's own processes, and Tune's proxies.
-_BACKGROUND_BYTES = 1.1e9
+_BACKGROUND_BYTES = 1.3e9
 # The most of /dev/shm that Ray takes, and a CUDA context.
 _SHM_SHARE, _CONTEXT_BYTES = 0.95, 0.6e9
 # Room for what Ray's allocator wastes, and for the page cache.
@@ -100,7 +100,9 @@ class MemoryPlan:
         return int(self.object_store) if is_set else None
 
     def shared(self, row: Row) -> float:
-        return min(shared_bytes(self.sizes), self.object_store) * row.estimate.shares_layers
+        estimate = row.estimate
+        used = shared_bytes(self.sizes) if estimate.shares_layers else estimate.left_in_store
+        return min(used, self.object_store)
 
     def kept(self, row: Row) -> Room:
         """Return what each worker keeps beyond its needs, on its GPU and on the host."""

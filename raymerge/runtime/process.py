@@ -23,3 +23,9 @@ def tune_process() -> None:
     if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
         # torch then asks for huge pages, with which a new tensor takes far fewer page faults.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
+def return_freed_memory() -> None:
+    """Give the system what glibc has kept, which would otherwise lie idle beside the next stage."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

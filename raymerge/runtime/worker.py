@@ -21,6 +21,7 @@ from raymerge.models.layout import Weights
 from raymerge.models.memory import GPU_SHARE
 from raymerge.models.resident import ResidentModel
 from raymerge.report.progress import silence_libraries
+from raymerge.runtime.process import return_freed_memory
 from raymerge.tasks.plan import Plan
 
 
@@ -161,3 +162,4 @@ class Worker:
             # vLLM sizes and wakes its memory by what the device has free, not by torch's cache.
             gc.collect()
             accelerator().empty_cache()
+        return_freed_memory()

@@ -30,6 +30,7 @@ from raymerge.methods.two_sided.rounds import (
 from raymerge.methods.two_sided.rounds_member import STEPS_A_ROUND, RoundsWork
 from raymerge.models.memory import Room
 from raymerge.pipeline.context import Context, Solution, State
+from raymerge.pipeline.stages.scoring_costs import every_anchor_bytes
 from raymerge.pipeline.stages.stage import (
     SMOKE_STEPS,
     MemoryEstimate,
@@ -135,6 +136,7 @@ def _memory(sizes: Sizes) -> list[MemoryEstimate]:
         max_workers=workers,
         kept=sum(owned.values()),
         spills=spills,
+        left_in_store=every_anchor_bytes(sizes) * (plan.command == "search"),
     )
     terms = 4 * len(teachers) * 2 * widest * min(rank or widest, widest) * sizes.settings.on_gpu
     saved = sizes.layer_matrices + response_bytes(plan) / sizes.layout.depth

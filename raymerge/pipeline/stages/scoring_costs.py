@@ -28,9 +28,12 @@ PROCESS_BYTES = 0.5e9
 
 def shared_bytes(sizes: Sizes) -> float:
     """Count the most that the layers take in the object store."""
-    anchors = anchor_bytes(sizes) + 4 * sizes.parameters * (len(sizes.plan.anchors) - 1)
     finished = sizes.stored * sizes.solved * _narrows(sizes)
-    return max(anchors, assembled_bytes(sizes) + finished)
+    return max(every_anchor_bytes(sizes), assembled_bytes(sizes) + finished)
+
+
+def every_anchor_bytes(sizes: Sizes) -> float:
+    return anchor_bytes(sizes) + 4 * sizes.parameters * (len(sizes.plan.anchors) - 1)
 
 
 def anchor_bytes(sizes: Sizes) -> float:

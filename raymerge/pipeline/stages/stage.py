@@ -36,6 +36,8 @@ class MemoryEstimate:
     kept: float = 0
     #: The part of that which goes to a scratch file where there is no room.
     spills: float = 0
+    #: What an earlier stage put in the object store, which never gives its pages back.
+    left_in_store: float = 0
 
 
 @dataclass(frozen=True)
