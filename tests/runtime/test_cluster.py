@@ -110,3 +110,25 @@ def test_the_autoscaler_adds_the_allowed_workers_and_drops_them_when_the_driver_
         assert outside_addresses(cluster) == set()
         kill_driver(job)
         wait_for(lambda: nodes() == 0, "The end of the request", 300)
+
+
+@pytest.mark.long
+def test_nodes_that_the_polish_cannot_use_go_back_to_the_autoscaler(text_job, tmp_path):
+    """A polish of whole weights stays on one node, and here each node has one worker."""
+
+    def nodes():
+        assert not cluster.status(job), cluster.log(job)
+        listed = cluster.ask("v0/nodes")["data"]["result"]["result"]
+        return sum(node["state"] == "ALIVE" for node in listed) - 1
+
+    keys = ["method={rounds: 2, anchor: average}", "polish={steps: 100000}"]
+    keys += ["resources={workers: 2, checkpoint_every: 1}"]
+    command = ["raymerge", "merge", str(text_job), f"--out={tmp_path / 'run'}"]
+    with Cluster({}, []) as cluster:
+        cluster.start_head(autoscaled=2)
+        job = cluster.submit(None, *command, *(f"--set={key}" for key in keys))
+        wait_for(lambda: nodes() == 2, "Both nodes")
+        wait_for(lambda: nodes() and "given back" in cluster.log(job), "The giving back")
+        wait_for(lambda: nodes() == 1, "The end of the idle node", 300)
+        steps = cluster.log(job).count("Polish: ")
+        wait_for(lambda: nodes() and cluster.log(job).count("Polish: ") > steps, "More steps")

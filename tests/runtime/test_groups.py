@@ -3,6 +3,8 @@
 import os
 import re
 import signal
+import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,12 +13,18 @@ import torch
 from safetensors.torch import load_file
 
 import raymerge
+from benchmarks.cluster.nodes import can_hide_folders
 from raymerge.models.memory import Room
 from raymerge.pipeline.stages import polish
 from raymerge.training.distiller import Distiller
 from raymerge.training.parallel import Parallelism, TrainingMemory
 from tests.helpers import on_ray, weights_of
 
+# SIOCSIFFLAGS with IFF_UP, as `ip link set lo up` sends.
+LOOPBACK_UP = """
+import fcntl, socket, struct
+fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 1))
+"""
 KEYS = {
     "method": {"name": "two-sided", "rounds": 2, "anchor": {"name": "average", "scale": 1}},
     "polish": {"steps": 6, "keep": "always"},
@@ -143,3 +151,25 @@ def test_rounds_that_lack_memory_give_the_same_bits(generation_job, tmp_path, mo
     monkeypatch.setattr(Room, "less", lambda self, *taken: Room(None, room))
     tight = merged(generation_job, tmp_path / "tight", 1, keys)
     torch.testing.assert_close(weights_of(tight), weights_of(roomy), rtol=0, atol=0)
+
+
+def test_a_group_meets_at_an_address_and_listens_on_no_other():
+    """In a network namespace with only loopback, since torch's store asks the DNS for names."""
+    program = """
+import os, psutil, torch
+from raymerge.runtime.process_group import Seat, joined, open_rendezvous
+connections = lambda: psutil.Process().net_connections()
+rendezvous = open_rendezvous("127.0.0.1")
+rank = int(os.fork() == 0)
+with joined(Seat(rank, 2, rendezvous, "127.0.0.1", 0, 2), torch.device("cpu")):
+    torch.distributed.all_reduce(total := torch.tensor(rank + 1))
+    bound = {each.laddr.ip.removeprefix("::ffff:") for each in connections()}
+    torch.distributed.barrier()
+if not rank:
+    print(int(total), *bound)
+"""
+    if not can_hide_folders():
+        pytest.skip("needs `unshare`")
+    command = ["unshare", "-rn", sys.executable, "-c", LOOPBACK_UP + program]
+    finished = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert finished.stdout.split() == ["3", "127.0.0.1"], finished.stderr
