@@ -9,6 +9,15 @@ from tests.suites import save
 
 _SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 _T5_SIZES = {"d_model": 32, "d_ff": 48, "d_kv": 16, "num_layers": 2, "num_heads": 2}
+_OWN_SIZES = {
+    "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 12},
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "head_dim": 16,
+        **{f"linear_{side}_head_dim": 8 for side in ("key", "value")},
+        **{f"linear_num_{side}_heads": 2 for side in ("key", "value")},
+    },
+}
 
 
 def text_config(family, **keys):
@@ -16,7 +25,7 @@ def text_config(family, **keys):
     if family == "t5":
         return AutoConfig.for_model(family, decoder_start_token_id=0, **_T5_SIZES | tokens | keys)
     sizes = {**_SIZES, "intermediate_size": 48, "num_key_value_heads": 2, "initializer_range": 0.2}
-    return AutoConfig.for_model(family, **sizes | tokens | keys)
+    return AutoConfig.for_model(family, **sizes | _OWN_SIZES.get(family, {}) | tokens | keys)
 
 
 def vision_config(family, **keys):

@@ -165,6 +165,7 @@ class Posterior(Section):
 
 class Export(Section):
     dtype: Literal["auto", "base", "float32", "bfloat16", "float16"] = "auto"
+    classifiers: bool = False
 
 
 class RowLimits(Section):

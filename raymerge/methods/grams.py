@@ -13,6 +13,7 @@ from raymerge.models.device import exact_tf32
 from raymerge.models.layout import Layer, Layout
 from raymerge.models.linear_map import LinearMap
 from raymerge.models.resident import ResidentModel
+from raymerge.models.routed_experts import RoutedLinear
 from raymerge.tasks.batches import inputs_for, length_batches
 from raymerge.tasks.example import Tokens
 
@@ -110,10 +111,12 @@ class GramHooks(ExitStack):
         return grams
 
     def _add(
-        self, matrix: LinearMap, _: torch.nn.Module, arguments: tuple[torch.Tensor, ...]
+        self, matrix: LinearMap, module: torch.nn.Module, arguments: tuple[torch.Tensor, ...]
     ) -> None:
         inputs = arguments[0].flatten(end_dim=-2)
         mask = self._inputs.get(f"{'decoder_' * matrix.reads_decoder}attention_mask")
+        if mask is not None and isinstance(module, RoutedLinear):
+            mask = mask.flatten()[module.token_rows]
         # A pooler sees one vector a row, and so no padding.
         if mask is not None and len(inputs) == mask.numel():
             inputs = inputs[mask.flatten().bool()]

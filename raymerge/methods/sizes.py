@@ -70,7 +70,7 @@ class Sizes:
 
     def logits(self, rows: float = math.inf) -> float:
         """Count what the loss takes on such a batch."""
-        vocabulary = self.plan.base.config.vocab_size if self.layout.generates else 0
+        vocabulary = self.plan.model_config.vocab_size if self.layout.generates else 0
         return float(self._largest_batch(rows)[1] * _LOGIT_COPIES * 4 * vocabulary)
 
     @property

@@ -20,11 +20,14 @@ from raymerge.storage.files import read_text
 ADAPTER_CONFIG = "adapter_config.json"
 
 _FACTOR = re.compile(r"(.+)\.lora_(?:(?:embedding_)?([AB])|(magnitude)_vector)(?:\.weight)?")
-_WRAPPING = re.compile(r"^base_model\.model\.|\.(base_layer|modules_to_save|default)(?=\.|$)")
+_WRAPPING = re.compile(
+    r"^base_model\.model\.|\.(base_layer|modules_to_save|token_adapter|default)(?=\.|$)"
+)
+_ROWS = ".trainable_tokens_delta"
 _LAST_HEAD_LAYERS = ("classifier.out_proj.weight", "classifier.weight", "score.weight")
 _UNFOLDABLE_OPTIONS = (
     "alora_invocation_tokens", "layer_replication", "lora_bias", "target_parameters",
-    "trainable_token_indices", "use_bdlora", "use_qalora",
+    "use_bdlora", "use_qalora",
 )  # fmt: skip
 # These subtract the adapter's start from the base, so the stored base isn't the one it needs.
 _REBASING_STARTS = ("pissa", "olora", "corda", "loftq", "lora_ga")
@@ -95,7 +98,14 @@ class Adapter(Checkpoint):
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
         """The tensors that the adapter holds whole, such as its `modules_to_save`."""
-        return {key: stored for key, stored in self._stored.items() if not _FACTOR.fullmatch(key)}
+        held = self._stored.items()
+        return {key: x for key, x in held if not _FACTOR.fullmatch(key) and not key.endswith(_ROWS)}
+
+    @cached_property
+    def trained_rows(self) -> dict[str, StoredTensor]:
+        """By table, the rows that replace those of `trainable_token_indices`."""
+        held = self._stored.items()
+        return {key.replace(_ROWS, ".weight"): x for key, x in held if key.endswith(_ROWS)}
 
     @cached_property
     def factors(self) -> dict[str, dict[str, StoredTensor]]:
@@ -115,12 +125,30 @@ class Adapter(Checkpoint):
 
     def tensor(self, name: str, names: Names) -> torch.Tensor:
         key, adapted = self._whole_key(name, names), names.find(self.factors, name)
-        start = self.ancestor if self.ancestor and (key or adapted) else self.base
+        table = self._trained_table(name, names)
+        start = self.ancestor if self.ancestor and (key or adapted or table) else self.base
         weight = self.read(key) if key else start.tensor(name, names)
+        if table:
+            weight = weight.to(torch.float32, copy=True)
+            weight[self._trained_indices(table)] = self.trained_rows[table].read().float()
         if adapted:
             # In float32, since rounding to a half-size type would lose much of a small change.
             weight = self._folded(adapted, weight.float())
         return weight if start is self.base else self._moved_to_base(weight, start, name, names)
+
+    def _trained_table(self, name: str, names: Names) -> str | None:
+        """Return the key of a table's trained rows, which a tied head shares."""
+        is_tied = getattr(self.base.config, "tie_word_embeddings", False)
+        twin = names.tied_to.get(name, name) if is_tied else name
+        return names.find(self.trained_rows, name) or names.find(self.trained_rows, twin)
+
+    def _trained_indices(self, key: str) -> list[int]:
+        given, module = self.settings["trainable_token_indices"], key.removesuffix(".weight")
+        if not isinstance(given, dict):
+            return list(given)
+        # A tied head has its embeddings' rows, and no entry of its own.
+        own = [rows for ending, rows in given.items() if module.endswith(ending)]
+        return list((own or list(given.values()))[0])
 
     def _moved_to_base(
         self, weight: torch.Tensor, start: Checkpoint, name: str, names: Names

@@ -1,14 +1,17 @@
 """A checkpoint, read one tensor at a time."""
 
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
+from tokenizers import AddedToken
 from transformers import AutoConfig, AutoTokenizer, PretrainedConfig
 
 from raymerge.errors import RaymergeError
+from raymerge.models.edits import Edits
 from raymerge.models.names import Names, modern_name
 from raymerge.models.weight_files import Shape, StoredTensor, find_weight_files, list_tensors
 from raymerge.storage.driver import localize
@@ -18,6 +21,8 @@ _TOKENIZER_SETTINGS = (
     "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt",
     "chat_template.jinja",
 )  # fmt: skip
+# What quantisers store beside a matrix, or in its place.
+_QUANTISED = re.compile(r"(qweight|weight_packed|weight_scale(_inv)?|absmax|\.SCB|_proj_blocks)$")
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
@@ -28,6 +33,7 @@ class Checkpoint:
     hub_name: str | None = None
     #: Whether the Python files that come with it may run.
     trusted: bool = field(default=False, compare=False)
+    edits: Edits = field(default_factory=Edits, compare=False, repr=False)
 
     def __str__(self) -> str:
         return self.hub_name or str(self.folder)
@@ -51,7 +57,11 @@ class Checkpoint:
     def config(self) -> PretrainedConfig:
         path = self.files / "config.json"
         if not path.is_file():
-            raise RaymergeError(f"{self} has no config.json. Name a save_pretrained() folder.")
+            saved = sorted(self.files.glob("checkpoint-*"), key=lambda x: (len(x.name), x.name))
+            hint = f", such as {saved[-1]}" if saved else ""
+            raise RaymergeError(
+                f"{self} has no config.json. Name a save_pretrained() folder{hint}."
+            )
         try:
             config: PretrainedConfig = AutoConfig.from_pretrained(
                 self.files, trust_remote_code=self.trusted
@@ -66,8 +76,9 @@ class Checkpoint:
             raise RaymergeError(
                 f"{path} can't be read: {reason} Use a model that transformers supports."
             ) from None
-        if getattr(config, "quantization_config", None):
-            raise RaymergeError(f"{self} is quantised. Use its full-precision checkpoint.")
+        # The tensors say whether it is quantised: a folded QLoRA's config still says so.
+        vars(config).pop("quantization_config", None)
+        text_config(config).update(dict(self.edits.settings))
         return config
 
     @property
@@ -77,7 +88,7 @@ class Checkpoint:
     @property
     def positions(self) -> int:
         """The most tokens that the model takes at once."""
-        return getattr(self.config, "max_position_embeddings", 1 << 20)
+        return getattr(text_config(self.config), "max_position_embeddings", 1 << 20)
 
     @cached_property
     def weight_files(self) -> list[Path]:
@@ -93,7 +104,13 @@ class Checkpoint:
 
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
-        return {modern_name(key): stored for key, stored in list_tensors(self.weight_files).items()}
+        held = list_tensors(self.weight_files)
+        for key, stored in held.items():
+            if _QUANTISED.search(key) or (key.endswith(".weight") and not stored.dtype):
+                raise RaymergeError(
+                    f"{self}: {key} is quantised. Use the full-precision checkpoint."
+                )
+        return {modern_name(key): stored for key, stored in held.items()}
 
     def is_whole(self) -> bool:
         """Whether its config and all its weight files are there, and none is cut short."""
@@ -107,21 +124,21 @@ class Checkpoint:
 
     def shape_of(self, name: str, names: Names) -> Shape | None:
         """Return the shape of the live model's tensor `name`, or None if it isn't stored here."""
-        key = self._key(name, names)
+        key = self.key_of(name, names)
         return self.tensors[key].shape if key else None
 
     def dtype_of(self, name: str, names: Names) -> torch.dtype | None:
-        key = self._key(name, names)
+        key = self.key_of(name, names)
         return self.tensors[key].dtype if key else None
 
     def tensor(self, name: str, names: Names) -> torch.Tensor:
-        return self.read(self._key(name, names) or name)
+        return self.read(self.key_of(name, names) or name)
 
     def may_untie(self, head: str, names: Names) -> bool:
         """Whether `head` is stored apart from the embeddings, and so may differ from them."""
         return names.find(self.tensors, head) is not None
 
-    def _key(self, name: str, names: Names) -> str | None:
+    def key_of(self, name: str, names: Names) -> str | None:
         if key := names.find(self.tensors, name):
             return key
         # A tied pair is saved once, under either name.
@@ -138,10 +155,20 @@ class Checkpoint:
         return [self.folder / name for name in names if (self.folder / name).is_file()]
 
 
+def text_config(config: Any) -> Any:
+    """Return the language model's part of a config, which for most models is all of it."""
+    return config if config.model_type == "clip" else getattr(config, "text_config", None) or config
+
+
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
     try:
-        return AutoTokenizer.from_pretrained(checkpoint.files, trust_remote_code=checkpoint.trusted)
+        tokenizer: Any = AutoTokenizer.from_pretrained(
+            checkpoint.files, trust_remote_code=checkpoint.trusted
+        )
     except Exception as error:  # The tokenizers library raises plain Exception.
         raise RaymergeError(
             f"the tokenizer in {checkpoint} can't be read ({error!s:.200}). Save it again."
         ) from None
+    if added := checkpoint.edits.added_tokens:
+        tokenizer.add_tokens([AddedToken(**token) for token in added])
+    return tokenizer

@@ -4,16 +4,15 @@ import torch
 
 from raymerge.errors import RaymergeError
 from raymerge.models.adapter import Adapter
-from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.checkpoint import Checkpoint, text_config
 from raymerge.models.heads import head_names
 from raymerge.models.layout import Layout, is_optional
-from raymerge.models.vocabulary import require_rows_unused
 
 # Settings that change what the same weights compute.
 _SETTINGS = (
     "model_type", "num_hidden_layers", "num_decoder_layers", "num_attention_heads",
     "num_key_value_heads", "head_dim", "hidden_act", "hidden_activation", "activation",
-    "activation_function", "dense_act_fn", "rope_parameters", "sliding_window", "layer_types",
+    "activation_function", "dense_act_fn", "sliding_window", "layer_types",
     "layer_norm_eps", "layer_norm_epsilon", "rms_norm_eps", "is_decoder", "do_layer_norm_before",
     "use_parallel_residual", "scale_attn_weights", "scale_attn_by_inverse_layer_idx",
     "scale_embedding", "scale_decoder_outputs", "relative_attention_max_distance",
@@ -42,7 +41,11 @@ def require_same_structure(other: Checkpoint, base: Checkpoint, layout: Layout) 
             raise RaymergeError(
                 f"{other}: {name} has shape {list(found)}, but the base's has {list(shape)}. {_FIX}"
             )
-        require_rows_unused(other, name, found[0], shape[0])
+        if not other.has_tokenizer() and found != base.shape_of(name, layout.names):
+            raise RaymergeError(
+                f"{other}: {name} has {found[0]} rows to the base's {shape[0]}. Save its "
+                "tokenizer beside it, to show which tokens those are."
+            )
     for name in layout.buffers:
         is_held = all(side.shape_of(name, layout.names) is not None for side in (other, base))
         if is_held and not _is_unchanged(other, base, layout, name):
@@ -52,6 +55,16 @@ def require_same_structure(other: Checkpoint, base: Checkpoint, layout: Layout) 
             )
     if isinstance(other, Adapter):
         _require_all_applied(other, layout)
+
+
+def require_same_rope(model: Checkpoint, base: Checkpoint) -> None:
+    """Refuse to score a model under settings that are neither its own nor its job's choice."""
+    theirs, ours = (getattr(text_config(x.config), "rope_parameters", None) for x in (model, base))
+    if theirs != ours and model not in base.edits.own_ids:
+        raise RaymergeError(
+            f"{model}: config.json has rope_parameters = {theirs}, but the job's models are run "
+            f"with {ours}. Use the job that made it."
+        )
 
 
 def require_descendant(other: Checkpoint, base: Checkpoint, layout: Layout) -> None:
@@ -78,7 +91,7 @@ def _is_unchanged(other: Checkpoint, base: Checkpoint, layout: Layout, name: str
 
 def _require_all_applied(adapter: Adapter, layout: Layout) -> None:
     known = [*layout.shapes, *layout.names.tied_to, *layout.buffers, *head_names(adapter, layout)]
-    for keys in (adapter.tensors, adapter.factors):
+    for keys in (adapter.tensors, adapter.factors, adapter.trained_rows):
         unused = keys.keys() - {layout.names.find(keys, name) for name in known}
         if unused := {key for key in unused if not key.startswith("text_model.")}:
             raise RaymergeError(

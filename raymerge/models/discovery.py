@@ -1,19 +1,25 @@
 """Finding a model's layout by walking its modules."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any
 
 import torch
+from transformers.pytorch_utils import Conv1D
 
 from raymerge.errors import RaymergeError
 from raymerge.models.checkpoint import Checkpoint
 from raymerge.models.families import family_of
 from raymerge.models.families.family import ModelFamily
 from raymerge.models.layout import Layer, Layout, is_optional
-from raymerge.models.linear_map import is_linear
+from raymerge.models.linear_map import LinearMap, is_linear
 from raymerge.models.names import Names, saved_names
+
+# A router's small changes move tokens between experts, which no linear solve foresees.
+_ROUTER = r"(mlp|moe|ffn|feed_forward)\.(gate|router)(\.\w+)?$"
+_MLP = r"mlp|ffn|feed_forward|moe|expert"
 
 
 def find_layout(base: Checkpoint, generates: bool, others: Sequence[Checkpoint] = ()) -> Layout:
@@ -31,7 +37,7 @@ def find_layout(base: Checkpoint, generates: bool, others: Sequence[Checkpoint] 
     def unties(names: Names) -> bool:
         return any(_has_own_head(each, names) for each in (base, *others))
 
-    layout = _walk(base, family_of(base, generates), is_stored, unties)
+    layout = _walk(base, family_of(base, generates, others), is_stored, unties)
     base_dtype = base.tensor(layout.names.probe, layout.names).dtype
     # Every matrix, since a trainer may widen only those that it trains.
     stored = (
@@ -46,7 +52,7 @@ def find_layout(base: Checkpoint, generates: bool, others: Sequence[Checkpoint] 
 def layout_from_config(base: Checkpoint, generates: bool, others: Sequence[Checkpoint]) -> Layout:
     """Find a layout from the configs alone, taking their word for the tensors and their type."""
     unties = any(not getattr(each.config, "tie_word_embeddings", True) for each in others)
-    layout = _walk(base, family_of(base, generates), lambda *_: True, lambda _: unties)
+    layout = _walk(base, family_of(base, generates, others), lambda *_: True, lambda _: unties)
     stated: list[Any] = [each.config.dtype for each in others]
     return replace(layout, dtype=_widest(layout.dtype, stated))
 
@@ -71,12 +77,13 @@ def _walk(
 ) -> Layout:
     model = family.skeleton(base)
     modules = family.layers(model, base)
-    names = _names_of(model, family, modules[0])
+    names = _names_of(model, family, modules)
     ties = bool(names.tied_to) and getattr(base.config, "tie_word_embeddings", False)
     if unties := ties and has_own_head(names):
         model = family.skeleton(base, unties=True)
     layers = [Layer(index, {}, {}, module) for index, module in enumerate(modules)]
     rest = Layer(None, {}, {})
+    measured = set(family.measured_part(model).modules()) - {model.get_output_embeddings()}
     for name, parameter in model.named_parameters():
         if not is_stored(name, names, model):
             continue
@@ -84,9 +91,13 @@ def _walk(
         layer.shapes[name] = tuple(parameter.shape)
         owner, _, leaf = name.rpartition(".")
         module = model.get_submodule(owner)
-        if is_linear(module) and leaf == "weight" and module is not model.get_output_embeddings():
-            role = None if layer is rest else family.role_of(owner, base)
-            layer.matrices[name] = family.linear_map(owner, module, role)
+        is_matrix = is_linear(module) and leaf == "weight" and module in measured
+        if is_matrix and not re.search(_ROUTER, owner):
+            layer.matrices[name] = (
+                family.linear_map(owner, module, None)
+                if layer is rest
+                else _linear_map(model, family, owner, base)
+            )
     parameters = dict(model.named_parameters(remove_duplicate=False))
     return Layout(
         family, type(model).__name__, names, model.dtype, model.dtype, (*layers, rest),
@@ -95,8 +106,22 @@ def _walk(
     )  # fmt: skip
 
 
-def _names_of(model: Any, family: ModelFamily, first_layer: str) -> Names:
-    inner = model.get_submodule(first_layer).named_modules(prefix=first_layer)
+def _linear_map(model: Any, family: ModelFamily, name: str, base: Checkpoint) -> LinearMap:
+    """Describe a layer's linear module. Beside one of unknown role, none shares its input."""
+    module, parent = model.get_submodule(name), name.rpartition(".")[0]
+    children = model.get_submodule(parent).named_children()
+    siblings = (f"{parent}.{child}" for child, each in children if is_linear(each))
+    role = family.role_of(name)
+    if role and all(family.role_of(x) or re.search(_ROUTER, x) for x in siblings):
+        return family.linear_map(name, module, role)
+    outputs = module.weight.shape[isinstance(module, Conv1D)]
+    writes = outputs == getattr(family.merged_config(base), "hidden_size", None)
+    guessed: Any = f"{'mlp' if re.search(_MLP, name) else 'attention'}_{'out' if writes else 'in'}"
+    return replace(family.linear_map(name, module, role or guessed), source=f"{name}.weight")
+
+
+def _names_of(model: Any, family: ModelFamily, layers: list[str]) -> Names:
+    inner = (x for layer in layers for x in model.get_submodule(layer).named_modules(prefix=layer))
     probe = next(f"{name}.weight" for name, module in inner if is_linear(module))
     tied_to = {}
     if family.generates:

@@ -4,19 +4,23 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from raymerge.models.checkpoint import Checkpoint, load_tokenizer
+from raymerge.models.checkpoint import Checkpoint, load_tokenizer, text_config
 from raymerge.storage.store import Store, digest
 
 
 def end_tokens(base: Checkpoint, source: Checkpoint, tokenizer: Any) -> list[int]:
-    """List the base's end tokens, and any that the tokenizer's chat template adds."""
-    named = [tokenizer.eos_token_id]
-    for checkpoint in {base, source}:
-        named.append(getattr(checkpoint.config, "eos_token_id", None))
-        if (checkpoint.files / "generation_config.json").is_file():
-            named.append(GenerationConfig.from_pretrained(checkpoint.files).eos_token_id)
+    """List the end tokens of the base, of the tokenizer's source, and of the experts."""
+    own = {each for checkpoint in {base, source} for each in named_end_tokens(checkpoint)}
+    return sorted({tokenizer.eos_token_id, *own, *source.edits.end_tokens} - {None})
+
+
+def named_end_tokens(checkpoint: Checkpoint) -> set[int]:
+    configs = checkpoint.config, text_config(checkpoint.config)
+    named = [getattr(config, "eos_token_id", None) for config in configs]
+    if (checkpoint.files / "generation_config.json").is_file():
+        named.append(GenerationConfig.from_pretrained(checkpoint.files).eos_token_id)
     ids = {each for item in named for each in (item if isinstance(item, list) else [item])}
-    return sorted(each for each in ids if each is not None)
+    return {each for each in ids if each is not None}
 
 
 def decoding_fingerprint(store: Store, base: Checkpoint, tokenizer: Checkpoint) -> str:

@@ -1,10 +1,10 @@
 """Writing a standard Hugging Face folder, a shard at a time."""
 
-import copy
 import json
 import os
+import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 
@@ -12,16 +12,30 @@ import torch
 from safetensors.torch import save_file
 
 from raymerge.errors import RaymergeError
-from raymerge.models.checkpoint import Checkpoint, load_tokenizer
-from raymerge.models.end_tokens import end_tokens
-from raymerge.models.heads import HEADS_FOLDER, save_head
-from raymerge.models.image_processor import has_image_processor, load_image_processor
+from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.heads import HEADS_FOLDER, load_classifier, save_head
 from raymerge.models.layout import Layout, Weights
+from raymerge.models.sentence_modules import write_modules
+from raymerge.models.source_files import (
+    copy_code,
+    edited_config,
+    read_json,
+    write_config,
+    write_json,
+    write_processor,
+    write_tokenizer,
+)
 from raymerge.models.weight_files import is_finite
 from raymerge.storage.counts import count
 from raymerge.storage.files import naming_a_full_disk
 
 SHARD_BYTES = 4 * 10**9
+CLASSIFIERS_FOLDER = "classifiers"
+_CLASSIFIER_KEYS = (
+    "architectures", "id2label", "label2id", "problem_type", "pad_token_id", "vocab_size",
+)  # fmt: skip
+# Older versions of transformers stored these, and every version makes them as it loads.
+_REMADE_BUFFER = re.compile(r"(position_ids|inv_freq|(attn|attention)\.(masked_)?bias)$")
 
 
 def export_model(
@@ -32,24 +46,34 @@ def export_model(
     tokenizer: Checkpoint | None,
     heads: Mapping[str, Checkpoint],
     card: str | None = None,
+    experts: Sequence[Checkpoint] = (),
+    modules: Sequence[Checkpoint] = (),
+    with_classifiers: bool = False,
 ) -> None:
     """Write the model beside `folder`, and put it in that folder's place when it is whole.
 
-    `tokenizer` is the source of the tokenizer, or of an image model's processor.
+    `tokenizer` is the source of the tokenizer, or of an image model's processor. `modules` are the
+    sources of sentence-transformers' modules.
     """
     unfinished = folder.with_name(f".{folder.name}.new")
     shutil.rmtree(unfinished, ignore_errors=True)
     try:
         with naming_a_full_disk(folder):
             unfinished.mkdir(parents=True)
-            _write_weights(unfinished, chain(_as_saved(weights, layout), _unmerged(base, layout)))
-            _write_settings(unfinished, base, layout)
+            others = chain(_unmerged(base, layout), _left_over(base, layout, experts))
+            _write_weights(unfinished, chain(_as_saved(weights, layout), others))
+            write_config(unfinished, base, layout, tokenizer)
+            if modules:
+                write_modules(unfinished, modules)
             if tokenizer:
                 _write_preprocessing(unfinished, base, layout, tokenizer)
             if card:
                 (unfinished / "README.md").write_text(card, encoding="utf-8")
             for name, head in heads.items():
                 save_head(head, layout, unfinished / HEADS_FOLDER / name)
+                if with_classifiers:
+                    whole = _write_classifier(unfinished, name, head, base, layout)
+                    _write_preprocessing(whole, base, layout, tokenizer or base)
             _flush(unfinished)
     except BaseException:
         shutil.rmtree(unfinished, ignore_errors=True)
@@ -88,40 +112,44 @@ def _unmerged(base: Checkpoint, layout: Layout) -> Weights:
             yield layout.names.saved(name), make(*lacking.shape, dtype=layout.dtype)
 
 
-def _write_settings(folder: Path, base: Checkpoint, layout: Layout) -> None:
-    config = copy.deepcopy(base.config)
-    config.architectures = [layout.family.exported_architecture(layout.architecture)]
-    config.dtype = layout.dtype
-    if layout.unties:
-        config.tie_word_embeddings = False
-    config.save_pretrained(folder)
-    if layout.generates and (settings := base.files / "generation_config.json").is_file():
-        shutil.copyfile(settings, folder / settings.name)
-    for code in base.files.glob("*.py") if base.trusted else ():
-        shutil.copyfile(code, folder / code.name)
+def _left_over(base: Checkpoint, layout: Layout, experts: Sequence[Checkpoint]) -> Weights:
+    """Yield what the base stores and transformers doesn't load, such as `mtp.*`, as a mean."""
+    if base.config.architectures != [layout.architecture]:
+        return
+    model = layout.family.skeleton(base, layout.unties)
+    loaded = {base.key_of(name, layout.names) for name in model.state_dict()}
+    for key, stored in base.tensors.items():
+        if key not in loaded and stored.dtype and not _REMADE_BUFFER.search(key):
+            shaped = (
+                x for x in experts if key in x.tensors and x.tensors[key].shape == stored.shape
+            )
+            holders = list(shaped) or [base]
+            total = sum((each.read(key).float() for each in holders), torch.zeros(()))
+            yield key, (total / len(holders)).to(layout.dtype)
 
 
 def _write_preprocessing(
     folder: Path, base: Checkpoint, layout: Layout, source: Checkpoint
 ) -> None:
-    if layout.sees_images:
-        if has_image_processor(source):
-            load_image_processor(source).save_pretrained(folder)
-        if base.has_tokenizer():
-            load_tokenizer(base).save_pretrained(folder)
-        return
-    tokenizer = load_tokenizer(source)
-    tokenizer.save_pretrained(folder)
-    if layout.generates and source != base:
-        _set_end_tokens(folder, end_tokens(base, source, tokenizer))
+    # A multimodal model's processor may lie only with the base.
+    for each in (source,) if layout.sees_images else (base, source):
+        write_processor(folder, each)
+    write_tokenizer(folder, base if layout.sees_images else source)
 
 
-def _set_end_tokens(folder: Path, ids: list[int]) -> None:
-    path = folder / "generation_config.json"
-    settings = json.loads(path.read_bytes()) if path.is_file() else {}
-    # With this mark, transformers would take the settings from config.json again.
-    settings.pop("_from_model_config", None)
-    path.write_text(json.dumps(settings | {"eos_token_id": ids}, indent=2))
+def _write_classifier(
+    model: Path, task: str, head: Checkpoint, base: Checkpoint, layout: Layout
+) -> Path:
+    """Write the merged backbone with one head, as a folder that transformers alone loads."""
+    folder = model / CLASSIFIERS_FOLDER / task
+    classifier = load_classifier(model, task, base.trusted)
+    classifier.save_pretrained(folder)
+    saved = read_json(folder / "config.json")
+    config = edited_config(head if (head.files / "config.json").is_file() else base, base, layout)
+    config |= {key: saved[key] for key in _CLASSIFIER_KEYS if key in saved}
+    write_json(folder / "config.json", config)
+    copy_code(folder, base, config)
+    return folder
 
 
 def _shards(weights: Weights) -> Iterator[dict[str, torch.Tensor]]:

@@ -19,7 +19,8 @@ from raymerge.storage.downloads import download
 from raymerge.storage.hub_limit import HubLimitError, patiently
 
 _HUB_WEIGHTS = ["model*.safetensors", "pytorch_model*.bin", "adapter_model.*", *OPEN_CLIP_FILES]
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken", "[0-9]_*/*"]
+_QUANTISED_COPY = re.compile(r"(-unsloth)?(-bnb)?-[48]bit$", re.IGNORECASE)
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -69,6 +70,8 @@ class Finder:
         """Find the model that an adapter was trained on, which needn't be the job's base."""
         settings = adapter_settings(adapter)
         named = str(settings.get("base_model_name_or_path") or "")
+        # A QLoRA is folded into the weights that its 4-bit model was rounded from.
+        named = _QUANTISED_COPY.sub("", named)
         if not named or named == base.hub_name:
             return base
         if not beside_job(named, self.job_folder).is_dir():
@@ -76,11 +79,12 @@ class Finder:
             base_name = (base.hub_name or base.folder.name).rpartition("/")[2]
             parts = PureWindowsPath(named.casefold()).parts
             cached_as = f"models--{(base.hub_name or '').replace('/', '--')}"
-            if parts[-1] == base_name.casefold() or cached_as.casefold() in parts:
+            spellings = {x.removeprefix("meta-") for x in (parts[-1], base_name.casefold())}
+            if len(spellings) == 1 or cached_as.casefold() in parts:
                 return base
         try:
             found = self.find(named, settings.get("revision"))
-            _ = found.config
+            _ = found.config, self.with_weights and found.tensors
         except HubLimitError:
             raise
         except RaymergeError:

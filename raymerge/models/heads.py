@@ -1,7 +1,7 @@
 """Task heads: all of a classifier or regressor that lies outside the merged backbone."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,12 +21,24 @@ _OTHER_HEADS = {
     "token-classification": "ForTokenClassification",
     "multiple-choice": "ForMultipleChoice",
 }
+_HEAD_ENDINGS = (*_OTHER_HEADS.values(), "ForQuestionAnswering")
+_POSITIONS = ("rope_parameters", "max_position_embeddings")
 _OTHER_PROBLEMS = {"multi_label_classification": "multi-label", "regression": "multi-target"}
 
 
 def is_classifier(checkpoint: Checkpoint) -> bool:
     kinds = ("ForSequenceClassification", "ForImageClassification", ZERO_SHOT)
     return any(name.endswith(kinds) for name in checkpoint.config.architectures or [])
+
+
+def has_head(checkpoint: Checkpoint) -> bool:
+    """Whether it has a head of its own to export, whether or not a task can score it."""
+    return is_classifier(checkpoint) or bool(_other_loader(checkpoint))
+
+
+def _other_loader(head: Checkpoint) -> str | None:
+    names = "".join(head.config.architectures or [])
+    return next((f"AutoModel{ending}" for ending in _HEAD_ENDINGS if names.endswith(ending)), None)
 
 
 def labels_of(head: Checkpoint) -> list[str]:
@@ -96,7 +108,11 @@ def attach_head(backbone: Any, head: Checkpoint, layout: Layout) -> Any:
     }
     if layout.family.is_zero_shot:
         return ZeroShotClassifier(backbone, head_weights[HEAD_TENSOR], head.config).eval()
-    model = _skeleton(head, layout, backbone.config._attn_implementation)
+    # A head may have been trained under other RoPE settings than the merge has.
+    shared = {
+        key: getattr(backbone.config, key) for key in _POSITIONS if hasattr(backbone.config, key)
+    }
+    model = _skeleton(head, layout, backbone.config._attn_implementation, shared)
     _fill(model, model.named_buffers(), lambda name: _shared(backbone, layout, name))
     _fill(
         model,
@@ -133,8 +149,14 @@ def load_classifier(model: str | Path, task: str, trusted: bool) -> Any:
     return attach_head(layout.load(merged, layout.dtype).requires_grad_(), head, layout)
 
 
-def _skeleton(head: Checkpoint, layout: Layout, attention: str | None = None) -> Any:
+def _skeleton(
+    head: Checkpoint,
+    layout: Layout,
+    attention: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Any:
     config = copy.deepcopy(head.config)
+    config.update(dict(settings or {}))
     if layout.token_tables and hasattr(config, "pad_token_id"):
         # A decoder finds each row's last token by its padding, and may have none that is merged.
         config.vocab_size = min(layout.token_tables.values())
@@ -143,9 +165,9 @@ def _skeleton(head: Checkpoint, layout: Layout, attention: str | None = None) ->
         config.pad_token_id = next(i for i in usable if i is not None and i < config.vocab_size)
     try:
         with torch.device("meta"):
-            return getattr(transformers, layout.family.classifier).from_config(
-                config, attn_implementation=attention, trust_remote_code=head.trusted
-            )
+            return getattr(
+                transformers, _other_loader(head) or layout.family.classifier
+            ).from_config(config, attn_implementation=attention, trust_remote_code=head.trusted)
     except ValueError:
         raise RaymergeError(
             f"{head}: transformers has no classifier for a {config.model_type} model. "

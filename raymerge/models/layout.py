@@ -57,7 +57,7 @@ class Layout:
     dtype: torch.dtype
     base_dtype: torch.dtype
     layers: tuple[Layer, ...]
-    #: The tensors with a row for each token, and the base's number of rows.
+    #: The tensors with a row for each token, and the merged model's number of rows.
     token_tables: dict[str, int]
     #: State that isn't trained, such as running statistics. The export takes the base's.
     buffers: tuple[str, ...] = ()
@@ -109,15 +109,39 @@ class Layout:
         return ((name, self.read(checkpoint, name, base)) for name in self.shapes)
 
     def read(self, checkpoint: Checkpoint, name: str, base: Checkpoint) -> torch.Tensor:
-        """Read a tensor with the base's vocabulary rows, or the base's own if it is missing."""
+        """Read a tensor with the merged vocabulary's rows, or the base's own if it is missing."""
         if checkpoint.shape_of(name, self.names) is None:
-            return base.tensor(name, self.names)
+            checkpoint = base
         tensor = checkpoint.tensor(name, self.names)
         if name not in self.token_tables:
             return tensor
-        if len(tensor) < (rows := self.token_tables[name]):
-            return torch.cat([tensor, base.tensor(name, self.names)[len(tensor) : rows]])
-        return tensor[:rows]
+        table, edits = tensor[: (rows := self.token_tables[name])], base.edits
+        if len(table) < rows:
+            table = torch.cat([table, base.tensor(name, self.names)[len(table) : rows]])
+            table = torch.cat([table, table.new_zeros(rows - len(table), *table.shape[1:])])
+        is_aligned = len(tensor) >= rows and checkpoint not in edits.own_ids
+        if edits.new_ids and not is_aligned:
+            own, table = edits.own_ids.get(checkpoint, {}), table.clone()
+            table[edits.new_ids] = self._prior(name, base).to(table.dtype)
+            table[list(own)] = tensor[list(own.values())].to(table.dtype)
+        return table
+
+    def _prior(self, name: str, base: Checkpoint) -> torch.Tensor:
+        """Return each new token's mean row over the experts that have it, as the base's own."""
+        edits = base.edits
+        if name not in edits.priors:
+            places = {index: at for at, index in enumerate(edits.new_ids)}
+            total, counts = (
+                torch.zeros(len(places), *self.shapes[name][1:]),
+                torch.zeros(len(places)),
+            )
+            for holder, own in edits.own_ids.items():
+                if own:
+                    at = [places[index] for index in own]
+                    total[at] += holder.tensor(name, self.names)[list(own.values())]
+                    counts[at] += 1
+            edits.priors[name] = (total.movedim(0, -1) / counts).movedim(-1, 0).to(self.base_dtype)
+        return edits.priors[name]
 
 
 def is_optional(name: str) -> bool:

@@ -6,6 +6,8 @@ from typing import Any
 
 from transformers.core_model_loading import revert_weight_conversion
 
+from raymerge.models.routed_experts import RoutedExperts
+
 
 @dataclass(frozen=True)
 class Names:
@@ -52,7 +54,13 @@ def saved_names(model: Any) -> dict[str, str]:
     names = {id(tensor): name for name, tensor in tensors.items()}
     saved = revert_weight_conversion(model, tensors)
     pairs = ((names.get(id(tensor)), key) for key, tensor in saved.items())
-    return {name: key for name, key in pairs if name and name != key}
+    routed = {
+        f"{path}.{name}": key
+        for path, module in model.named_modules()
+        if isinstance(module, RoutedExperts)
+        for name, key in module.saved_as.items()
+    }
+    return {name: key for name, key in (*pairs, *routed.items()) if name and name != key}
 
 
 def modern_name(key: str) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from raymerge.config.job_file import JobFile
 from raymerge.config.tasks import SPLITS
 from raymerge.models.checkpoint import Checkpoint
-from raymerge.models.compatibility import require_same_structure
+from raymerge.models.compatibility import require_same_rope, require_same_structure
 from raymerge.models.device import DeviceSettings
 from raymerge.models.discovery import find_layout, with_dtype
 from raymerge.models.finder import Finder
@@ -99,6 +99,7 @@ def _with_model(plan: Plan, model: str) -> tuple[Plan, Checkpoint]:
     widest = find_layout(plan.base, plan.layout.generates, [*experts, checkpoint])
     layout = with_dtype(widest, plan.job.export.dtype)
     require_same_structure(checkpoint, plan.base, layout)
+    require_same_rope(checkpoint, plan.base)
     tasks = [
         replace(task, head=head_for_scoring(checkpoint, task.name, task.head, experts, layout))
         for task in plan.tasks

@@ -45,7 +45,8 @@ def recipe_of(plan: Plan, candidate: Candidate, distiller: Distiller | None) -> 
         "base": _source(plan.base),
         "engine": job.engine,
         "precision": job.precision,
-        "export": {"dtype": "base" if dtype == "float64" else dtype},
+        "export": {"dtype": "base" if dtype == "float64" else dtype}
+        | job.export.model_dump(exclude={"dtype"}, exclude_defaults=True),
         "method": method,
         "polish": _polish(distiller),
         "objective": job.objective.model_dump(exclude_none=True),

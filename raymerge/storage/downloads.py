@@ -1,5 +1,6 @@
 """Inputs that a job names by a URI, and the names by which a recipe finds them again."""
 
+import re
 from pathlib import Path
 
 from raymerge.errors import RaymergeError
@@ -22,7 +23,7 @@ def download(source: BucketPath, is_model: bool = False, with_weights: bool = Tr
     names = list(files)
     if is_model:
         names = worth_sending(
-            [name for name in names if "/" not in name or name.startswith("heads/")]
+            [name for name in names if "/" not in name or re.match(r"heads/|\d+_", name)]
         )
     if not with_weights:
         names = [name for name in names if name.endswith((".json", ".py"))]

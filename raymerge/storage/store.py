@@ -27,6 +27,9 @@ _FILES_AT_ONCE = 8
 
 class HasFiles(Protocol):
     @property
+    def edits(self) -> Any: ...
+
+    @property
     def content_files(self) -> list[Path]: ...
 
     @property
@@ -157,10 +160,12 @@ class Store:
 
     def fingerprint(self, checkpoint: HasFiles) -> str:
         """Hash a checkpoint's content, wherever it lies."""
-        return digest(*map(self._hash_file, checkpoint.content_files))
+        edits = checkpoint.edits.key(self.fingerprint)
+        return digest(*map(self._hash_file, checkpoint.content_files), *edits)
 
     def tokenizer_fingerprint(self, checkpoint: HasFiles) -> str:
-        return digest([(path.name, self._hash_file(path)) for path in checkpoint.tokenizer_files])
+        files = [(path.name, self._hash_file(path)) for path in checkpoint.tokenizer_files]
+        return digest(files, *checkpoint.edits.added_tokens)
 
     def hash_ahead(self, checkpoints: Iterable[HasFiles]) -> None:
         """Hash these checkpoints' files on several threads, for their fingerprints."""

@@ -67,6 +67,8 @@ class Plan:
     notices: list[str]
     #: The job's `experts`, in which one checkpoint may have several names.
     named_experts: dict[str, Checkpoint]
+    #: The sources of sentence-transformers' modules, if the experts have those.
+    embedders: list[Checkpoint]
 
     def tasks_with(self, split: Split) -> list[Task]:
         return [task for task in self.tasks if split in task.examples]

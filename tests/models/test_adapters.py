@@ -56,6 +56,8 @@ def job_of(folder, **experts):
         ("llama", {"modules_to_save": ["embed_tokens"]}),
         ("llama", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
         ("llama", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("llama", {"trainable_token_indices": [2, 9]}),
+        ("llama", {"trainable_token_indices": {"embed_tokens": [12]}}),
         ("gpt2", {"target_modules": ["c_attn", "c_proj"], "bias": "all"}),
     ],
 )
@@ -203,3 +205,14 @@ def test_an_adapter_of_modules_that_the_base_lacks_is_refused(tmp_path):
     adapt(deeper, tmp_path / "lora")
     with pytest.raises(RaymergeError, match=r"lora changes model.layers.2.self_attn.q_proj"):
         plan_of(job_of(tmp_path / "base", lora=tmp_path / "lora"))
+
+
+@pytest.mark.parametrize("named", ["unsloth/Meta-Base-bnb-4bit", "unsloth/base-unsloth-bnb-4bit"])
+def test_an_adapter_that_names_a_4_bit_copy_of_the_base_is_folded_into_the_base(tmp_path, named):
+    save(tmp_path / "base", AutoModelForCausalLM.from_config(text_config("llama")))
+    adapted = adapt(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), tmp_path / "lora")
+    path = tmp_path / "lora/adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"base_model_name_or_path": named}))
+    folder = exported(job_of(tmp_path / "base", lora=tmp_path / "lora"), tmp_path / "model")
+    model = load_without_warning(AutoModelForCausalLM, folder)
+    torch.testing.assert_close(model(IDS).logits, adapted(IDS).logits, atol=1e-4, rtol=0)

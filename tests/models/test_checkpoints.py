@@ -61,6 +61,7 @@ def edit_json(path, change):
         (lambda t: t.update({QUERY: torch.randn(32, 32)}), "unrelated to the base's"),
         (lambda t: t[QUERY].fill_diagonal_(torch.nan), "NaN or infinite"),
         (lambda t: t.update({QUERY: t[QUERY].to(torch.int8)}), "query.weight is quantised"),
+        (lambda t: t.update({f"{QUERY}_scale_inv": torch.ones(1)}), "is quantised"),
         (lambda t: t.pop("classifier.weight"), "no classification head"),
     ],
 )
@@ -75,7 +76,6 @@ def test_mismatched_weights_are_refused(own_job, change, message):
     [
         ("config.json", lambda c: c.update(num_attention_heads=4), "num_attention_heads = 4"),
         ("config.json", lambda c: c.update(layer_norm_eps=0.1), "layer_norm_eps = 0.1"),
-        ("config.json", lambda c: c.update(quantization_config={"bits": 4}), "quantised"),
         ("tokenizer.json", lambda t: t["model"]["vocab"].update(w0=8, w1=7), "gives id 7|id 8"),
     ],
 )
@@ -86,11 +86,10 @@ def test_mismatched_settings_are_refused(own_job, file, change, message):
 
 
 def extend_vocabulary(generation_job, tmp_path, **special):
-    """One expert gets 8 more rows, and the first of them stands for a token."""
+    """One expert gets 8 more rows, and these tokens."""
     job = shutil.copytree(generation_job.parent, tmp_path / "suite") / "job.yaml"
     folder = job.parent / "experts/last"
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), make_tokenizer(encoder=False)
-    tokenizer.add_tokens([f"unused{n}" for n in range(len(tokenizer), model.config.vocab_size)])
     tokenizer.add_special_tokens(special)
     model.resize_token_embeddings(72, mean_resizing=False)
     save(tmp_path / "padded", model, tokenizer)
@@ -101,18 +100,7 @@ def extend_vocabulary(generation_job, tmp_path, **special):
 
 def test_rows_of_padding_change_nothing(generation_job, tmp_path):
     job = extend_vocabulary(generation_job, tmp_path, pad_token="<pad>", unk_token="<unk>")
-    assert any("8 rows of padding" in notice for notice in plan_of(job).notices)
     torch.testing.assert_close(merged_weights(job), merged_weights(generation_job))
-    with pytest.raises(RaymergeError, match="a token that the base has no row for"):
-        plan_of(job, {"tokenizer": "experts/last"})
-
-
-def test_an_added_token_that_text_uses_is_refused(generation_job, tmp_path):
-    job = extend_vocabulary(generation_job, tmp_path, eos_token="<end>", pad_token="<end>")
-    with pytest.raises(
-        RaymergeError, match=r"tasks.1.expert: .*last adds the token '<end>': .*embed"
-    ):
-        plan_of(job)
 
 
 def test_an_expert_cut_to_its_tokenizer_takes_the_bases_other_rows(generation_job, tmp_path):
@@ -126,27 +114,15 @@ def test_an_expert_cut_to_its_tokenizer_takes_the_bases_other_rows(generation_jo
     torch.testing.assert_close(table, torch.cat([model.get_input_embeddings().weight, base[27:]]))
 
 
-def test_two_experts_may_not_give_one_spare_row_to_different_tokens(generation_job, tmp_path):
+def test_two_experts_tokens_in_one_spare_row_get_a_row_each(generation_job, tmp_path):
     job = shutil.copytree(generation_job.parent, tmp_path / "suite") / "job.yaml"
-
-    def add(expert, token):
+    name, rows = "model.embed_tokens.weight", []
+    for expert, token in (("first", "<think>"), ("last", "<tool>")):
         tokenizer = make_tokenizer(encoder=False)
         tokenizer.add_tokens([token])
         tokenizer.save_pretrained(job.parent / "experts" / expert)
-
-    add("first", "<think>")
-    assert any("adds the token '<think>' in a spare row" in each for each in plan_of(job).notices)
-    add("last", "<tool>")
-    with pytest.raises(RaymergeError, match=r"last: .*id 27 to '<tool>', but .*first .*'<think>'"):
-        plan_of(job)
-
-
-def test_other_rope_settings_are_refused(generation_job, tmp_path):
-    job = shutil.copytree(generation_job.parent, tmp_path / "suite") / "job.yaml"
-    config = job.parent / "experts/last/config.json"
-    edit_json(config, lambda each: each["rope_parameters"].update(rope_theta=5e5))
-    with pytest.raises(RaymergeError, match=r"last: config.json has rope_parameters = .*500000"):
-        plan_of(job)
+        rows.append(load_file(job.parent / "experts" / expert / "model.safetensors")[name][27])
+    torch.testing.assert_close(merged_weights(job)[name][27:29], torch.stack(rows))
 
 
 @pytest.mark.parametrize(

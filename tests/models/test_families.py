@@ -35,7 +35,18 @@ from tests.helpers import (
 from tests.suites import WORDS, encode_texts, make_tokenizer, read_rows, save, write_rows
 from tests.tiny import nudged, text_config
 
-GENERATORS = ["gpt2", "qwen2", "qwen3", "mistral", "gpt_neox", "t5", "flan-t5"]
+GENERATORS = [
+    "gpt2",
+    "qwen2",
+    "qwen3",
+    "mistral",
+    "gpt_neox",
+    "t5",
+    "flan-t5",
+    "mixtral",
+    "qwen3_moe",
+    "qwen3_5_text",
+]
 
 
 def generator_job(family, data_job, folder, names=("first",)):
@@ -118,7 +129,7 @@ def test_t5s_grams_leave_out_the_padding_of_prompts_and_of_answers(generation_jo
     torch.testing.assert_close(together, expected, atol=1e-3, rtol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "t5"])
+@pytest.mark.parametrize("family", ["gpt2", "t5", "qwen3_moe"])
 def test_two_sided_rounds_bring_a_generator_nearer_its_experts(generation_job, tmp_path, family):
     job, _, _ = generator_job(family, generation_job, tmp_path, ("first", "last"))
     plan = plan_of(job, {"method": {"anchor": "average", "rounds": 2}, "rows.calibration": 128})
@@ -139,14 +150,18 @@ def test_the_default_search_runs_on_t5(generation_job, tmp_path):
     load_without_warning(auto_class, tmp_path / "run/model")
 
 
-@pytest.mark.parametrize(
-    ("family", "message"),
-    [("mixtral", "MixtralForCausalLM needs"), ("mamba", "the role of .*in_proj is unknown")],
-)
-def test_a_model_that_cant_be_walked_is_refused_by_name(generation_job, tmp_path, family, message):
-    job, _, _ = generator_job(family, generation_job, tmp_path)
-    with pytest.raises(RaymergeError, match=message):
-        plan_of(job)
+def test_a_routed_experts_gram_has_its_own_tokens_and_no_padding(generation_job, tmp_path):
+    job, _, (expert,) = generator_job("mixtral", generation_job, tmp_path)
+    plan, rows = plan_of(job), [{"input_ids": [4, 9, 12, 7, 7, 15]}, {"input_ids": [5]}]
+    grams, seen = grams_of(plan, plan.experts[0].checkpoint, rows), []
+    expert.model.layers[1].mlp.experts.register_forward_pre_hook(lambda _, x: seen.append(x[:2]))
+    for row in rows:
+        expert(torch.tensor([row["input_ids"]]))
+    tokens, routes = map(torch.cat, zip(*seen, strict=True))
+    for number in range(expert.config.num_local_experts):
+        own = tokens[(routes == number).any(dim=1)].detach()
+        found = grams[f"model.layers.1.mlp.experts.{number}:mlp_in"]
+        torch.testing.assert_close(found, own.T @ own, atol=1e-3, rtol=1e-4)
 
 
 @pytest.mark.parametrize("is_trained", [True, False])

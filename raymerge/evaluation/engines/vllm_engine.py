@@ -13,6 +13,7 @@ import torch
 from raymerge.evaluation.engines.engine import Answers, Batches, Decoding, Loglikelihood, decode
 from raymerge.evaluation.engines.handover import hand_over, received
 from raymerge.evaluation.engines.vllm_likelihoods import read_likelihoods
+from raymerge.models.checkpoint import load_tokenizer
 from raymerge.models.device import DeviceSettings, accelerator
 from raymerge.models.end_tokens import end_tokens
 from raymerge.models.layout import Weights
@@ -61,8 +62,10 @@ class VllmEngine:
         base, layout, tokenizer = plan.base, plan.layout, plan.tokenizer or plan.base
         longest = longest_sequence(plan)
         hardware = (_gpu_options if settings.on_gpu else _cpu_options)(plan, settings, longest)
-        # The base may have no head to load, and every weight is replaced before any use.
-        untied = {"hf_overrides": {"tie_word_embeddings": False}, "load_format": "dummy"}
+        overrides = {**base.edits.settings, "quantization_config": None}
+        overrides |= {"tie_word_embeddings": False} if layout.unties else {}
+        # The base may lack a head or some rows, and every weight is replaced before any use.
+        fits = not layout.unties and "vocab_size" not in overrides
         set_num_threads = torch.set_num_threads
         self._llm = LLM(
             model=str(base.files),
@@ -77,7 +80,8 @@ class VllmEngine:
             trust_remote_code=base.trusted,
             use_tqdm_on_load=False,
             **hardware,
-            **(untied if layout.unties else {}),
+            hf_overrides=overrides,
+            load_format="auto" if fits else "dummy",
         )
         # On a CPU vLLM disables this to protect its binding of threads, which we have turned off.
         torch.set_num_threads = set_num_threads
@@ -86,7 +90,7 @@ class VllmEngine:
         self._shards, self._names = settings.shards, layout.names
         is_tied = base.config.tie_word_embeddings and not layout.unties
         self._packs_tied_head = is_tied and not settings.on_gpu
-        self._tokenizer = self._llm.get_tokenizer()
+        self._tokenizer = load_tokenizer(tokenizer)
         self._ends = end_tokens(base, tokenizer, self._tokenizer)
 
     def sleep(self) -> None:

@@ -51,8 +51,10 @@ def add_to_moments(
         outputs[name] = output.requires_grad_()
 
     def add(name: str, vectors: torch.Tensor) -> None:
-        added.add(name)
-        sums[name].add(vectors)
+        # A routed expert that no token reaches has no say, and its weight stays the anchor's.
+        if len(vectors):
+            added.add(name)
+            sums[name].add(vectors)
 
     with ExitStack() as hooks, torch.enable_grad():
         for name, module in modules.items():

@@ -1,5 +1,6 @@
 """The kinds of model that can be merged. Each module named here defines a `FAMILY`."""
 
+from collections.abc import Sequence
 from importlib import import_module
 
 from raymerge.models.checkpoint import Checkpoint
@@ -8,9 +9,11 @@ from raymerge.models.families.family import ModelFamily
 #: The first that matches a model is its family.
 FAMILIES = [
     "seq2seq",
+    "multimodal",
     "decoder",
     "clip",
     "vision",
+    "masked_lm",
     "encoder",
 ]
 
@@ -20,9 +23,9 @@ def family_named(name: str) -> ModelFamily:
     return family
 
 
-def family_of(base: Checkpoint, generates: bool) -> ModelFamily:
+def family_of(base: Checkpoint, generates: bool, others: Sequence[Checkpoint] = ()) -> ModelFamily:
     families = (family for family in map(family_named, FAMILIES) if family.generates == generates)
-    return next(family for family in families if family.matches(base.config))
+    return next(x for x in families if x.matches(base.config) and x.suits([base, *others]))
 
 
 def parameters_of(generator: Checkpoint) -> int:

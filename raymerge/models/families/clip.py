@@ -23,6 +23,9 @@ class Clip(ModelFamily):
         # A fine-tune is often saved as the tower alone.
         return getattr(checkpoint.config, "vision_config", checkpoint.config)
 
+    def measured_part(self, model: Any) -> Any:
+        return model
+
     def backbone_prefix(self, model: Any) -> str:
         return "vision_model."
 

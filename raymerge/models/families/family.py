@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -12,8 +12,9 @@ from transformers.pytorch_utils import Conv1D
 
 from raymerge.config.values import Role
 from raymerge.errors import RaymergeError
-from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.checkpoint import Checkpoint, text_config
 from raymerge.models.linear_map import DEFAULT_ROLES, LinearMap, is_linear
+from raymerge.models.routed_experts import unfuse_experts
 
 _SUPPORTED = "docs/models.md lists the models that can be merged."
 
@@ -40,33 +41,45 @@ class ModelFamily:
     def matches(self, config: Any) -> bool:
         return True
 
+    def suits(self, checkpoints: Sequence[Checkpoint]) -> bool:
+        """Whether it is the family for merging these into the first, which `matches`."""
+        return True
+
     def merged_config(self, checkpoint: Checkpoint) -> Any:
         """Return the config of the part of a checkpoint that is merged."""
-        return checkpoint.config
+        return text_config(checkpoint.config)
 
     def skeleton(self, base: Checkpoint, unties: bool = False) -> Any:
         """Build the model's modules, with no weights."""
         with torch.device("meta"):
-            model = self._from_config(base)
+            model = unfuse_experts(self._from_config(base))
         return _untied(model) if unties else model
 
     def load(self, base: Checkpoint, dtype: torch.dtype, unties: bool = False) -> Any:
         """Load a frozen model on the CPU."""
         model_class, config = self._class_and_config(base)
         model = model_class.from_pretrained(
-            base.files, config=config, dtype=dtype, trust_remote_code=base.trusted
+            base.files,
+            config=config,
+            dtype=dtype,
+            trust_remote_code=base.trusted,
+            ignore_mismatched_sizes="vocab_size" in base.edits.settings,
         )
+        unfuse_experts(model)
         model.config.use_cache = False
         return (_untied(model) if unties else model).requires_grad_(False)
 
     def layers(self, model: Any, base: Checkpoint) -> list[str]:
         """Name the layers' modules in the order that they run."""
         stacks: dict[str, int] = {}
+        measured = set(self.measured_part(model).modules())
         for name, module in model.named_modules():
             is_outermost = not any(name.startswith(f"{stack}.") for stack in stacks)
-            is_stack = isinstance(module, torch.nn.ModuleList) and is_outermost
+            is_stack = (
+                isinstance(module, torch.nn.ModuleList) and is_outermost and module in measured
+            )
             fits = is_stack and self._is_next_stack(base, len(module), len(stacks))
-            if fits and any(map(is_linear, module[0].modules())):
+            if fits and any(map(is_linear, module.modules())):
                 stacks[name] = len(module)
         if not stacks:
             raise RaymergeError(
@@ -74,13 +87,16 @@ class ModelFamily:
             )
         return [f"{stack}.{index}" for stack, count in stacks.items() for index in range(count)]
 
-    def role_of(self, module_name: str, base: Checkpoint) -> Role:
-        # A routed expert sees only some of the tokens, and so no Gram of all of them fits it.
-        if not re.search(r"cross|\.experts\.", module_name):
-            for role, pattern in self.roles.items():
-                if re.search(rf"\.({pattern})$", module_name):
-                    return role
-        raise RaymergeError(f"{base}: the role of {module_name} is unknown. {_SUPPORTED}")
+    def measured_part(self, model: Any) -> Any:
+        """Return the modules that calibration rows run through, whose matrices can be solved."""
+        return model.base_model
+
+    def role_of(self, module_name: str) -> Role | None:
+        """Return the role that a linear module's name gives it, if any does."""
+        if "cross" in module_name:
+            return None
+        patterns = self.roles.items()
+        return next((role for role, x in patterns if re.search(rf"\.({x})$", module_name)), None)
 
     def linear_map(self, name: str, module: torch.nn.Module, role: Role | None) -> LinearMap:
         shares_input = role in ("attention_in", "mlp_in")

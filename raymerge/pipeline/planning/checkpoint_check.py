@@ -1,56 +1,76 @@
-"""The check of a job's checkpoints against its base, and against each other."""
+"""Checking the checkpoints against the base, and settling what the merge takes from them."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
 from raymerge.config.job_file import JobFile, KeyPath
-from raymerge.models.checkpoint import Checkpoint, load_tokenizer
+from raymerge.models.checkpoint import Checkpoint, text_config
 from raymerge.models.compatibility import is_the_base, require_descendant
+from raymerge.models.edits import Edits
 from raymerge.models.layout import Layout
-from raymerge.models.vocabulary import Vocabulary, extra_token_rows
+from raymerge.models.vocabulary import Union
+
+Places = Mapping[Checkpoint, KeyPath]
+_ROPE, _LENGTH = "rope_parameters", "max_position_embeddings"
 
 
-def check_checkpoints(
-    file: JobFile,
-    base: Checkpoint,
-    layout: Layout,
-    places: Mapping[Checkpoint, KeyPath],
-    tokenizer: Checkpoint | None,
-) -> list[str]:
-    """Gives what the user should hear."""
+def check_checkpoints(file: JobFile, base: Checkpoint, layout: Layout, places: Places) -> list[str]:
+    """Refuse what can't be merged, and return what the user should hear."""
     notices = []
     for checkpoint, place in places.items():
         with file.blaming(*place):
             require_descendant(checkpoint, base, layout)
-            if rows := extra_token_rows(checkpoint, layout):
-                notices.append(f"{checkpoint} has {rows} rows of padding, left out.")
             if is_the_base(checkpoint, base, layout):
                 notices.append(f"{checkpoint} has the base's weights, so it adds nothing.")
-    if tokenizer and layout.token_tables:
-        notices += _check_tokenizers(file, base, layout, places, tokenizer)
     return notices
 
 
-def _check_tokenizers(
+def settle_edits(
     file: JobFile,
     base: Checkpoint,
     layout: Layout,
-    places: Mapping[Checkpoint, KeyPath],
-    chosen: Checkpoint,
-) -> list[str]:
-    rows, notices = min(layout.token_tables.values()), []
-    if extra_token_rows(chosen, layout) and len(load_tokenizer(chosen)) > rows:
-        raise file.error(
-            ("tokenizer",),
-            f"the tokenizer of {chosen} has a token that the base has no row for. "
-            "Name another checkpoint as `tokenizer`.",
-        )
-    vocabulary = Vocabulary(rows)
-    for checkpoint in filter(Checkpoint.has_tokenizer, dict.fromkeys((base, chosen, *places))):
-        with file.blaming(*places.get(checkpoint, ("tokenizer",))):
-            added = vocabulary.add(checkpoint, load_tokenizer(checkpoint).get_vocab())
-        if added and checkpoint not in (base, chosen):
-            notices.append(
-                f"{checkpoint} adds the token {added[0]!r} in a spare row. The merged model has it "
-                "only if the job names that checkpoint as its `tokenizer`."
-            )
-    return notices
+    places: Places,
+    tokenizer: Checkpoint | None,
+    notices: list[str],
+) -> Edits:
+    edits = Edits()
+    if tokenizer and layout.token_tables:
+        with file.blaming("tokenizer"):
+            union = Union(base, tokenizer, layout)
+        for checkpoint, place in places.items():
+            with file.blaming(*place):
+                notices += union.add(checkpoint)
+        with file.blaming("tokenizer"):
+            edits = union.edits()
+        if edits.new_ids:
+            notices.append(f"{len(edits.new_ids)} new tokens take their rows from the experts.")
+    named = tokenizer if file.job.tokenizer else None
+    positions = _settle_positions(file, base, places, named, notices)
+    return replace(edits, settings={**edits.settings, **positions})
+
+
+def _settle_positions(
+    file: JobFile, base: Checkpoint, places: Places, named: Checkpoint | None, notices: list[str]
+) -> dict[str, Any]:
+    """Return the RoPE settings and the context length of the experts, where the base's differ."""
+
+    def value(checkpoint: Checkpoint, key: str) -> Any:
+        return getattr(text_config(checkpoint.config), key, None)
+
+    settings = {}
+    for key in (_ROPE, _LENGTH) if places else ():
+        first, *others = places
+        if odd := next((x for x in others if value(x, key) != value(first, key)), None):
+            difference = f"{odd} has {key} = {value(odd, key)}, and {first} {value(first, key)}."
+            if named and (named.files / "config.json").is_file():
+                first = named
+            elif key == _ROPE:
+                message = "Name the checkpoint whose settings to keep as the job's `tokenizer`."
+                raise file.error(places[odd], f"{difference} {message}")
+            else:
+                first = min(places, key=lambda each: value(each, _LENGTH) or 0)
+            notices.append(f"{difference} The merged model has that of {first}.")
+        if value(first, key) not in (None, value(base, key)):
+            settings[key] = value(first, key)
+    return settings

@@ -1,9 +1,10 @@
 """A job becomes a plan only if its checkpoints and data are fit for the work."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 
+from raymerge.config.anchor import Anchor
 from raymerge.config.job import Method, Polish
 from raymerge.config.job_file import JobFile, KeyPath
 from raymerge.config.paper import paper_protocol
@@ -13,14 +14,16 @@ from raymerge.evaluation.engines import require_engine
 from raymerge.methods.rules import rule_of
 from raymerge.models.checkpoint import Checkpoint
 from raymerge.models.discovery import find_layout, with_dtype
+from raymerge.models.edits import Edits
 from raymerge.models.finder import Finder
 from raymerge.models.heads import is_classifier, require_scorable, unscored_kind
 from raymerge.models.layout import Layout
 from raymerge.models.lineage import Lineage, against_base
 from raymerge.models.parts import restricted
+from raymerge.models.sentence_modules import embedders
 from raymerge.pipeline.planning.anchor_choice import rival_anchors, settle_anchor
 from raymerge.pipeline.planning.calibration import read_calibration_sets
-from raymerge.pipeline.planning.checkpoint_check import check_checkpoints
+from raymerge.pipeline.planning.checkpoint_check import check_checkpoints, settle_edits
 from raymerge.pipeline.planning.held_out import separate, without_unlabelled_tests
 from raymerge.pipeline.planning.task_reader import CalibrationFile, TaskReader
 from raymerge.pipeline.planning.tokenizer_choice import choose_image_processor, choose_tokenizer
@@ -72,8 +75,11 @@ class Planner:
         others = [*self.experts, *filter(None, [anchor])]
         with self.file.blaming("base"):
             widest = self._layout(base, others)
+        self._require_kinds_fit(base, widest)
+        tokenizer, edits = self._check_checkpoints(base, widest, others)
+        base, tokenizer = replace(base, edits=edits), tokenizer and replace(tokenizer, edits=edits)
+        widest = self._layout(base, others) if "vocab_size" in edits.settings else widest
         layout = with_dtype(widest, job.export.dtype)
-        self._require_kinds_fit(base, layout)
         if widest.dtype.itemsize > max(layout.dtype.itemsize, layout.base_dtype.itemsize):
             self.notices.append(
                 f"export.dtype is {job.export.dtype}, which rounds away much of the experts' "
@@ -90,7 +96,12 @@ class Planner:
         if self.command == "search":
             has_several = self.resumed.chooses_anchor
             anchors = rival_anchors(self.file, job, default, layout, has_several, self.notices)
-        tokenizer = self._check_checkpoints(base, layout, others)
+        self._notice_unsolved(layout, default)
+        with self.file.blaming("tokenizer"):
+            embedding = embedders(list(self.experts), tokenizer if job.tokenizer else None)
+        if job.export.classifiers and (layout.generates or layout.family.is_zero_shot):
+            message = f"a {layout.architecture} has no trained heads. Remove this key."
+            raise self.file.error(("export", "classifiers"), message)
         gram_kinds = self._choose_gram_kinds()
         calibrates = "activations" in gram_kinds or rule_of(default).needs_grams
         distils = job.method.is_two_sided or polish is not None
@@ -109,7 +120,7 @@ class Planner:
             self.command, job, base, layout, list(self.experts.values()), tasks, tokenizer,
             anchors, anchor,
             gram_kinds, calibration_sets, limit, polish, list(dict.fromkeys(self.notices)),
-            {name: self.by_name[name] for name in job.experts},
+            {name: self.by_name[name] for name in job.experts}, embedding,
         )  # fmt: skip
 
     def _layout(self, base: Checkpoint, others: list[Checkpoint]) -> Layout:
@@ -117,17 +128,30 @@ class Planner:
 
     def _check_checkpoints(
         self, base: Checkpoint, layout: Layout, others: list[Checkpoint]
-    ) -> Checkpoint | None:
-        """Gives the checkpoint whose tokenizer or image processor the job uses."""
+    ) -> tuple[Checkpoint | None, Edits]:
+        """Return the source of the tokenizer or image processor, and the edits to the base."""
         named = None
         if self.job.tokenizer:
             name, revision = self.job.tokenizer.checkpoint, self.job.tokenizer.revision
             named = self.by_name.get(name) or self._find(name, revision, "tokenizer")
-        choose = choose_image_processor if layout.sees_images else choose_tokenizer
-        source = choose(self.file, named, base, self.by_name, self.notices)
+        given = self.file, named, base, self.by_name, self.notices
         places = {checkpoint: self.places[checkpoint] for checkpoint in others}
-        self.notices += check_checkpoints(self.file, base, layout, places, source)
-        return source
+        self.notices += check_checkpoints(self.file, base, layout, places)
+        if layout.sees_images:
+            return choose_image_processor(*given), Edits()
+        source = choose_tokenizer(*given, layout.generates)
+        return source, settle_edits(self.file, base, layout, places, source, self.notices)
+
+    def _notice_unsolved(self, layout: Layout, anchor: Anchor) -> None:
+        rule, method = rule_of(anchor), self.job.method
+        shapes = (item for layer in layout.layers[:-1] for item in layer.shapes.items())
+        stacked = next((name for name, shape in shapes if len(shape) == 3 and min(shape) > 1), None)
+        serves_all = method.is_plain and (anchor.tensors or rule.tensors) == "all"
+        if stacked and not serves_all and self.command != "eval":
+            self.notices.append(
+                f"Tensors such as {stacked} hold several matrices, and aren't solved or "
+                "decomposed. `task-arithmetic`, `ties` and `dare` merge them; others average them."
+            )
 
     def _check_heads(self, layout: Layout, calibration_sets: list[CalibrationSet]) -> None:
         for calibration_set in calibration_sets:

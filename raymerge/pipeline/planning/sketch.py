@@ -6,6 +6,7 @@ from raymerge.config.job_file import JobFile
 from raymerge.config.tasks import SPLITS
 from raymerge.models.checkpoint import Checkpoint
 from raymerge.models.discovery import layout_from_config
+from raymerge.models.edits import Edits
 from raymerge.models.layout import Layout
 from raymerge.pipeline.planning.planner import Planner, ResumeState
 from raymerge.pipeline.planning.task_reader import CalibrationFile, TaskReader
@@ -31,8 +32,9 @@ class _Sketcher(Planner):
     def _layout(self, base: Checkpoint, others: list[Checkpoint]) -> Layout:
         return layout_from_config(base, self._generates(), others)
 
-    def _check_checkpoints(self, *_: Any) -> None:
+    def _check_checkpoints(self, *_: Any) -> tuple[None, Edits]:
         """Check nothing, since only the checkpoints' configs are here."""
+        return None, Edits()
 
     def _check_heads(self, *_: Any) -> None:
         """Check nothing, since the heads are among the weights."""

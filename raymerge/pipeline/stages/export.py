@@ -3,7 +3,7 @@
 from raymerge.methods.sizes import Sizes
 from raymerge.models.checkpoint import Checkpoint
 from raymerge.models.export import export_model
-from raymerge.models.heads import is_classifier
+from raymerge.models.heads import has_head
 from raymerge.models.layout import Weights
 from raymerge.pipeline.context import Context, State
 from raymerge.pipeline.stages.scoring_costs import assembly_bytes
@@ -17,10 +17,13 @@ from raymerge.tasks.plan import Plan
 class Exporting(Stage):
     def estimate(self, sizes: Sizes) -> StageEstimate:
         layer = sizes.layer * sizes.stored / 4
+        # The model that was last scored is still there. vLLM's is counted with its process.
+        scored = sizes.parameters * sizes.settings.dtype.itemsize
+        scored *= bool(sizes.plan.tasks) and not sizes.settings.uses_vllm
         memory = MemoryEstimate(
             "Export",
             layer,
-            assembly_bytes(sizes),
+            assembly_bytes(sizes) + scored,
             "lower `resources.factor_cache_gb`",
             shares_layers=True,
             driver=sizes.shard + layer,
@@ -44,7 +47,11 @@ class Exporting(Stage):
                 (output.folder / name).unlink(missing_ok=True)
                 output.publish(name)
             with output.replacing("model") as folder:
-                export_model(folder, weights, plan.base, layout, plan.tokenizer, heads, card)
+                export_model(
+                    folder, weights, plan.base, layout, plan.tokenizer, heads, card,
+                    [expert.checkpoint for expert in plan.experts], plan.embedders,
+                    plan.job.export.classifiers,
+                )  # fmt: skip
             with output.replacing("recipe.yaml") as path:
                 write_recipe(path, plan, candidate, distiller)
         return state.reporting(method=method_keys(plan, candidate)["name"], heads=list(heads))
@@ -55,7 +62,11 @@ def _heads(plan: Plan) -> dict[str, Checkpoint]:
     used = set(heads.values())
     for expert in plan.experts:
         # An expert with no task keeps its head too, under its own name.
-        if expert.checkpoint not in used and is_classifier(expert.checkpoint):
+        if (
+            expert.checkpoint not in used
+            and has_head(expert.checkpoint)
+            and not plan.layout.generates
+        ):
             heads.setdefault(expert.name, expert.checkpoint)
     return heads
 

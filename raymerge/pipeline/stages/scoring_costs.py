@@ -82,12 +82,12 @@ def idle_engine_bytes(sizes: Sizes) -> float:
     plan, settings = sizes.plan, sizes.settings
     if not settings.uses_vllm or settings.on_gpu:
         return _VLLM_BYTES * settings.uses_vllm
-    cache = cpu_cache_bytes(plan.base.config, settings.dtype, longest_sequence(plan))
+    cache = cpu_cache_bytes(plan.model_config, settings.dtype, longest_sequence(plan))
     return _VLLM_BYTES + sizes.parameters * settings.dtype.itemsize + cache
 
 
 def scoring_memory(sizes: Sizes) -> MemoryEstimate:
-    plan, settings, config = sizes.plan, sizes.settings, sizes.plan.base.config
+    plan, settings, config = sizes.plan, sizes.settings, sizes.plan.model_config
     weights, itemsize = sizes.parameters * settings.dtype.itemsize, settings.dtype.itemsize
     host, device, engine = 0.0, assembly_bytes(sizes), 0.0
     if settings.uses_vllm:

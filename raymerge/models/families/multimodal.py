@@ -1,0 +1,22 @@
+"""A language model with a vision tower, such as Gemma 3. Rows of text solve the language model."""
+
+from typing import Any
+
+from transformers import AutoModelForImageTextToText
+
+from raymerge.models.families.family import ModelFamily
+
+
+class Multimodal(ModelFamily):
+    generates = True
+    loader = "AutoModelForImageTextToText"
+
+    def matches(self, config: Any) -> bool:
+        is_nested = getattr(config, "text_config", None) is not None
+        return is_nested and type(config) in AutoModelForImageTextToText._model_mapping
+
+    def measured_part(self, model: Any) -> Any:
+        return model.get_decoder()
+
+
+FAMILY = Multimodal()
