@@ -120,6 +120,7 @@ def inputs_beside_deltas(method, count, shape):
         "grams": LazySequence(lambda _: torch.eye(shape[1]), range(count)),
         "fishers": LazySequence(lambda _: torch.ones(shape), range(count)),
         "seeds": range(count),
+        "base": torch.ones(shape),
         "steps": 2,
     }
     return {name: value for name, value in supplied.items() if method.takes(name)}

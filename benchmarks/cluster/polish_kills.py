@@ -21,7 +21,8 @@ class PolishFaultRun(FaultRun):
         self._command = "merge"
         self._flags = [
             "--set=method={name: two-sided, rounds: 1, anchor: average}",
-            f"--set=polish={{steps: {steps}, keep: always}}",
+            # Of low rank, so that the group spans both nodes.
+            f"--set=polish={{steps: {steps}, rank: 4, keep: always}}",
             "--set=resources.checkpoint_every=1",
         ]
         self._start_cluster()
@@ -45,9 +46,9 @@ class PolishFaultRun(FaultRun):
         return saved, found[0]
 
     def _saved(self) -> int:
-        """Return the earliest step that the store has, since a later one may be half written."""
+        """Return the earliest step that both workers have saved, since a later may be half done."""
         names = " ".join((self._out / "store/v1/polish-checkpoints").listing())
-        steps = sorted(set(map(int, re.findall(r"step-(\d+)-", names))))
+        steps = sorted(set(map(int, re.findall(r"step-(\d+)-part-1-of-2", names))))
         assert not self._cluster.status(self._submission), "It ended. Raise --steps."
         recorded = (self._out / "store/v1/steps").listing()
         return steps[0] if steps and len(recorded) > 1 else 0

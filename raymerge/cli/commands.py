@@ -58,7 +58,8 @@ def init(
     ] = False,
 ) -> None:
     """Write a commented job file for these checkpoints, each a folder or a hub name."""
-    from raymerge.cli.mergekit import Draft, import_mergekit
+    from raymerge.cli.mergekit import Draft, import_mergekit, named
+    from raymerge.config.job import ExpertSource
     from raymerge.config.values import Source
 
     if out.exists():
@@ -66,7 +67,7 @@ def init(
     if mergekit and not experts:
         draft = import_mergekit(mergekit, base)
     elif base and experts and all(experts) and not mergekit:
-        draft = Draft(Source(checkpoint=base), [Source(checkpoint=expert) for expert in experts])
+        draft = Draft(Source(checkpoint=base), named([ExpertSource(checkpoint=x) for x in experts]))
     else:
         raise raymerge.RaymergeError("give a base and its experts, or else --mergekit FILE.")
     from raymerge.cli.first_job import write_first_job

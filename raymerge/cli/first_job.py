@@ -1,7 +1,6 @@
 """`raymerge init`: a commented job, from the checkpoints' configs. It fetches no weights."""
 
 import math
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,10 +8,12 @@ from typing import Any
 import yaml
 
 from raymerge.cli.mergekit import Draft
+from raymerge.config.job import ExpertSource
 from raymerge.config.schema import job_schema
 from raymerge.config.values import Source
 from raymerge.errors import RaymergeError
-from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.adapter import Adapter
+from raymerge.models.checkpoint import Checkpoint, text_config
 from raymerge.models.families import family_of
 from raymerge.models.finder import Finder
 from raymerge.models.heads import is_classifier, unscored_kind
@@ -22,7 +23,6 @@ from raymerge.storage.files import write_text
 from raymerge.tasks.kinds import default_kind, kind_named
 
 SCHEMA_FILE = "raymerge.schema.json"
-_UNTELLING_NAME = re.compile(r"checkpoint-\d+|final|best|last|model|output", re.IGNORECASE)
 _OPTIONS = """\
 # search: {time: 30m}       # or trials: 50
 # objective: {floor: 0.95}  # each task keeps 95% of its expert's score
@@ -37,9 +37,13 @@ def write_first_job(draft: Draft, path: Path, trusted: bool) -> bool:
     silence_libraries()
     finder = Finder(Path.cwd(), trusted, with_weights=False)
     base = finder.find(draft.base.checkpoint, draft.base.revision)
-    experts: dict[str, tuple[Source, Checkpoint]] = {}
-    for source in draft.experts:
-        expert = finder.find(source.checkpoint, source.revision, base)
+    depth = getattr(text_config(base.config), "num_hidden_layers", None)
+    if draft.depth not in (None, depth):
+        raise RaymergeError(f"slices: it has {draft.depth} of {depth} layers. Merge them all.")
+    experts: dict[str, tuple[ExpertSource, Checkpoint]] = {}
+    for name, source in draft.experts.items():
+        onto = finder.find(x.checkpoint, x.revision, base) if (x := source.onto) else None
+        expert = finder.find(source.checkpoint, source.revision, base, onto)
         if expert == base or expert in (other for _, other in experts.values()):
             raise RaymergeError(f"{expert} is given twice. Name the base, then each expert once.")
         if not expert.config.model_type.startswith(base.config.model_type):
@@ -47,7 +51,7 @@ def write_first_job(draft: Draft, path: Path, trusted: bool) -> bool:
                 f"{expert} is a {expert.config.model_type} model, and the base is a "
                 f"{base.config.model_type}. Name the model that it was tuned from first."
             )
-        experts[_name(source, expert, list(experts))] = source, expert
+        experts[name] = source, expert
     folder = path.resolve().parent
 
     def written(source: Source, found: Checkpoint) -> str:
@@ -55,18 +59,23 @@ def write_first_job(draft: Draft, path: Path, trusted: bool) -> bool:
         if not found.hub_name and not is_uri(name):
             is_inside = found.folder.is_relative_to(folder)
             name = f"./{found.folder.relative_to(folder).as_posix()}" if is_inside else str(found)
-        return _yaml({"checkpoint": name, "revision": source.revision} if source.revision else name)
+        keys: dict[str, Any] = {"revision": source.revision} if source.revision else {}
+        if (onto := getattr(source, "onto", None)) and isinstance(found, Adapter):
+            keys["onto"] = yaml.safe_load(written(onto, found.base))
+        return _yaml({"checkpoint": name, **keys} if keys else name)
 
     lines = [f"# yaml-language-server: $schema={SCHEMA_FILE}"]
     lines += [_comment(notice) for notice in draft.notices]
     lines += ["", f"base: {written(draft.base, base)}"]
     if named := draft.tokenizer:
         found = finder.find(named.checkpoint, named.revision, base)
-        lines.append(f"tokenizer: {written(named, found)}")
+        # Of a model from elsewhere, only the config is here.
+        if found != base or found.has_tokenizer() or found.hub_name or is_uri(named.checkpoint):
+            lines.append(f"tokenizer: {written(named, found)}")
     lines += ["trust_remote_code: true"] * trusted + ["", "experts:"]
     kinds = {name: kind for name, (_, expert) in experts.items() if (kind := _kind(base, expert))}
     for name, (source, expert) in experts.items():
-        if name in kinds or not kinds:
+        if name in kinds or not kinds or source.onto:
             lines.append(f"  {_yaml(name)}: {written(source, expert)}")
             continue
         lines += [
@@ -106,16 +115,6 @@ def _kind(base: Checkpoint, expert: Checkpoint) -> str | None:
     if family.is_zero_shot or (is_classifier(expert) and not unscored_kind(expert)):
         return default_kind(family, expert)
     return default_kind(family_of(base, generates=True), expert) if expert.generates else None
-
-
-def _name(source: Source, expert: Checkpoint, taken: list[str]) -> str:
-    parts = Path(source.checkpoint if expert.hub_name else expert.folder).parts
-    telling = next((part for part in reversed(parts) if not _UNTELLING_NAME.fullmatch(part)), "")
-    stem = name = re.sub(r"[^\w.-]+", "-", telling)[:60].strip("-.") or "expert"
-    number = 1
-    while name.casefold() in map(str.casefold, taken):
-        name = f"{stem}-{(number := number + 1)}"
-    return name
 
 
 def _yaml(value: Any) -> str:

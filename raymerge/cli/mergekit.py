@@ -1,41 +1,51 @@
 """A mergekit configuration as a base, experts and one of our plain methods."""
 
-import math
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
+from raymerge.cli.mergekit_methods import METHODS, SYMMETRIC, Parameters, Translation
+from raymerge.config.anchor import BASE_WEIGHT, Anchor
+from raymerge.config.job import ExpertSource
 from raymerge.config.values import Source
 from raymerge.config.yaml_file import read_yaml
 from raymerge.errors import RaymergeError
 
-_METHODS = {
-    "linear": "average",
-    "task_arithmetic": "task-arithmetic",
-    "ties": "ties",
-    "dare_linear": "dare",
-    "dare_ties": "dare-ties",
-}
 _DTYPES = ("float32", "bfloat16", "float16")
-_REFUSED = {
-    "slices": "whole models are merged, not slices. List them under `models`",
-    "modules": "whole models are merged, not modules. List them under `models`",
-    "tokenizer": "we can't build one. Name one model as `tokenizer_source`",
-    "chat_template": "we can't set one. Name a model that has it as `tokenizer_source`",
-}
-# The last saves mergekit memory, and changes no weight.
-_PARAMETERS = {"weight", "density", "normalize", "rescale", "lambda", "int8_mask"}
+_UNTELLING_NAME = re.compile(r"checkpoint-\d+|final|best|last|model|output", re.IGNORECASE)
+_NOT_MERGING = "layers are merged where they are, and never stacked or moved"
 
 
 @dataclass
 class Draft:
     base: Source
-    experts: list[Source]
+    experts: dict[str, ExpertSource]
     method: dict[str, Any] | None = None
     tokenizer: Source | None = None
     dtype: str | None = None
+    #: The layers that its one slice has, which must be all of them.
+    depth: int | None = None
     #: Where the job will differ from what it was made of.
     notices: list[str] = field(default_factory=list)
+
+
+def named(sources: Sequence[ExpertSource]) -> dict[str, ExpertSource]:
+    """Name each expert by the last telling part of its path."""
+    names = {BASE_WEIGHT: None}
+    for source in sources:
+        path = Path(source.checkpoint)
+        parts = reversed((path.resolve() if path.exists() else path).parts)
+        telling = next((part for part in parts if not _UNTELLING_NAME.fullmatch(part)), "")
+        stem = name = re.sub(r"[^\w.-]+", "-", telling)[:60].strip("-.") or "expert"
+        number = 1
+        while name.casefold() in map(str.casefold, names):
+            name = f"{stem}-{(number := number + 1)}"
+        names[name] = None
+    return dict(zip(list(names)[1:], sources, strict=True))
 
 
 def import_mergekit(path: Path, base: str | None) -> Draft:
@@ -49,105 +59,99 @@ def import_mergekit(path: Path, base: str | None) -> Draft:
 def _draft(config: Any, given_base: str | None) -> Draft:
     if not isinstance(config, dict) or "merge_method" not in config:
         raise RaymergeError("there is no `merge_method`. Name a mergekit configuration.")
-    if (theirs := str(config["merge_method"])) not in _METHODS:
-        raise RaymergeError(f"merge_method: we have no {theirs}. Use {', '.join(_METHODS)}.")
-    for key in filter(config.get, _REFUSED):
-        raise RaymergeError(f"{key}: {_REFUSED[key]}.")
-    if not isinstance(entries := config.get("models"), list):
+    if (theirs := str(config["merge_method"])) not in METHODS:
+        reason = _NOT_MERGING if theirs == "passthrough" else f"we have no {theirs}"
+        raise RaymergeError(f"merge_method: {reason}. Use {', '.join(METHODS)}.")
+    if config.get("modules"):
+        raise RaymergeError("modules: whole models are merged. List them under `models`.")
+    whole, depth = _only_slice(config)
+    place = "slices.0.sources" if whole else "models"
+    if not isinstance(entries := whole.get("sources", config.get("models")), list) or not entries:
         raise RaymergeError("there is no list of `models`. Add one.")
-    if not (named := config.get("base_model") or given_base):
-        raise RaymergeError("there is no `base_model`. Give the experts' base as BASE.")
-    if given_base and given_base != named:
-        raise RaymergeError(f"base_model: it is {named}, and not {given_base}. Leave BASE out.")
-    base, shared = _source(named, "base_model"), _parameters(config, "")
-    models: dict[Source, dict[str, float]] = {}
+    models: dict[ExpertSource, Parameters] = {}
     for index, entry in enumerate(entries):
-        place = f"models.{index}."
-        source = _source(entry.get("model") if isinstance(entry, dict) else None, f"{place}model")
-        if source in models:
-            raise RaymergeError(f"{place}model: {source.checkpoint} is given twice. Remove one.")
-        models[source] = shared | _parameters(entry, place)
-    if config.get("base_model") and "weight" in shared:
-        # mergekit adds it to the models, where `linear` gives it the shared weight.
-        models.setdefault(base, shared)
-    draft = Draft(base, [source for source in models if source != base])
-    if not draft.experts:
-        raise RaymergeError("models: there is only the base. Add the experts.")
-    draft.method = _method(theirs, shared, models, draft)
+        reference = entry.get("model") if isinstance(entry, dict) else None
+        if (source := _source(reference, f"{place}.{index}.model")) in models:
+            raise RaymergeError(f"{place}.{index}.model: {reference} is given twice. Remove one.")
+        models[source] = _parameters(entry, f"{place}.{index}.")
+    own_base = whole.get("base_model") or config.get("base_model")
+    if own_base and given_base and given_base != own_base:
+        raise RaymergeError(f"base_model: it is {own_base}, and not {given_base}. Leave BASE out.")
+    if not own_base and theirs not in SYMMETRIC and not given_base:
+        raise RaymergeError("there is no `base_model`. Give the experts' base as BASE.")
+    base = (
+        _source(own_base or given_base, "base_model")
+        if own_base or given_base
+        else next(iter(models))
+    )
+    if base.onto:
+        raise RaymergeError("base_model: fold its adapter in first, and name the saved model.")
+    if not (experts := named([source for source in models if source != base])):
+        raise RaymergeError(f"{place}: there is only the base. Add the experts.")
+    by_name = {
+        name: models[x] for name, x in (experts | {BASE_WEIGHT: base}).items() if x in models
+    }
+    shared = [_parameters(whole, "slices.0."), _parameters(config, "")]
+    method = Translation(shared, by_name, bool(own_base)).method(theirs)
+    try:
+        Anchor.model_validate(method)
+    except ValidationError as invalid:
+        problem = invalid.errors()[0]
+        key = "density" if problem["loc"][0] == "drop" else problem["loc"][0]
+        raise RaymergeError(f"parameters.{key}: it is out of range. Correct it.") from None
+    draft = Draft(base, experts, method, depth=depth)
+    draft.notices += ["The random masks won't be mergekit's."] * bool(method.get("drop"))
     for key in filter(config.get, ("dtype", "out_dtype")):
         if (dtype := str(config[key]).removeprefix("torch.")) not in _DTYPES:
             raise RaymergeError(f"{key}: we have no {dtype}. Use {', '.join(_DTYPES)}.")
         draft.dtype = dtype
-    if (tokenizer := config.get("tokenizer_source") or "base") == "union":
-        raise RaymergeError("tokenizer_source: we can't make a union. Name one model, or `base`.")
-    if tokenizer != "base":
-        draft.tokenizer = _source(tokenizer, "tokenizer_source")
+    draft.tokenizer = _tokenizer(config, draft)
     return draft
 
 
-def _method(
-    theirs: str, shared: dict[str, float], models: dict[Source, dict[str, float]], draft: Draft
-) -> dict[str, Any]:
-    def common(key: str) -> float:
-        values = [models[source].get(key, 1.0) for source in draft.experts]
-        if len(set(values)) > 1:
-            raise RaymergeError(
-                f"the models differ in `{key}` ({', '.join(f'{x:g}' for x in values)}), and our "
-                "plain merges have one for all. Make them equal, or let a search weigh the "
-                "experts: raymerge init BASE EXPERT…"
-            )
-        return values[0]
-
-    name, count = _METHODS[theirs], len(draft.experts)
-    if not (weight := common("weight")):
-        raise RaymergeError("every `weight` is 0, which merges nothing. Give another.")
-    normalises = shared.get("normalize", theirs in ("linear", "ties"))
-    if theirs == "linear":
-        total = sum(model.get("weight", 1.0) for model in models.values())
-        if not total or not (normalises or math.isclose(total, 1, rel_tol=1e-6)):
-            raise RaymergeError(f"the weights add up to {total:g}. Make that 1.")
-        if len(models) == count:
-            return {"name": name}
-        return {"name": "task-arithmetic", "scale": round(weight / total, 8)}
-    options: dict[str, Any] = {}
-    if elects := name.endswith("ties"):
-        options = {"combine": "mean" if normalises else "sum", "tensors": "all"}
-    scale = shared.get("lambda", 1.0) * ((1 if elects else 1 / count) if normalises else weight)
-    if name != "task-arithmetic" and not 0 < (density := common("density")) <= 1:
-        raise RaymergeError(f"density: {density:g} isn't a share. Give one above 0, up to 1.")
-    if name == "ties":
-        if shared.get("rescale"):
-            raise RaymergeError("parameters.rescale: our ties has none. Remove it.")
-        options["density"] = round(density, 8)
-    elif name.startswith("dare"):
-        options["drop"] = round(1 - density, 8)
-        scale *= 1 if shared.get("rescale", True) else density
-        draft.notices += ["DARE's random masks won't be mergekit's."] * (density < 1)
-    return {"name": name, "scale": round(scale, 8), **options}
+def _only_slice(config: dict[str, Any]) -> tuple[dict[str, Any], int | None]:
+    if not (slices := config.get("slices")):
+        return {}, None
+    try:
+        (whole,) = slices
+        ((first, end),) = {tuple(source["layer_range"]) for source in whole["sources"]}
+    except (TypeError, ValueError, KeyError):
+        first = None
+    if first != 0:
+        raise RaymergeError(f"slices: {_NOT_MERGING}. Give one slice of all layers, or `models`.")
+    return whole, end
 
 
-def _parameters(holder: dict[str, Any], place: str) -> dict[str, float]:
+def _tokenizer(config: dict[str, Any], draft: Draft) -> Source | None:
+    if not isinstance(settings := config.get("tokenizer") or {}, dict):
+        raise RaymergeError("tokenizer: this should be a mapping, with a `source`.")
+    for key in filter(settings.get, ("tokens", "pad_to_multiple_of")):
+        raise RaymergeError(f"tokenizer.{key}: we have no such setting. Remove it.")
+    if (template := config.get("chat_template")) not in (None, "auto"):
+        raise RaymergeError("chat_template: name a model that has it as `tokenizer_source`.")
+    usual = "union" if config.get("tokenizer") is not None else "base"
+    source = settings.get("source") or config.get("tokenizer_source") or usual
+    if source not in ("base", "union"):
+        model = _source(source, "tokenizer_source")
+        return model.onto or model
+    if source == "union":
+        draft.notices.append("New tokens may get other ids than mergekit would give them.")
+    # Left unnamed, it is the experts' where they have a chat template.
+    return None if template else draft.base
+
+
+def _parameters(holder: dict[str, Any], place: str) -> Parameters:
     if not isinstance(given := holder.get("parameters") or {}, dict):
         raise RaymergeError(f"{place}parameters: this should be a mapping of keys to values.")
-    numbers = {}
-    for key, value in given.items():
-        if key not in _PARAMETERS:
-            raise RaymergeError(f"{place}parameters.{key}: we have no such setting. Remove it.")
-        try:
-            numbers[key] = float(value)
-        except (TypeError, ValueError):
-            numbers[key] = math.nan
-        if not math.isfinite(numbers[key]):
-            raise RaymergeError(
-                f"{place}parameters.{key}: gradients and filters can't be imported. Give a number."
-            )
-    return numbers
+    return given
 
 
-def _source(reference: Any, place: str) -> Source:
-    if not isinstance(reference, str) or not reference.strip("@ "):
+def _source(reference: Any, place: str) -> ExpertSource:
+    if not isinstance(reference, str) or not all(x.strip("@ ") for x in reference.split("+")):
         raise RaymergeError(f"{place}: give a folder or a hub name, as text.")
-    if "+" in reference and not Path(reference).exists():
-        raise RaymergeError(f"{place}: name the adapter alone, without the model and the +.")
-    name, _, revision = reference.strip("@ ").partition("@")
-    return Source(checkpoint=name, revision=revision or None)
+    parts = [reference] if Path(reference).exists() else reference.split("+", 1)
+    *model, own = (
+        {"checkpoint": name, "revision": revision or None}
+        for name, _, revision in (part.strip("@ ").partition("@") for part in parts)
+    )
+    return ExpertSource.model_validate({**own, "onto": next(iter(model), None)})

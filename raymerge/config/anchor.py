@@ -1,7 +1,8 @@
 """A job's anchor, which is any plain merge method with its options, and the part that is merged."""
 
+import json
 from importlib.metadata import EntryPoint, entry_points
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -12,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from raymerge.config.schedule import schedule
 from raymerge.config.values import Finite, Fraction, Positive, Role, Section, Text
 from raymerge.errors import choices_hint
 
@@ -20,10 +22,17 @@ METHOD_ENTRY_POINTS = "raymerge.methods"
 #: The options of each built-in method. Their defaults are in `methods/`.
 METHOD_OPTIONS = {
     "average": (),
-    "task-arithmetic": (),
-    "ties": ("density", "trim", "combine", "tensors"),
-    "dare": ("drop", "seed", "tensors"),
-    "dare-ties": ("drop", "seed", "density", "combine", "tensors"),
+    "task-arithmetic": ("combine",),
+    "ties": ("density", "trim", "combine", "rescale", "tensors"),
+    "dare": ("drop", "seed", "combine", "rescale", "tensors"),
+    "dare-ties": ("drop", "seed", "density", "combine", "rescale", "tensors"),
+    "della": ("drop", "spread", "seed", "elect", "combine", "rescale", "tensors"),
+    "breadcrumbs": ("density", "outliers", "elect", "combine", "rescale", "tensors"),
+    "sce": ("density", "threshold", "tensors"),
+    "localize-and-stitch": ("density", "tensors"),
+    "model-stock": (),
+    "slerp": ("of", "threshold"),
+    "multi-slerp": ("of",),
     "consensus": ("threshold", "votes", "tensors"),
     "cart": ("rank", "strength"),
     "tsv": ("rank",),
@@ -38,8 +47,17 @@ METHOD_OPTIONS = {
     "adamerging": ("steps", "learning_rate", "batch", "start", "seed"),
 }
 _OPTIONS = {option for method_option in METHOD_OPTIONS.values() for option in method_option}
+#: In `weights`, the base as one of the models that are averaged.
+BASE_WEIGHT = "base"
 
 Share = Annotated[float, Field(gt=0, le=1)]
+if TYPE_CHECKING:
+    Weight = Any
+    Density = Any
+    Drop = Any
+else:
+    Weight, Density = schedule(Finite), schedule(Share)
+    Drop = schedule(Annotated[float, Field(ge=0, lt=1)])
 Setting = bool | int | float | str
 Component = Literal["attention", "mlp", Role, "norms", "embeddings"]
 
@@ -76,20 +94,26 @@ class Anchor(Section):
     checkpoint: Text | None = None
     revision: Text | None = None
     scale: Finite | None = None
+    weights: dict[Text, Weight] | None = None
 
     alpha: Fraction | None = None
     batch: PositiveInt | None = None
     combine: Literal["sum", "mean"] | None = None
     common: Fraction | None = None
-    density: Share | None = None
-    drop: Annotated[float, Field(ge=0, lt=1)] | None = None
+    density: Density | None = None
+    drop: Drop | None = None
+    elect: bool | None = None
     epsilon: Positive | None = None
     eta: Positive | None = None
     learning_rate: Positive | None = None
+    of: Literal["weights", "changes"] | None = None
+    outliers: Drop | None = None
     rank: Share | None = None
+    rescale: Literal["entries", "norm", "none"] | None = None
     rows: PositiveInt | None = None
     seed: NonNegativeInt | None = None
     shared: Fraction | None = None
+    spread: Drop | None = None
     start: Annotated[Finite | Literal["doge"], BeforeValidator(_number_or_doge)] | None = None
     steps: NonNegativeInt | None = None
     strength: Finite | None = None
@@ -106,13 +130,15 @@ class Anchor(Section):
         name = value.get("name") if isinstance(value, dict) else None
         if not is_plain_method(name) or name in METHOD_OPTIONS:
             return value
-        general = {key: value[key] for key in value.keys() & {"name", "scale"}}
+        general = {key: value[key] for key in value.keys() & {"name", "scale", "weights"}}
         return general | {"own": {key: value[key] for key in value if key not in general}}
 
     @model_validator(mode="after")
     def _check_keys(self) -> Self:
         if (self.name is None) == (self.checkpoint is None):
             raise ValueError("give either a method's `name` or a `checkpoint`")
+        if self.weights and self.checkpoint:
+            raise ValueError("`weights` are for a method's experts. Use `scale`")
         if self.revision and not self.checkpoint:
             raise ValueError("`revision` belongs to a checkpoint. Remove it")
         if self.name in METHOD_OPTIONS or self.checkpoint:
@@ -125,9 +151,15 @@ class Anchor(Section):
     def options(self) -> dict[str, Any]:
         return self.model_dump(include=_OPTIONS, exclude_none=True) | (self.own or {})
 
+    @property
+    def schedules(self) -> list[str]:
+        """Spell out what varies, for a key that follows the order of each mapping."""
+        varied = {key: x for key, x in self.options.items() if isinstance(x, dict)}
+        return [json.dumps([self.weights, varied])] if self.weights or varied else []
+
     def with_options(self, options: dict[str, Any]) -> "Anchor":
-        keys = {"name": self.name, "scale": self.scale, **self.options, **options}
-        return Anchor.model_validate(keys)
+        keys = {"name": self.name, "scale": self.scale, "weights": self.weights}
+        return Anchor.model_validate(keys | self.options | options)
 
 
 def _as_list(value: Any) -> Any:

@@ -38,6 +38,8 @@ class ExpertSource(Source):
     calibration: DataFile | None = None
     #: For an adapter that wasn't trained on the base: what its own model is to the base.
     trained_on: Literal["ancestor", "fine-tune"] | None = None
+    #: For an adapter: the model to fold it into, in place of the one that its config names.
+    onto: Source | None = None
 
 
 class Method(Section):
@@ -166,6 +168,7 @@ class Posterior(Section):
 class Export(Section):
     dtype: Literal["auto", "base", "float32", "bfloat16", "float16"] = "auto"
     classifiers: bool = False
+    lora: PositiveInt | None = None
 
 
 class RowLimits(Section):

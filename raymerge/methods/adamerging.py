@@ -10,12 +10,12 @@ import torch
 
 from raymerge.errors import RaymergeError
 from raymerge.methods.assembly.task_vectors import TaskVectors
+from raymerge.methods.average import average
 from raymerge.methods.doge import RULE as DOGE
 from raymerge.methods.doge import doge_terms
 from raymerge.methods.magnitudes import Cutoffs
 from raymerge.methods.rule import LayerDeltas, MergeRule, RuleInputs, Survey
 from raymerge.methods.sizes import Sizes
-from raymerge.methods.task_arithmetic import task_arithmetic
 from raymerge.models.layout import Layer
 from raymerge.models.resident import ResidentModel
 from raymerge.storage.store import Store
@@ -61,7 +61,7 @@ def adamerging(
                 fixed[name] = vectors.unmerged(layer, name, student.device)
                 student.load([(name, base + layer.orient(name, fixed[name]))])
             else:
-                deltas = vectors.deltas(layer, name, student.device)
+                deltas = vectors.weighted(layer, name, student.device)
                 mixtures[name] = _Mixture(base, *_start(layer, name, deltas, start, cutoffs))
     teacher_outputs = [
         distillation.teacher_outputs(index) for index in range(len(distillation.calibration_sets))
@@ -142,4 +142,4 @@ class _AdaMerging(MergeRule):
         return host, device + sizes.student(trains=True) + sizes.backward + task_vectors
 
 
-RULE = _AdaMerging(task_arithmetic, 1.0, (0.8, 0.9, 1.0, 1.1, 1.2), calibration_rows=1024)
+RULE = _AdaMerging(average, 1.0, (0.8, 0.9, 1.0, 1.1, 1.2), calibration_rows=1024)

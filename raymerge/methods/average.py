@@ -4,12 +4,14 @@ from collections.abc import Sequence
 
 import torch
 
+from raymerge.methods.combining import Weights, combined
 from raymerge.methods.rule import MEAN_SCALES, MergeRule
-from raymerge.methods.task_arithmetic import task_arithmetic
 
 
-def average(deltas: Sequence[torch.Tensor]) -> torch.Tensor:
-    return task_arithmetic(deltas) / len(deltas)
+def average(deltas: Sequence[torch.Tensor], weights: Weights = None) -> torch.Tensor:
+    return combined(deltas, weights, "mean")
 
 
-RULE = MergeRule(average, 1.0, MEAN_SCALES, copies=(4, 0), is_quick=True)
+RULE = MergeRule(
+    average, 1.0, MEAN_SCALES, tensors="all", copies=(4, 0), is_quick=True, weighs_base=True
+)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from raymerge.methods.combining import Weights
 from raymerge.methods.rule import MEAN_SCALES, MergeRule, RuleInputs, Survey
 from raymerge.methods.sizes import Sizes
 from raymerge.models.layout import Layer
@@ -17,14 +18,18 @@ _FLOOR = 1e-8
 _ROWS = 256
 
 
-def fisher(deltas: Sequence[torch.Tensor], fishers: Iterable[torch.Tensor]) -> torch.Tensor:
-    plain = weighted = weights = torch.zeros(())
-    for delta, information in zip(deltas, fishers, strict=True):
-        plain, weights = plain + delta, weights + information
-        weighted = weighted + information * delta
-    if not (floor := _FLOOR * float(weights.mean())):
-        return plain / len(deltas)
-    return (weighted / floor + plain / len(deltas)) / (weights / floor + 1)
+def fisher(
+    deltas: Sequence[torch.Tensor], fishers: Iterable[torch.Tensor], weights: Weights = None
+) -> torch.Tensor:
+    weights = weights or [1.0] * len(deltas)
+    plain = weighted = total = torch.zeros(())
+    for delta, information, weight in zip(deltas, fishers, weights, strict=True):
+        plain, total = plain + weight * delta, total + abs(weight) * information
+        weighted = weighted + weight * information * delta
+    plain = plain / (sum(map(abs, weights)) or 1)
+    if not (floor := _FLOOR * float(total.mean())):
+        return plain
+    return (weighted / floor + plain) / (total / floor + 1)
 
 
 class _Informations(Survey):

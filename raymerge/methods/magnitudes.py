@@ -1,7 +1,6 @@
 """The least magnitude among a whole model's largest entries, found without holding the model."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,23 +19,30 @@ _CUTOFF = "cutoff"
 class Cutoffs(Survey):
     """Each expert's least kept magnitude, where a share of the whole model's entries is kept."""
 
-    def __init__(self, inputs: RuleInputs, store: Store, density: float) -> None:
+    def __init__(
+        self, inputs: RuleInputs, store: Store, density: float, takes_weights: bool = False
+    ) -> None:
         vectors = self._vectors = inputs.vectors
         layers, self._density = vectors.layout.layers, density
         self._served = [(x, name) for x in layers for name in x.shapes if name in inputs.served]
         model = vectors.layout.architecture, store.fingerprint(vectors.base)
         asked = density, [name for _, name in self._served]
         weights = map(store.fingerprint, vectors.experts)
-        self.artifacts = [store.artifact("cutoffs", model, expert, asked) for expert in weights]
+        # A rule that takes no weights is given task vectors that have theirs already.
+        self._is_weighted = bool(inputs.anchor.weights) and not takes_weights
+        self.artifacts = [
+            store.artifact(
+                "cutoffs", model, expert, asked, *self._is_weighted * [inputs.anchor.schedules, at]
+            )
+            for at, expert in enumerate(weights)
+        ]
 
     def is_done(self, expert: int) -> bool:
         return self.artifacts[expert].has(_CUTOFF)
 
     def run(self, model: ResidentModel, expert: int) -> None:
-        vectors = replace(self._vectors, experts=[self._vectors.experts[expert]])
-        deltas = LazySequence(
-            lambda at: vectors.deltas(at[0], at[1], model.device)[0], self._served
-        )
+        read = self._vectors.weighted if self._is_weighted else self._vectors.deltas
+        deltas = LazySequence(lambda at: read(at[0], at[1], model.device)[expert], self._served)
         cutoff = torch.tensor(least_of_largest(deltas, self._density))
         self.artifacts[expert].write(_CUTOFF, {_CUTOFF: cutoff})
 

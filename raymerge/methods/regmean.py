@@ -1,10 +1,11 @@
 """RegMean: least squares on each expert's layer outputs (Jin et al., arXiv 2212.09849)."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 import torch
 
-from raymerge.methods.average import average
+from raymerge.methods.combining import Weights, signed_mean
 from raymerge.methods.rule import MergeRule
 
 _JITTER = 1e-10
@@ -21,7 +22,9 @@ class RegMeanSums:
         self._total = self._mean.new_zeros(mean.shape[1], mean.shape[1])
         self._residual = torch.zeros_like(self._mean)
 
-    def add(self, delta: torch.Tensor, gram: torch.Tensor) -> None:
+    def add(self, delta: torch.Tensor, gram: torch.Tensor, weight: float = 1.0) -> None:
+        if weight != 1:
+            delta, gram = delta * math.copysign(1, weight), gram * abs(weight)
         gram, difference, alpha = gram.to(self._mean.dtype), delta - self._mean, self._alpha
         self._total.add_(gram, alpha=alpha).diagonal().add_(gram.diagonal(), alpha=1 - alpha)
         self._residual.addmm_(difference, gram, alpha=alpha)
@@ -35,11 +38,15 @@ class RegMeanSums:
 
 
 def regmean(
-    deltas: Sequence[torch.Tensor], grams: Iterable[torch.Tensor], alpha: float = 0.95
+    deltas: Sequence[torch.Tensor],
+    grams: Iterable[torch.Tensor],
+    alpha: float = 0.95,
+    weights: Weights = None,
 ) -> torch.Tensor:
-    sums = RegMeanSums(average(deltas), alpha)
-    for delta, gram in zip(deltas, grams, strict=True):
-        sums.add(delta, gram)
+    weights = weights or [1.0] * len(deltas)
+    sums = RegMeanSums(signed_mean(deltas, weights), alpha)
+    for delta, gram, weight in zip(deltas, grams, weights, strict=True):
+        sums.add(delta, gram, weight)
     return sums.solve()
 
 

@@ -65,9 +65,7 @@ def regmean_in_sequence(
             }
             solved = [name for name in layer.matrices if name not in layer.left_out]
             sums = {name: RegMeanSums(merged[name], alpha) for name in solved}
-            for expert, expert_batches in (
-                zip(vectors.experts, batches, strict=True) if solved else ()
-            ):
+            for index, expert in enumerate(vectors.experts if solved else ()):
                 weights = {
                     name: vectors.weight(layer, name, expert).to(device)
                     for name in (solved if layer is rest else layer.shapes)
@@ -75,11 +73,12 @@ def regmean_in_sequence(
                 for name, weight in weights.items():
                     model.get_parameter(name).copy_(layer.orient(name, weight))
                 grams = runner.grams(
-                    {n: layer.matrices[n] for n in solved}, expert_batches, str(expert)
+                    {n: layer.matrices[n] for n in solved}, batches[index], str(expert)
                 )
                 for name in solved:
                     delta = weights[name] - vectors.weight(layer, name, vectors.base).to(device)
-                    sums[name].add(delta, grams[layer.matrices[name].source])
+                    share = vectors.weights(layer, name)[index]
+                    sums[name].add(delta, grams[layer.matrices[name].source], share)
             merged |= {name: total.solve() for name, total in sums.items()}
             yield layer, {name: delta.cpu() for name, delta in merged.items()}
             if layer is not rest:

@@ -20,8 +20,9 @@ from raymerge.training.distillation_data import DistillationData
 SCALES_NEAR_ONE = (0.6, 0.8, 1.0, 1.2, 1.4, 1.6, 1.8, 2.0)
 SUM_SCALES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 1.0)
 MEAN_SCALES = (0.8, 1.0, 1.25, 1.5, 2.0, 2.5, 3.0, 4.0)
-#: Parameters that the run supplies, with an item for each expert.
-_SUPPLIED = ("grams", "fishers", "cutoffs", "seeds")
+#: Parameters that the run supplies. All but the base's tensor have an item for each expert.
+_SUPPLIED = ("grams", "fishers", "cutoffs", "seeds", "weights", "base")
+_OF_BUILT_INS = ("weights", "base")
 
 
 LayerDeltas = Iterator[tuple[Layer, dict[str, torch.Tensor]]]
@@ -79,6 +80,11 @@ class MergeRule:
     is_quick: bool = False
     #: The default of `rows.calibration`, if that isn't the paper's.
     calibration_rows: int | None = None
+    #: The options of which it takes a value for each expert.
+    by_expert: tuple[str, ...] = ()
+    #: Whether the base can be among the models that it averages, and how many those may be.
+    weighs_base: bool = False
+    max_models: int | None = None
 
     def options_for(self, model_type: str) -> dict[str, Any]:
         """Return the options whose defaults depend on the model."""
@@ -105,7 +111,9 @@ class MergeRule:
         return 4 * sizes.parameters
 
     def takes(self, parameter: str) -> bool:
-        return parameter in inspect.signature(self.merge).parameters
+        # An installed method may have options of its own by these two names.
+        is_own = bool(self.source) and parameter in _OF_BUILT_INS
+        return parameter in inspect.signature(self.merge).parameters and not is_own
 
     @property
     def needs_grams(self) -> bool:
@@ -118,5 +126,5 @@ class MergeRule:
         return {
             parameter.name: parameter.default
             for parameter in parameters
-            if parameter.name not in _SUPPLIED
+            if parameter.name not in _SUPPLIED or not self.takes(parameter.name)
         }

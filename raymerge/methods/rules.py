@@ -25,7 +25,11 @@ def rule_of(anchor: Anchor) -> MergeRule:
 
 
 def given_scale(anchor: Anchor) -> float:
-    return rule_of(anchor).default_scale if anchor.scale is None else anchor.scale
+    if anchor.scale is not None:
+        return anchor.scale
+    # A sum's usual scale stands in for the weights that it wasn't given.
+    usual = rule_of(anchor).default_scale
+    return max(usual, 1.0) if anchor.weights else usual
 
 
 def collects_grams(plan: Plan) -> bool:

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import torch
 
+from raymerge.methods.combining import Weights, combined
 from raymerge.methods.rule import SUM_SCALES, MergeRule
 
 
-def task_arithmetic(deltas: Sequence[torch.Tensor]) -> torch.Tensor:
-    total = deltas[0].clone()
-    for delta in deltas[1:]:
-        total += delta
-    return total
+def task_arithmetic(
+    deltas: Sequence[torch.Tensor], weights: Weights = None, combine: str = "sum"
+) -> torch.Tensor:
+    return combined(deltas, weights, combine)
 
 
 RULE = MergeRule(task_arithmetic, 0.3, SUM_SCALES, tensors="all", copies=(4, 0), is_quick=True)

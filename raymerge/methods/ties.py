@@ -5,28 +5,30 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from raymerge.methods.combining import Weights, combined, rescaled
 from raymerge.methods.magnitudes import Cutoffs
 from raymerge.methods.rule import SUM_SCALES, MergeRule, RuleInputs, Survey
+from raymerge.methods.weighing import ByExpert, of_expert
+from raymerge.storage.lazy import LazySequence
 from raymerge.storage.store import Store
 
 
 def ties(
     deltas: Sequence[torch.Tensor],
-    density: float = 0.2,
+    density: ByExpert = 0.2,
     combine: str = "sum",
     cutoffs: Sequence[float] | None = None,
+    weights: Weights = None,
+    rescale: str = "none",
 ) -> torch.Tensor:
     """Merge by TIES. `cutoffs` gives each expert's least kept magnitude over the whole model."""
-    rises = falls = risers = fallers = torch.zeros(())
-    for expert, delta in enumerate(deltas):
-        trimmed = delta * is_among_largest(delta, density, cutoffs[expert] if cutoffs else None)
-        rises, falls = rises + trimmed.clamp(min=0), falls + trimmed.clamp(max=0)
-        if combine == "mean":
-            risers, fallers = risers + (trimmed > 0), fallers + (trimmed < 0)
-    elected = rises + falls
-    if combine == "mean":
-        rises, falls = rises / risers.clamp(min=1), falls / fallers.clamp(min=1)
-    return rises * (elected > 0) + falls * (elected < 0)
+
+    def trimmed(expert: int) -> torch.Tensor:
+        delta, share = deltas[expert], of_expert(density, expert)
+        kept = is_among_largest(delta, share, cutoffs[expert] if cutoffs else None)
+        return rescaled(delta, delta * kept, rescale, share)
+
+    return combined(LazySequence(trimmed, range(len(deltas))), weights, combine, elect=True)
 
 
 def is_among_largest(delta: torch.Tensor, density: float, cutoff: float | None) -> torch.Tensor:
@@ -44,7 +46,7 @@ def is_among_largest(delta: torch.Tensor, density: float, cutoff: float | None) 
 class _Ties(MergeRule):
     def survey(self, inputs: RuleInputs, store: Store) -> Survey | None:
         density = inputs.anchor.density or self.defaults["density"]
-        return Cutoffs(inputs, store, float(density)) if inputs.anchor.trim == "model" else None
+        return Cutoffs(inputs, store, density, True) if inputs.anchor.trim == "model" else None
 
 
-RULE = _Ties(ties, 0.3, SUM_SCALES, {"density": (0.1, 0.2, 0.5)})
+RULE = _Ties(ties, 0.3, SUM_SCALES, {"density": (0.1, 0.2, 0.5)}, by_expert=("density",))

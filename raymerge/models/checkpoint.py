@@ -160,6 +160,11 @@ def text_config(config: Any) -> Any:
     return config if config.model_type == "clip" else getattr(config, "text_config", None) or config
 
 
+def setting_of(config: Any, name: str) -> Any:
+    """Return a config's own value or None, even where its layers have values of their own."""
+    return vars(config).get(config.attribute_map.get(name, name))
+
+
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
     try:
         tokenizer: Any = AutoTokenizer.from_pretrained(

@@ -4,7 +4,7 @@ import torch
 
 from raymerge.errors import RaymergeError
 from raymerge.models.adapter import Adapter
-from raymerge.models.checkpoint import Checkpoint, text_config
+from raymerge.models.checkpoint import Checkpoint, setting_of, text_config
 from raymerge.models.heads import head_names
 from raymerge.models.layout import Layout, is_optional
 
@@ -26,7 +26,7 @@ _FIX = "Use checkpoints that were tuned from the job's `base`."
 def require_same_structure(other: Checkpoint, base: Checkpoint, layout: Layout) -> None:
     for setting in _SETTINGS:
         configs = map(layout.family.merged_config, (other, base))
-        theirs, ours = (getattr(config, setting, None) for config in configs)
+        theirs, ours = (setting_of(config, setting) for config in configs)
         if theirs != ours:
             raise RaymergeError(
                 f"{other}: config.json has {setting} = {theirs}, but the base has {ours}. {_FIX}"

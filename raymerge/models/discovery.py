@@ -15,7 +15,7 @@ from raymerge.models.families import family_of
 from raymerge.models.families.family import ModelFamily
 from raymerge.models.layout import Layer, Layout, is_optional
 from raymerge.models.linear_map import LinearMap, is_linear
-from raymerge.models.names import Names, saved_names
+from raymerge.models.names import Names, named_weights, saved_names
 
 # A router's small changes move tokens between experts, which no linear solve foresees.
 _ROUTER = r"(mlp|moe|ffn|feed_forward)\.(gate|router)(\.\w+)?$"
@@ -84,7 +84,7 @@ def _walk(
     layers = [Layer(index, {}, {}, module) for index, module in enumerate(modules)]
     rest = Layer(None, {}, {})
     measured = set(family.measured_part(model).modules()) - {model.get_output_embeddings()}
-    for name, parameter in model.named_parameters():
+    for name, parameter in named_weights(model):
         if not is_stored(name, names, model):
             continue
         layer = next((layer for layer in layers if name.startswith(f"{layer.module}.")), rest)
@@ -146,6 +146,6 @@ def _token_tables(model: Any, family: ModelFamily) -> dict[str, int]:
     tables = [table for end in ends for table in end.parameters()]
     return {
         name: len(parameter)
-        for name, parameter in model.named_parameters()
+        for name, parameter in named_weights(model)
         if any(parameter is table for table in tables)
     }

@@ -15,6 +15,7 @@ from raymerge.errors import RaymergeError
 from raymerge.models.checkpoint import Checkpoint
 from raymerge.models.heads import HEADS_FOLDER, load_classifier, save_head
 from raymerge.models.layout import Layout, Weights
+from raymerge.models.names import named_weights
 from raymerge.models.sentence_modules import write_modules
 from raymerge.models.source_files import (
     copy_code,
@@ -105,7 +106,7 @@ def _unmerged(base: Checkpoint, layout: Layout) -> Weights:
             yield layout.names.saved(name), base.tensor(name, layout.names)
     yield from layout.family.unmerged_tensors(base)
     merged = layout.shapes
-    for name, lacking in layout.family.skeleton(base).named_parameters():
+    for name, lacking in named_weights(layout.family.skeleton(base)):
         if name not in merged:
             # transformers would fill in a missing pooler at random. This one changes nothing.
             make = torch.eye if lacking.dim() == 2 else torch.zeros

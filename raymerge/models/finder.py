@@ -30,10 +30,16 @@ class Finder:
     trusted: bool = False
     with_weights: bool = True
 
-    def find(self, name: str, revision: str | None, base: Checkpoint | None = None) -> Checkpoint:
+    def find(
+        self,
+        name: str,
+        revision: str | None,
+        base: Checkpoint | None = None,
+        onto: Checkpoint | None = None,
+    ) -> Checkpoint:
         """Find the folder of this name beside the job, or else the model of this name on the hub.
 
-        Without `base`, only a whole model will do.
+        Without `base`, only a whole model will do, and with `onto` only an adapter.
         """
         path, hub_name = beside_job(name, self.job_folder), None
         if is_uri(name):
@@ -50,7 +56,9 @@ class Finder:
                 raise RaymergeError(
                     f"{whole} is an adapter. Name the model that it was trained on."
                 )
-            return Adapter(path, hub_name, self.trusted, base=self._base_of(path, base))
+            return Adapter(path, hub_name, self.trusted, base=onto or self._base_of(path, base))
+        if onto:
+            raise RaymergeError(f"`onto` is for adapters, and {whole} isn't one. Remove it.")
         is_open_clip = find_weight_files(path, OPEN_CLIP_FILES) and not self._has_whole_model(path)
         if base and (path.is_file() or is_open_clip):
             return OpenClipWeights(path, hub_name, base=base)

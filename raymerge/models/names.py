@@ -48,6 +48,15 @@ class Names:
                 return
 
 
+def named_weights(model: Any) -> list[tuple[str, Any]]:
+    """List each weight once, and a tied one by the name that it has in the backbone."""
+    inner = set(model.base_model.parameters())
+    every = model.named_parameters(remove_duplicate=False)
+    prefix = f"{model.base_model_prefix}."
+    own = {x: name for name, x in reversed(list(every)) if x in inner and name.startswith(prefix)}
+    return [(own.get(weight, name), weight) for name, weight in model.named_parameters()]
+
+
 def saved_names(model: Any) -> dict[str, str]:
     """Map live names to saved ones, less any tensors that are split or fused on saving."""
     tensors = {name: tensor.detach() for name, tensor in model.state_dict().items()}

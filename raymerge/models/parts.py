@@ -16,7 +16,7 @@ def restricted(layout: Layout, only: Only) -> Layout:
     def is_merged(layer: Layer, name: str) -> bool:
         if only.components is None:
             return layer.index in chosen or not only.layers
-        component = _component(layer, name)
+        component = component_of(layer, name)
         is_asked = component in only.components or component.partition("_")[0] in only.components
         return is_asked and (layer.index is None or layer.index in chosen)
 
@@ -27,7 +27,7 @@ def restricted(layout: Layout, only: Only) -> Layout:
     return replace(layout, layers=layers)
 
 
-def _component(layer: Layer, name: str) -> str:
+def component_of(layer: Layer, name: str) -> str:
     """Name a tensor's component. A bias belongs with its matrix."""
     if layer.index is None:
         return "embeddings"

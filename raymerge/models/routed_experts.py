@@ -54,6 +54,10 @@ class RoutedExperts(torch.nn.ModuleList):
         return total
 
 
+def is_routed(name: str) -> bool:
+    return bool(_SAVED.search(name))
+
+
 def unfuse_experts(model: Any) -> Any:
     """Replace each stack of routed experts that a checkpoint holds as separate matrices."""
     for name, module in list(model.named_modules()):

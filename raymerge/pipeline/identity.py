@@ -53,6 +53,7 @@ def identity_of(plan: Plan, command: str, engine: str, store: Store) -> Identity
         "method.anchor": (
             method.anchor.model_dump(exclude={"checkpoint", "revision"}, exclude_none=True),
             plan.anchor_checkpoint and store.fingerprint(plan.anchor_checkpoint),
+            *method.anchor.schedules,
         ),
     }
     for key, value in method.model_dump(exclude={"anchor", "statistics"}).items():

@@ -11,7 +11,7 @@ from raymerge.report.result import Result
 _REACH = 1.96
 #: A model is as good as its experts only if the whole interval lies within these points of them.
 NEAR = 2.0
-_MODELS = ("base", "anchor", "unpolished", "merged", "experts")
+_MODELS = ("base", "anchor", "unpolished", "merged", "adapter", "experts")
 Tone = Literal["good", "bad", "unsure"]
 
 

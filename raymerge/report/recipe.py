@@ -37,6 +37,8 @@ def recipe_of(plan: Plan, candidate: Candidate, distiller: Distiller | None) -> 
     named = plan.named_experts | {name: checkpoint for checkpoint, name in names.items()}
     experts = {name: _merged_source(checkpoint, plan) for name, checkpoint in named.items()}
     for name, source in job.experts.items():
+        if source.onto and isinstance(adapter := named[name], Adapter):
+            experts[name] = _source(adapter) | {"onto": _source(adapter.base)}
         if source.calibration:
             experts[name]["calibration"] = _data(source.calibration)
     dtype = str(plan.layout.dtype).removeprefix("torch.")
@@ -112,6 +114,7 @@ def method_keys(plan: Plan, candidate: Candidate) -> dict[str, Any]:
     """Return the `method` of the job that makes this candidate."""
     chosen = plan.anchors[candidate.anchor]
     anchor = {"name": chosen.name, **chosen.options}
+    anchor |= {"weights": chosen.weights} if chosen.weights else {}
     if plan.anchor_checkpoint:
         anchor = _source(plan.anchor_checkpoint)
     anchor["scale"] = candidate.anchor_scale

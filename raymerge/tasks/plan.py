@@ -74,6 +74,13 @@ class Plan:
         return [task for task in self.tasks if split in task.examples]
 
     @property
+    def expert_indices(self) -> dict[str, int]:
+        """Each expert's place among `experts`, by every name that the job has for it."""
+        places = {expert.checkpoint: index for index, expert in enumerate(self.experts)}
+        named = {expert.name: expert.checkpoint for expert in self.experts} | self.named_experts
+        return {name: places[checkpoint] for name, checkpoint in named.items()}
+
+    @property
     def has_additive_metrics(self) -> bool:
         """Whether every task's score on all rows follows from its scores on the rungs."""
         return all(task.metric.is_additive for task in self.tasks)

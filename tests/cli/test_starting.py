@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import jsonschema
@@ -13,6 +14,7 @@ import torch
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 from raymerge.cli.commands import app
@@ -22,7 +24,7 @@ from raymerge.config.schema import job_schema
 from raymerge.errors import RaymergeError
 from raymerge.methods.rules import rule_of
 from raymerge.report.progress import Pace
-from tests.helpers import plan_of
+from tests.helpers import merged_weights, plan_of
 
 MERGEKIT = """\
 merge_method: ties
@@ -113,7 +115,7 @@ def test_linear_gives_the_shared_weight_to_a_base_that_is_not_listed(tmp_path):
     text = "merge_method: linear\nbase_model: b\nparameters: {weight: 1}\nmodels: [{model: e}]"
     (tmp_path / "theirs.yml").write_text(text)
     method = import_mergekit(tmp_path / "theirs.yml", None).method
-    assert method == {"name": "task-arithmetic", "scale": 0.5}
+    assert method == {"name": "average", "weights": {"e": 1, "base": 1}}
 
 
 @pytest.mark.parametrize(
@@ -121,7 +123,6 @@ def test_linear_gives_the_shared_weight_to_a_base_that_is_not_listed(tmp_path):
     [
         ("task_arithmetic", "{lambda: 2}", [3.2, -0.8, 0.8, 0]),
         ("task_arithmetic", "{normalize: true}", [2, -0.5, 0.5, 0]),
-        ("linear", "{weight: 0.2}", [1.6, -0.4, 0.4, 0]),
         ("ties", "{}", [2, -2, 0, 0]),
         ("ties", "{normalize: false}", [1.6, -0.8, 0, 0]),
     ],
@@ -140,29 +141,48 @@ def test_imported_weights_mean_what_they_do_in_mergekit(tmp_path, method, parame
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("ties", "slerp", "we have no slerp"),
-        ("models:", "slices:", "not slices"),
+        ("ties", "karcher", "we have no karcher"),
+        ("ties", "passthrough", "never stacked"),
+        ("ties", "slerp", "slerp takes `base_model` and one other"),
+        ("models:", "slices:", "slices: .*never stacked"),
         ("base_model: base\n", "", "Give the experts' base"),
-        ("0.5}", "[1, 0.7]}", "models.1.parameters.density: gradients"),
-        (
-            "third\n    parameters: {weight: ",
-            "third\n    parameters: {weight: -",
-            r"`weight` \(0.4, -0.4",
-        ),
-        ("0.5}\n  -", "0.7}\n  -", r"differ in `density` \(0.7, 0.5\)"),
-        ("weight: 0.4", "weight: 0", "every `weight` is 0"),
+        ("0.5}", "[1, 1.7]}", "parameters.density: it is out of range"),
+        ("weight: 0.4", "weight: [{filter: mlp, value: 1}]", "weight of low: some tensors have"),
+        ("weight: 0.4", "weight: much", "'much' isn't a number"),
         ("third", "low", "experts/low is given twice"),
-        ("models:", "tokenizer_source: union\nmodels:", "tokenizer_source: we can't"),
-        ("models:", "chat_template: chatml\nmodels:", "chat_template: we can't"),
-        ("models:", "tokenizer: {source: base}\nmodels:", "tokenizer: we can't"),
-        ("density", "gamma", "parameters.gamma: we have no such"),
-        ("experts/low", "base+lora", "name the adapter alone"),
+        ("models:", "chat_template: chatml\nmodels:", "chat_template: name a model"),
+        ("models:", "tokenizer: {pad_to_multiple_of: 8}\nmodels:", "pad_to_multiple_of: we have"),
+        ("models:", "parameters: {lambda: [1, 2]}\nmodels:", "lambda: it can't vary"),
     ],
 )
 def test_what_cannot_be_imported_is_refused_by_name(tmp_path, old, new, message):
     (tmp_path / "theirs.yml").write_text(MERGEKIT.replace(old, new))
     with pytest.raises(RaymergeError, match=f"theirs.yml: .*{message}"):
         import_mergekit(tmp_path / "theirs.yml", None)
+
+
+def test_a_slerp_of_one_slice_is_imported_with_its_filters_and_gradients(init, validator):
+    text = """
+        merge_method: slerp
+        base_model: experts/low
+        slices:
+          - sources:
+              - {model: experts/low, layer_range: [0, 3]}
+              - {model: experts/third, layer_range: [0, 3]}
+        parameters:
+          t: [{filter: query, value: [0, 1]}, {value: 1}]
+    """
+    Path("theirs.yml").write_text(textwrap.dedent(text))
+    job = init("--mergekit", "theirs.yml")
+    validator.validate(yaml.safe_load(job.read_text()))
+    low, third = (load_file(f"experts/{name}/model.safetensors") for name in ("low", "third"))
+    merged, name = merged_weights(job), "encoder.layer.{}.attention.self.{}.weight"
+    for layer, matrix, source in ((0, "query", low), (2, "query", third), (0, "key", third)):
+        key = name.format(layer, matrix)
+        torch.testing.assert_close(merged[key], source[f"bert.{key}"])
+    Path("theirs.yml").write_text(textwrap.dedent(text.replace("3]", "2]")))
+    with pytest.raises(RaymergeError, match="2 of 3 layers"):
+        init("--mergekit", "theirs.yml", out="other.yaml")
 
 
 def test_the_schema_admits_our_jobs_and_recipes(validator, text_job, text_run):

@@ -22,7 +22,8 @@ from raymerge.tasks.batches import length_batches
 from raymerge.tasks.example import LoglikelihoodRequest
 from tests import vllm_probe
 from tests.helpers import ON_CPU, greedy_accuracy, job_of_rows, plan_of, scores_on_test_rows
-from tests.suites import SMOL, read_rows, write_rows
+from tests.suites import SMOL, make_tokenizer, read_rows, save, write_rows
+from tests.tiny import nudged, text_config
 from tests.vllm_probe import SHOWN
 
 
@@ -235,3 +236,31 @@ def test_a_batch_leaves_room_for_its_answers():
     rows = [{"input_ids": [0] * 10}] * 100
     assert max(map(len, length_batches(rows, 1000))) == 100
     assert max(map(len, length_batches(rows, 1000, 190, 4000))) == 20
+
+
+@pytest.mark.parametrize("family", ["qwen3", "mixtral", "qwen3_moe"])
+def test_vllm_takes_each_familys_weights_and_scores_them_as_transformers_does(tmp_path, family):
+    torch.manual_seed(0)
+    sizes = {
+        "hidden_size": 64,
+        "head_dim": 32,
+        "intermediate_size": 64,
+        "moe_intermediate_size": 32,
+    }
+    base = AutoModelForCausalLM.from_config(text_config(family, **sizes))
+    save(tmp_path / "base", base, make_tokenizer(encoder=False))
+    nudged(base, tmp_path / "expert", size=0.1)
+    rows = [{"prompt": f"w{n} w{n // 2} is", "answer": f"w{n // 3} w1"} for n in range(20)]
+    job = job_of_rows(tmp_path, tmp_path / "base", rows, scorer="perplexity")
+    found, expected, unswapped = (
+        raymerge.evaluate(job | {"engine": engine, "precision": "float32"}, tmp_path / model)[
+            "scores"
+        ]["model"]["validation"]["perplexity"]["task"]
+        for engine, model in (
+            ("vllm", "expert"),
+            ("transformers", "expert"),
+            ("transformers", "base"),
+        )
+    )
+    assert found == pytest.approx(expected, rel=1e-3)
+    assert found != pytest.approx(unswapped, rel=1e-2)

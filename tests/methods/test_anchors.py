@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+import yaml
 from transformers import AutoModel, AutoModelForSequenceClassification
 from typer.testing import CliRunner
 
@@ -32,6 +33,10 @@ def quick(name):
     }
 
 
+def few_enough_tasks(job, name):
+    return {"tasks": yaml.safe_load(job.read_text())["tasks"][: rule_named(name).max_models]}
+
+
 def start_and_deltas(job):
     start = reference.load_weights(job.parent / "base")
     experts = map(reference.load_weights, calibration(job))
@@ -44,7 +49,7 @@ def is_linear(name):
 
 @pytest.mark.parametrize("name", sorted(METHOD_OPTIONS))
 def test_every_method_is_a_plain_merge_and_an_anchor_of_bmm(text_job, name):
-    keys = {"rows.calibration": 16}
+    keys = {"rows.calibration": 16} | few_enough_tasks(text_job, name)
     plain = merged_weights(text_job, keys | {"method": quick(name)})
     solved = merged_weights(text_job, keys | {"method.anchor": quick(name)})
     kept = merged_weights(text_job, keys | {"method.anchor": quick(name), "method.ridge": 1e9})
@@ -55,7 +60,11 @@ def test_every_method_is_a_plain_merge_and_an_anchor_of_bmm(text_job, name):
 
 @pytest.mark.parametrize("name", sorted(METHOD_OPTIONS))
 def test_a_search_tries_each_methods_options_with_the_usual_ones_first(text_job, name):
-    anchors = list(plan_of(text_job, {"method": name}, "search").anchors.values())
+    anchors = list(
+        plan_of(
+            text_job, {"method": name} | few_enough_tasks(text_job, name), "search"
+        ).anchors.values()
+    )
     assert anchors[0].options == {}
     assert len(anchors) == np.prod([len(each) for each in rule_named(name).searched.values()])
     assert rule_named(name).defaults.keys() <= set(METHOD_OPTIONS[name])

@@ -201,6 +201,7 @@ def test_task_arithmetic_sums_every_tensor(text_job):
 )
 def test_methods_survive_unchanged_experts_and_keep_their_inputs(name, changed, rows, columns):
     method = rule_named(name)
+    changed = changed[: method.max_models]
     drawn = random_deltas(len(changed), rows, columns)
     deltas = [delta.float() * is_changed for delta, is_changed in zip(drawn, changed, strict=True)]
     before = [delta.clone() for delta in deltas]
@@ -208,7 +209,8 @@ def test_methods_survive_unchanged_experts_and_keep_their_inputs(name, changed, 
     assert merged.shape == (rows, columns)
     assert merged.isfinite().all()
     # These may drop every entry of so small a matrix, or centre its one row away.
-    may_vanish = name in ("dare", "dare-ties", "consensus", "ace") and any(changed)
+    thins = name in ("dare", "dare-ties", "della", "consensus", "ace", "model-stock")
+    may_vanish = thins and any(changed)
     assert may_vanish or bool(merged.any()) == any(changed)
     torch.testing.assert_close(deltas, before, atol=0, rtol=0)
 

@@ -55,7 +55,7 @@ class PeakBytes(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("shape", [(60, 40), (40, 60)])
-@pytest.mark.parametrize("name", sorted(METHOD_OPTIONS.keys() - {"doge"}))
+@pytest.mark.parametrize("name", sorted(METHOD_OPTIONS.keys() - {"doge", "slerp"}))
 def test_a_method_holds_no_more_for_twenty_experts_than_for_five(name, shape):
     method = rule_named(name)
 

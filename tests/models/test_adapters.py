@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +11,10 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import raymerge
+from raymerge.cli.first_job import write_first_job
+from raymerge.cli.mergekit import import_mergekit
 from raymerge.errors import RaymergeError
+from raymerge.methods.truncation import truncated
 from raymerge.models.checkpoint import Checkpoint
 from raymerge.models.discovery import find_layout
 from raymerge.models.finder import Finder
@@ -18,7 +22,7 @@ from raymerge.models.lineage import lineage_of
 from raymerge.report.recipe import recipe_of
 from raymerge.storage.store import Store
 from tests.helpers import anchor_of, exported, load_without_warning, merged_weights, plan_of
-from tests.suites import SMOL, save
+from tests.suites import SMOL, make_tokenizer, save
 from tests.tiny import nudged, text_config
 
 IDS = torch.tensor([[2, 9, 12, 3]])
@@ -216,3 +220,50 @@ def test_an_adapter_that_names_a_4_bit_copy_of_the_base_is_folded_into_the_base(
     folder = exported(job_of(tmp_path / "base", lora=tmp_path / "lora"), tmp_path / "model")
     model = load_without_warning(AutoModelForCausalLM, folder)
     torch.testing.assert_close(model(IDS).logits, adapted(IDS).logits, atol=1e-4, rtol=0)
+
+
+def test_mergekits_model_plus_adapter_folds_it_into_that_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save(tmp_path / "base", base := AutoModelForCausalLM.from_config(text_config("llama")))
+    make_tokenizer(encoder=False).save_pretrained("base")
+    nudged(base, tmp_path / "tuned")
+    adapt(AutoModelForCausalLM.from_pretrained("base"), tmp_path / "lora")
+    models = "[{model: tuned+lora, parameters: {weight: 1}}]"
+    Path("theirs.yml").write_text(
+        f"{{merge_method: task_arithmetic, base_model: base, models: {models}}}"
+    )
+    write_first_job(import_mergekit(Path("theirs.yml"), None), Path("job.yaml"), False)
+    raymerge.merge("job.yaml", "first")
+    raymerge.merge("first/recipe.yaml", "again")
+    expected = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("tuned"), "lora")
+    found = AutoModelForCausalLM.from_pretrained("again/model")
+    torch.testing.assert_close(found(IDS).logits, expected(IDS).logits, atol=1e-4, rtol=0)
+
+
+def test_a_merge_of_adapters_comes_out_whole_as_an_adapter_of_their_ranks(tmp_path):
+    save(tmp_path / "base", AutoModelForCausalLM.from_config(text_config("llama")))
+    for name, modules in (("a", ["q_proj", "up_proj"]), ("b", ["q_proj", "o_proj"])):
+        base = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+        adapt(base, tmp_path / name, target_modules=modules)
+    job = job_of(tmp_path / "base", a=tmp_path / "a", b=tmp_path / "b") | {"export": {"lora": 4}}
+    raymerge.merge(job, tmp_path / "out")
+    base = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    adapted = PeftModel.from_pretrained(base, tmp_path / "out/model/adapter")
+    whole = AutoModelForCausalLM.from_pretrained(tmp_path / "out/model")
+    torch.testing.assert_close(adapted(IDS).logits, whole(IDS).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("method", ["bmm", {"rounds": 1}])
+def test_an_exported_adapter_has_its_own_score(generation_job, tmp_path, method):
+    keys = {"method": method, "polish": False, "engine": "transformers", "export.lora": 2}
+    scores = raymerge.merge(generation_job, tmp_path, overrides=keys)["scores"]
+    again = raymerge.evaluate(generation_job, tmp_path / "model/adapter", overrides=keys)
+    assert scores["adapter"] == again["scores"]["model"] != scores["merged"]
+    assert "Adapter" in (tmp_path / "report.html").read_text()
+
+
+def test_a_gram_keeps_the_directions_that_inputs_take():
+    delta = torch.diag(torch.tensor([3.0, 1.0]))
+    for gram, kept in ((None, [3, 0]), (torch.diag(torch.tensor([0.0, 1.0])), [0, 1])):
+        up, down = truncated(delta, 1, gram)
+        torch.testing.assert_close(up @ down, torch.diag(torch.tensor(kept, dtype=torch.float32)))

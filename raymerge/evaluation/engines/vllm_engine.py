@@ -13,7 +13,7 @@ import torch
 from raymerge.evaluation.engines.engine import Answers, Batches, Decoding, Loglikelihood, decode
 from raymerge.evaluation.engines.handover import hand_over, received
 from raymerge.evaluation.engines.vllm_likelihoods import read_likelihoods
-from raymerge.models.checkpoint import load_tokenizer
+from raymerge.models.checkpoint import load_tokenizer, setting_of
 from raymerge.models.device import DeviceSettings, accelerator
 from raymerge.models.end_tokens import end_tokens
 from raymerge.models.layout import Weights
@@ -234,8 +234,10 @@ def longest_sequence(plan: Plan) -> int:
 
 def token_bytes(config: Any, dtype: torch.dtype) -> int:
     """Return the bytes of one token's keys and values."""
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    # A state-space model has no heads, and keeps nothing for each token.
+    queries = setting_of(config, "num_attention_heads") or 0
+    heads = setting_of(config, "num_key_value_heads") or queries
+    width = setting_of(config, "head_dim") or config.hidden_size // max(queries, 1)
     return int(2 * config.num_hidden_layers * heads * width * dtype.itemsize)
 
 

@@ -1,6 +1,6 @@
 """Building one anchor's task vector, a layer at a time where its rule allows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,8 +10,10 @@ from raymerge.config.anchor import Anchor
 from raymerge.methods.assembly.task_vectors import TaskVectors
 from raymerge.methods.rule import MergeRule, RuleInputs, Survey
 from raymerge.methods.rules import rule_of, streams_anchor
+from raymerge.methods.weighing import Weighing, site_of
 from raymerge.models.layout import Layer
 from raymerge.models.resident import ResidentModel
+from raymerge.storage.lazy import LazySequence
 from raymerge.storage.store import Artifact, Store, digest, read_each
 from raymerge.tasks.plan import Plan
 from raymerge.training.distillation_data import DistillationData
@@ -37,7 +39,9 @@ class AnchorBuilder:
     ) -> Self:
         experts, only = [expert.checkpoint for expert in plan.experts], plan.job.only
         sources = [plan.anchor_checkpoint] if plan.anchor_checkpoint else experts
-        vectors = TaskVectors(plan.base, sources, plan.layout, only.rest if only else "average")
+        weighing = Weighing(plan.expert_indices, anchor.weights or {})
+        rest = only.rest if only else "average"
+        vectors = TaskVectors(plan.base, sources, plan.layout, rest, weighing)
         rule = rule_of(anchor)
         serves_all = (anchor.tensors or rule.tensors) == "all" and not rule.needs_grams
         served = frozenset(
@@ -52,6 +56,7 @@ class AnchorBuilder:
         data = [artifact.key for artifact in grams] if rule.needs_grams else None
         recipe: Any = [anchor.name, anchor.options, teachers.key if teachers else data]
         recipe += [rule.source] if rule.source else []
+        recipe += [anchor.schedules, plan.expert_indices] if anchor.schedules else []
         if plan.anchor_checkpoint:
             recipe = store.fingerprint(plan.anchor_checkpoint)
         weights = store.fingerprint(plan.base), list(map(store.fingerprint, experts))
@@ -96,7 +101,14 @@ class AnchorBuilder:
         rule, vectors, options = self.rule, self.inputs.vectors, self.inputs.anchor.options
         if name not in self.inputs.served:
             return vectors.unmerged(layer, name, device)
-        given = {key: value for key, value in options.items() if key in rule.defaults}
+        site, defaults = site_of(vectors.layout, layer, name), rule.defaults
+        given = {
+            key: vectors.weighing.option(value, site, defaults[key])
+            for key, value in options.items()
+            if key in defaults
+        }
+        if rule.takes("base"):
+            given["base"] = vectors.weight(layer, name, vectors.base).to(device)
         if rule.needs_grams:
             source = layer.matrices[name].source
             given["grams"] = read_each(self.gram_artifacts, layer.name, source, device)
@@ -105,4 +117,16 @@ class AnchorBuilder:
         if rule.takes("seeds"):
             experts, seed = range(len(vectors.experts)), options.get("seed", 0)
             given["seeds"] = [int(digest(seed, name, expert), 16) for expert in experts]
-        return rule.merge(vectors.deltas(layer, name, device), **given)
+        if not rule.takes("weights"):
+            return rule.merge(vectors.weighted(layer, name, device), **given)
+        deltas, weights = vectors.deltas(layer, name, device), vectors.weights(layer, name)
+        if (own := vectors.weighing.of_base(site)) is not None:
+            deltas, weights = _and_no_change(deltas), [*weights, own]
+        return rule.merge(deltas, weights=weights, **given)
+
+
+def _and_no_change(deltas: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    def delta(at: int) -> torch.Tensor:
+        return deltas[at] if at < len(deltas) else torch.zeros_like(deltas[0])
+
+    return LazySequence(delta, range(len(deltas) + 1))

@@ -1,10 +1,12 @@
 """The experts' changes to the base, a tensor at a time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
+from raymerge.methods.combining import signed_mean
+from raymerge.methods.weighing import Weighing, site_of
 from raymerge.models.checkpoint import Checkpoint
 from raymerge.models.layout import Layer, Layout
 from raymerge.storage.lazy import LazySequence
@@ -17,6 +19,7 @@ class TaskVectors:
     layout: Layout
     #: What the tensors outside the job's `only` take: `average` or `base`.
     rest: str = "average"
+    weighing: Weighing = field(default_factory=Weighing)
 
     def weight(self, layer: Layer, name: str, checkpoint: Checkpoint) -> torch.Tensor:
         """Read a checkpoint's tensor in float32, and a matrix as (out, in)."""
@@ -32,12 +35,19 @@ class TaskVectors:
 
         return LazySequence(delta, self.experts)
 
+    def weights(self, layer: Layer, name: str) -> list[float]:
+        if not self.weighing.weights or name in layer.left_out:
+            return [1.0] * len(self.experts)
+        return self.weighing.of_experts(site_of(self.layout, layer, name))
+
+    def weighted(self, layer: Layer, name: str, device: torch.device) -> Sequence[torch.Tensor]:
+        deltas, weights = self.deltas(layer, name, device), self.weights(layer, name)
+        if not self.weighing.weights:
+            return deltas
+        return LazySequence(lambda at: deltas[at].mul_(weights[at]), range(len(deltas)))
+
     def unmerged(self, layer: Layer, name: str, device: torch.device) -> torch.Tensor:
         """Return the task vector of a tensor that the merge rule doesn't serve."""
-        base = self.weight(layer, name, self.base).to(device)
-        total = torch.zeros_like(base)
         if name in layer.left_out and self.rest == "base":
-            return total
-        for expert in self.experts:
-            total += self.weight(layer, name, expert).to(device) - base
-        return total.div_(len(self.experts))
+            return torch.zeros_like(self.weight(layer, name, self.base), device=device)
+        return signed_mean(self.deltas(layer, name, device), self.weights(layer, name))

@@ -4,6 +4,7 @@ import copy
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, ClassVar
 
 import torch
@@ -71,16 +72,18 @@ class ModelFamily:
 
     def layers(self, model: Any, base: Checkpoint) -> list[str]:
         """Name the layers' modules in the order that they run."""
-        stacks: dict[str, int] = {}
-        measured = set(self.measured_part(model).modules())
+        measured, lists = set(self.measured_part(model).modules()), dict[str, int]()
         for name, module in model.named_modules():
+            is_stack = isinstance(module, torch.nn.ModuleList) and module in measured
+            if is_stack and any(map(is_linear, module.modules())):
+                lists[name] = len(module)
+        stacks: dict[str, int] = {}
+        for name, length in lists.items():
             is_outermost = not any(name.startswith(f"{stack}.") for stack in stacks)
-            is_stack = (
-                isinstance(module, torch.nn.ModuleList) and is_outermost and module in measured
-            )
-            fits = is_stack and self._is_next_stack(base, len(module), len(stacks))
-            if fits and any(map(is_linear, module.modules())):
-                stacks[name] = len(module)
+            if is_outermost and self._is_next_stack(base, length, len(stacks)):
+                stacks[name] = length
+        # Such as ALBERT's, whose layers share their weights.
+        stacks = stacks or dict(islice(lists.items(), 1))
         if not stacks:
             raise RaymergeError(
                 f"{base}: a {type(model).__name__} has no list of transformer layers. {_SUPPORTED}"

@@ -27,6 +27,7 @@ from raymerge.pipeline.planning.checkpoint_check import check_checkpoints, settl
 from raymerge.pipeline.planning.held_out import separate, without_unlabelled_tests
 from raymerge.pipeline.planning.task_reader import CalibrationFile, TaskReader
 from raymerge.pipeline.planning.tokenizer_choice import choose_image_processor, choose_tokenizer
+from raymerge.pipeline.planning.weights_check import check_weights
 from raymerge.tasks.kinds import kind_of
 from raymerge.tasks.kinds.kind import TaskSources
 from raymerge.tasks.plan import CalibrationSet, Command, Expert, Plan
@@ -92,6 +93,9 @@ class Planner:
         self._require_blocks_fit(layout.depth)
         self._require_posterior_fits(layout, polish)
         default = settle_anchor(self.file, job.method.anchor, base.config.model_type)
+        with self.file.blaming("method"):
+            names = {*job.experts, *(expert.name for expert in self.experts.values())}
+            check_weights(default, names, len(self.experts), layout, self.notices)
         anchors = {default.name or "checkpoint": default}
         if self.command == "search":
             has_several = self.resumed.chooses_anchor
@@ -99,9 +103,7 @@ class Planner:
         self._notice_unsolved(layout, default)
         with self.file.blaming("tokenizer"):
             embedding = embedders(list(self.experts), tokenizer if job.tokenizer else None)
-        if job.export.classifiers and (layout.generates or layout.family.is_zero_shot):
-            message = f"a {layout.architecture} has no trained heads. Remove this key."
-            raise self.file.error(("export", "classifiers"), message)
+        self._require_export_fits(base, layout)
         gram_kinds = self._choose_gram_kinds()
         calibrates = "activations" in gram_kinds or rule_of(default).needs_grams
         distils = job.method.is_two_sided or polish is not None
@@ -194,6 +196,17 @@ class Planner:
             message = "it needs labelled `validation` rows of a classification task. Add some."
             raise self.file.error(("posterior",), message)
 
+    def _require_export_fits(self, base: Checkpoint, layout: Layout) -> None:
+        asked = self.job.export
+        if asked.classifiers and (layout.generates or layout.family.is_zero_shot):
+            message = f"a {layout.architecture} has no trained heads. Remove this key."
+            raise self.file.error(("export", "classifiers"), message)
+        if asked.lora and not layout.generates:
+            raise self.file.error(("export", "lora"), "it is for language models. Remove it.")
+        if asked.lora and (base.edits.new_ids or "rope_parameters" in base.edits.settings):
+            message = "an adapter can't hold the experts' new tokens or RoPE settings. Remove it."
+            raise self.file.error(("export", "lora"), message)
+
     def _require_trackers(self) -> None:
         for name in ("wandb", "mlflow"):
             is_wanted = self.command == "search" and getattr(self.job.trackers, name) is not None
@@ -217,10 +230,13 @@ class Planner:
         if self.command != "eval" and not self.job.experts and not any(t.expert for t in tasks):
             raise self.file.error((), "nothing to merge. Add `experts`, or an `expert` to a task.")
 
-    def _find(self, name: str, revision: str | None, *place: str | int) -> Checkpoint:
+    def _find(
+        self, name: str, revision: str | None, *place: str | int, onto: Checkpoint | None = None
+    ) -> Checkpoint:
         finder = Finder(self.file.folder, self.job.trust_remote_code, self._reads_weights)
         with self.file.blaming(*place):
-            checkpoint = finder.find(name, revision or self.resumed.revisions.get(name), self._base)
+            revision = revision or self.resumed.revisions.get(name)
+            checkpoint = finder.find(name, revision, self._base, onto)
             # Read now, so that a fault is blamed on this place.
             _ = checkpoint.config, self._reads_weights and checkpoint.tensors
         self.places.setdefault(checkpoint, place)
@@ -241,8 +257,15 @@ class Planner:
 
     def _find_experts(self) -> None:
         for name, source in self.job.experts.items():
-            given = source.checkpoint, source.revision, source.trained_on
-            self._add_expert(name, name, self._find_merged(*given, "experts", name))
+            place: KeyPath = "experts", name
+            if onto := source.onto:
+                model = self._find(onto.checkpoint, onto.revision, *place, "onto")
+                found = self._find(source.checkpoint, source.revision, *place, onto=model)
+            else:
+                found = self._find_merged(
+                    source.checkpoint, source.revision, source.trained_on, *place
+                )
+            self._add_expert(name, name, found)
         for index, task in enumerate(self.job.tasks):
             if task.expert is None or task.expert in self.by_name:
                 continue

@@ -16,6 +16,7 @@ _PREPARATION = [
 ]
 _DELIVERY = [
     "verdict",
+    "lora",
     "export",
     "posterior",
     "scores",

@@ -1,11 +1,14 @@
 """Writing the model and its recipe."""
 
+import shutil
+
 from raymerge.methods.sizes import Sizes
 from raymerge.models.checkpoint import Checkpoint
 from raymerge.models.export import export_model
 from raymerge.models.heads import has_head
 from raymerge.models.layout import Weights
 from raymerge.pipeline.context import Context, State
+from raymerge.pipeline.stages.lora import ADAPTER
 from raymerge.pipeline.stages.scoring_costs import assembly_bytes
 from raymerge.pipeline.stages.stage import MemoryEstimate, Stage, StageEstimate
 from raymerge.report.model_card import model_card
@@ -52,6 +55,10 @@ class Exporting(Stage):
                     [expert.checkpoint for expert in plan.experts], plan.embedders,
                     plan.job.export.classifiers,
                 )  # fmt: skip
+                if ADAPTER in state.models and isinstance(
+                    x := state.models[ADAPTER][0], Checkpoint
+                ):
+                    shutil.copytree(x.folder, folder / ADAPTER)
             with output.replacing("recipe.yaml") as path:
                 write_recipe(path, plan, candidate, distiller)
         return state.reporting(method=method_keys(plan, candidate)["name"], heads=list(heads))

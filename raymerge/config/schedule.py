@@ -1,0 +1,83 @@
+"""A number that may vary by depth and by component, such as an expert's weight."""
+
+from collections.abc import Callable, Collection, Iterator
+from fnmatch import fnmatchcase
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+from pydantic import BeforeValidator, TypeAdapter, ValidationError
+
+from raymerge.config.values import ROLES
+
+COMPONENTS = ("attention", "mlp", *ROLES, "norms", "embeddings")
+GRADIENT, REST = "gradient", "rest"
+_FORMS = "give a number, a list with an entry for each block of layers, or a mapping"
+
+
+class Site(NamedTuple):
+    """Where a tensor is. One outside the layers counts as in the first."""
+
+    name: str
+    component: str
+    layer: int
+    depth: int
+
+
+def schedule(number: Any) -> Any:
+    """Return the type of a schedule whose values are of this type."""
+    leaf = TypeAdapter(number)
+
+    def checked(value: Any) -> Any:
+        if isinstance(value, dict) and value:
+            gradient = value.get(GRADIENT, [0])
+            is_flat = isinstance(gradient, list) and not any(map(_is_nested, gradient))
+            if GRADIENT in value and (len(value) > 1 or not is_flat):
+                raise ValueError(f"`{GRADIENT}` stands alone, with a list of numbers")
+            return {str(key): checked(inner) for key, inner in value.items()}
+        if isinstance(value, list) and value:
+            return list(map(checked, value))
+        try:
+            return leaf.validate_python(None if isinstance(value, bool) else value)
+        except ValidationError as invalid:
+            problem = invalid.errors()[0]
+            raise ValueError(_FORMS if "float" in problem["type"] else problem["msg"]) from None
+
+    forms = number | list[Any] | dict[str, Any]
+    return Annotated[Any, BeforeValidator(checked, json_schema_input_type=forms)]
+
+
+def value_at(given: Any, site: Site) -> float | None:
+    """Return a schedule's value for a tensor, or None if it gives none. The first match counts."""
+    if isinstance(given, list):
+        return value_at(given[site.layer * len(given) // site.depth], site)
+    if not isinstance(given, dict):
+        return None if given is None else float(given)
+    if points := given.get(GRADIENT):
+        at = site.layer / (site.depth - 1) if site.depth > 1 else 1
+        return float(np.interp(at, np.linspace(0, 1, len(points)), points))
+    own = (site.component, site.component.partition("_")[0])
+    keys = [key for key in given if key in own or fnmatchcase(site.name, key)]
+    values = (value_at(given.get(key), site) for key in (*keys, REST))
+    return next((value for value in values if value is not None), None)
+
+
+def selectors(given: Any) -> Iterator[str]:
+    """Yield each key of a schedule that chooses tensors."""
+    if isinstance(given, dict):
+        yield from (key for key in given if key not in (GRADIENT, REST))
+    for inner in given.values() if isinstance(given, dict) else given if _is_nested(given) else ():
+        yield from selectors(inner)
+
+
+def is_by_expert(given: Any, experts: Collection[str]) -> bool:
+    return isinstance(given, dict) and all(key in experts for key in given)
+
+
+def mapped(given: Any, change: Callable[[float], float]) -> Any:
+    if isinstance(given, dict):
+        return {key: mapped(inner, change) for key, inner in given.items()}
+    return [mapped(x, change) for x in given] if isinstance(given, list) else change(given)
+
+
+def _is_nested(value: Any) -> bool:
+    return isinstance(value, dict | list)

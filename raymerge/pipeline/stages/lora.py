@@ -1,0 +1,110 @@
+"""Truncating the merge's change to a LoRA adapter, and scoring that on validation rows."""
+
+import json
+import uuid
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from raymerge.methods.sizes import Sizes
+from raymerge.methods.truncation import truncated
+from raymerge.methods.two_sided.moments import Moment, weighted_mean
+from raymerge.models.adapter import ADAPTER_CONFIG, Adapter
+from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.layout import Layer
+from raymerge.models.routed_experts import is_routed
+from raymerge.pipeline.context import Context, State
+from raymerge.pipeline.stages.stage import Stage, StageEstimate
+from raymerge.runtime.worker import Work, Worker
+from raymerge.storage import paths
+from raymerge.storage.store import read_each
+from raymerge.tasks.plan import Plan
+
+#: Its name among a result's models, and its folder in the export.
+ADAPTER = "adapter"
+
+
+class Truncation(Stage):
+    def applies(self, plan: Plan) -> bool:
+        return bool(plan.job.export.lora)
+
+    def estimate(self, sizes: Sizes) -> StageEstimate:
+        sides = [min(x.shapes[name]) for x in sizes.layout.layers for name in x.solved]
+        return StageEstimate(
+            max_workers=sizes.layout.depth,
+            operations=2 * sizes.product_operations,
+            eigen_operations=sum(side**3 for side in sides),
+            model_operations=sum(sizes.split_operations.values()),
+        )
+
+    def run(self, context: Context, state: State) -> State:
+        plan, layout, model = context.plan, context.plan.layout, state.models["merged"][0]
+        rank, grams = plan.job.export.lora or 0, context.preparation.gram_artifacts
+        measured = state.solution.last_round if state.solution else None
+
+        def gram_of(layer: Layer, name: str, device: torch.device) -> torch.Tensor | None:
+            source = layer.matrices[name].source
+            if measured:
+                moments = [
+                    Moment.from_parts(parts.__getitem__, f"in/{source}", measured.rank is None)
+                    for each in measured.moment_artifacts
+                    for keys in [[k for k in each.names(layer.name) if f"in/{source}/" in k]]
+                    if (parts := {key: each.read(layer.name, key).to(device) for key in keys})
+                ]
+                return weighted_mean(moments, [1.0] * len(moments)) if moments else None
+            own = (
+                x / (float(x.trace()) or 1) for x in read_each(grams, layer.name, source, device)
+            )
+            return sum(own, torch.zeros((), device=device)) if grams else None
+
+        def factors(worker: Worker, position: int) -> dict[str, torch.Tensor]:
+            layer, device = layout.layers[position], worker.device
+            found: dict[str, torch.Tensor] = {}
+            if isinstance(model, Checkpoint):
+                merged = {name: layout.read(model, name, plan.base) for name in layer.solved}
+            else:
+                merged = worker.layer_weights(model, position)
+            for name in (name for name in layer.solved if not is_routed(name)):
+                delta = merged[name].float() - layout.read(plan.base, name, plan.base)
+                if (delta := layer.orient(name, delta).to(device)).any():
+                    up, down = truncated(delta, rank, gram_of(layer, name, device))
+                    module = f"base_model.model.{name.removesuffix('.weight')}"
+                    found |= {f"{module}.lora_B.weight": up, f"{module}.lora_A.weight": down}
+            return {key: x.to(layout.dtype).cpu().contiguous() for key, x in found.items()}
+
+        # Under a name of its own, since it is quick to make and is dropped as the run ends.
+        artifact = context.store.artifact("adapters", uuid.uuid4().hex)
+        context.hold.add([artifact.name])
+        layers = context.each("Adapter", factors, range(layout.depth), Work.ENGINE)
+        tensors = {key: tensor for _, found in layers for key, tensor in found.items()}
+        with paths.writing_model(artifact.folder) as folder:
+            _write_adapter(folder, tensors, plan)
+        adapter = Adapter(
+            paths.readable_model(artifact.folder), None, plan.base.trusted, base=plan.base
+        )
+        scores = context.evaluator(state).whole("Adapter on validation rows", adapter, "validation")
+        models = {**state.models, ADAPTER: (adapter, scores)}
+        return replace(state, models=models, scratch=(*state.scratch, artifact))
+
+
+def _write_adapter(folder: Path, tensors: dict[str, torch.Tensor], plan: Plan) -> None:
+    rank, layers = plan.job.export.lora, plan.layout.layers
+    modules = {key.removeprefix("base_model.model.").rsplit(".", 2)[0] for key in tensors}
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "SEQ_2_SEQ_LM" if plan.layout.family.is_seq2seq else "CAUSAL_LM",
+        "base_model_name_or_path": plan.base.hub_name or plan.base.folder.name,
+        "r": rank,
+        "lora_alpha": rank,
+        "target_modules": sorted(modules),
+        "fan_in_fan_out": any(x.transposed for layer in layers for x in layer.matrices.values()),
+        "bias": "none",
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(settings, indent=2), encoding="utf-8")
+
+
+STAGE = Truncation()
