@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from tokenizers import AddedToken
 from transformers import AutoConfig, AutoTokenizer, PretrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from raymerge.errors import RaymergeError
 from raymerge.models.edits import Edits
@@ -83,7 +84,8 @@ class Checkpoint:
 
     @property
     def generates(self) -> bool:
-        return any(name.endswith(_GENERATORS) for name in self.config.architectures or [])
+        known = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+        return any(x.endswith(_GENERATORS) or x in known for x in self.config.architectures or [])
 
     @property
     def positions(self) -> int:

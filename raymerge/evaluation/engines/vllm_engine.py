@@ -124,6 +124,8 @@ class VllmEngine:
             call("reload_weights", kwargs={"weights_iterator": weights})
         if self._packs_tied_head:
             call("repack_tied_head")
+        if not self._on_gpu:
+            call("repack_routed_experts")
         # Cached keys and values came from the old weights.
         if not self._llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept its prefix cache after a swap of weights.")
@@ -193,6 +195,13 @@ class WorkerExtension:
             init_worker_distributed_environment(
                 self.vllm_config, self.rank, method, self.local_rank, backend
             )
+
+    def repack_routed_experts(self: Any) -> None:
+        """Pack a mixture's experts for the CPU's kernel, which a reload leaves unpacked."""
+        for module in self.get_model().modules():
+            kernel = getattr(getattr(module, "quant_method", None), "moe_kernel", None)
+            if kernel and hasattr(module, "w13_weight"):
+                kernel.fused_experts.process_weights_after_loading(module)
 
     def repack_tied_head(self: Any) -> None:
         """Refresh the CPU's packed copy of the embeddings, which a reload leaves stale."""
