@@ -1,6 +1,7 @@
 """The speed of assembling a candidate, and of making it the live model. On a GPU if there is one.
 
     python -m benchmarks.assembly solve
+    python -m benchmarks.assembly factor
     python -m benchmarks.assembly swap [--base HuggingFaceTB/SmolLM2-135M]
 
 The model is a Llama with 8B's widths unless `--base` names another. Statistics are random, which
@@ -30,9 +31,8 @@ from raymerge.config.job_file import load_job
 from raymerge.config.values import ROLES, Grid
 from raymerge.evaluation.engines import choose_engine
 from raymerge.evaluation.engines.vllm_engine import ENVIRONMENT, VllmEngine
-from raymerge.methods.assembly.assembler import Assembler
+from raymerge.methods.assembly.assembler import Arrays, Assembler, LayerArrays
 from raymerge.methods.assembly.candidate import Candidate
-from raymerge.methods.assembly.layer_arrays import Arrays, LayerArrays
 from raymerge.methods.assembly.transfer import as_array, as_tensor
 from raymerge.methods.bmm.params import BmmParams
 from raymerge.methods.bmm.spectrum import decompose
@@ -105,25 +105,10 @@ def compare_solves(plan: Plan) -> None:
             change += as_tensor(arrays.anchors["random"][name]).to(DEVICE)
             change.add_(as_tensor(arrays.base[name]).to(DEVICE)).to(plan.layout.dtype)
 
-    def cholesky(gram: torch.Tensor) -> torch.Tensor:
-        return FactorCache(0).factor("any", _RIDGE, lambda: gram)
-
-    grams = {source: as_tensor(x).to(DEVICE) for source, x in arrays.grams[_KIND].items()}
-    rotated = replace(arrays, grams={_KIND: {}}, eigenvalues={})
-    decomposed = Assembler(plan.layout, [rotated], FactorCache(0), DEVICE)
-
-    def decompose_all() -> None:
-        for source, gram in grams.items():
-            values, vectors = (as_array(each.cpu()) for each in decompose(gram))
-            rotated.eigenvalues[source], rotated.grams[_KIND][source] = values, vectors
-
     ways: dict[str, Callable[[], object]] = {
         "Cold": lambda: deque(assembler.weights(solved(1.0)), 0),
         "Cached factors": lambda: deque(assembler.weights(solved(1.1)), 0),
         "torch.linalg.solve": plainly,
-        "The Cholesky factors alone": lambda: deque(map(cholesky, grams.values()), 0),
-        "The eigendecompositions alone": decompose_all,
-        "From eigenvectors": lambda: deque(decomposed.weights(solved(1.2)), 0),
     }
     times, rate = {}, 0.0
     for name, work in ways.items():
@@ -134,6 +119,17 @@ def compare_solves(plan: Plan) -> None:
     print(f"Matrix products: {rate / 1e9:.0f} GFLOP/s. A layer: {operations / 1e12:.2f} TFLOP.")
     for name, spent in times.items():
         print(f"{name}: {spent:.1f} s, {operations / spent / rate:.0%} of that rate")
+
+
+def compare_factorisations() -> None:
+    """On one Gram of 8B's hidden width, since both costs grow with its cube."""
+    inputs = torch.randn(8192, 4096, device=DEVICE)
+    gram = inputs.T @ inputs
+    gram /= gram.trace()
+    product = min(seconds(lambda: gram @ gram) for _ in range(3))
+    factor = min(seconds(lambda: FactorCache(0).factor("any", 0.01, gram.clone)) for _ in range(3))
+    eigen = seconds(lambda: decompose(gram))
+    print(f"A product {product:.2f} s, a factor {factor:.2f} s, a decomposition {eigen:.1f} s.")
 
 
 def _start_afresh(plan: Plan, folder: Path) -> float:
@@ -169,9 +165,11 @@ def compare_swaps(plan: Plan) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time assembly, or a swap of weights.")
-    parser.add_argument("part", choices=("solve", "swap"))
+    parser.add_argument("part", choices=("solve", "factor", "swap"))
     parser.add_argument("--base")
     options = parser.parse_args()
+    if options.part == "factor":
+        return compare_factorisations()
     silence_libraries()
     # vLLM is imported here before an engine of ours can set these.
     os.environ.update(ENVIRONMENT)

@@ -109,6 +109,8 @@ class FaultRun:
         return self._cluster.processes("ray::Host")
 
     def _start_cluster(self) -> None:
+        # A shell's background job ignores it, and so would every process of the cluster.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         self._cluster.start_head()
         self._cluster.add_worker()
         self._cluster.add_worker()
