@@ -31,8 +31,9 @@ from raymerge.config.job_file import load_job
 from raymerge.config.values import ROLES, Grid
 from raymerge.evaluation.engines import choose_engine
 from raymerge.evaluation.engines.vllm_engine import ENVIRONMENT, VllmEngine
-from raymerge.methods.assembly.assembler import Arrays, Assembler, LayerArrays
+from raymerge.methods.assembly.assembler import Assembler
 from raymerge.methods.assembly.candidate import Candidate
+from raymerge.methods.assembly.layer_arrays import Arrays, LayerArrays
 from raymerge.methods.assembly.transfer import as_array, as_tensor
 from raymerge.methods.bmm.params import BmmParams
 from raymerge.methods.bmm.spectrum import decompose
@@ -169,7 +170,8 @@ def main() -> None:
     parser.add_argument("--base")
     options = parser.parse_args()
     if options.part == "factor":
-        return compare_factorisations()
+        compare_factorisations()
+        return
     silence_libraries()
     # vLLM is imported here before an engine of ours can set these.
     os.environ.update(ENVIRONMENT)

@@ -12,6 +12,8 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
+    Gemma3Config,
+    Gemma3ForConditionalGeneration,
 )
 
 import raymerge
@@ -33,7 +35,7 @@ from tests.helpers import (
     worker_of,
 )
 from tests.suites import WORDS, encode_texts, make_tokenizer, read_rows, save, write_rows
-from tests.tiny import nudged, text_config
+from tests.tiny import nudged, text_config, vision_config
 
 GENERATORS = [
     "gpt2",
@@ -135,6 +137,31 @@ def test_two_sided_rounds_bring_a_generator_nearer_its_experts(generation_job, t
     plan = plan_of(job, {"method": {"anchor": "average", "rounds": 2}, "rows.calibration": 128})
     _, (first, second) = solve_rounds(plan)
     assert second[0] < 0.85 * first[0]
+
+
+@pytest.mark.parametrize("method", ["bmm", {"rounds": 1}])
+def test_text_rows_solve_the_language_model_beside_a_tower(generation_job, tmp_path, method):
+    job, _, _ = generator_job("llama", generation_job, tmp_path, ("first", "last"))
+    text = text_config("gemma3_text", head_dim=16).to_dict()
+    tower = vision_config("siglip_vision_model").to_dict()
+    base = Gemma3ForConditionalGeneration(
+        Gemma3Config(text_config=text, vision_config=tower, mm_tokens_per_image=4)
+    )
+    save(tmp_path / "base", base)
+    experts = [nudged(base, tmp_path / "experts" / name) for name in ("first", "last")]
+    keys = {"method": method, "method.anchor": "average", "polish": {"steps": 2, "keep": "always"}}
+    raymerge.merge(job, tmp_path / "out", overrides=keys)
+    model = load_without_warning(Gemma3ForConditionalGeneration, tmp_path / "out/model")
+    for name, weight in model.named_parameters():
+        mean = sum(expert.get_parameter(name) for expert in experts) / 2
+        if name.endswith("proj.weight"):
+            assert weight.allclose(mean, atol=1e-5) == ("vision_tower" in name), name
+
+
+def test_stacked_experts_that_are_only_averaged_are_named(generation_job, tmp_path):
+    job, _, _ = generator_job("gpt_oss", generation_job, tmp_path)
+    assert any("experts.gate_up_proj" in notice for notice in plan_of(job).notices)
+    assert not plan_of(job, {"method": "task-arithmetic"}).notices
 
 
 def test_the_default_search_runs_on_t5(generation_job, tmp_path):
