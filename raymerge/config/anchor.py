@@ -56,7 +56,7 @@ if TYPE_CHECKING:
     Density = Any
     Drop = Any
 else:
-    Weight, Density = schedule(Finite), schedule(Share)
+    Weight, Density = schedule(Finite), schedule(Share, within=Fraction)
     Drop = schedule(Annotated[float, Field(ge=0, lt=1)])
 Setting = bool | int | float | str
 Component = Literal["attention", "mlp", Role, "norms", "embeddings"]

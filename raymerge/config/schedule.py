@@ -23,21 +23,24 @@ class Site(NamedTuple):
     depth: int
 
 
-def schedule(number: Any) -> Any:
-    """Return the type of a schedule whose values are of this type."""
-    leaf = TypeAdapter(number)
+def schedule(number: Any, within: Any = None) -> Any:
+    """Return the type of a schedule that is such a `number`, or has values of the type `within`."""
+    alone, leaf = TypeAdapter(number), TypeAdapter(within or number)
 
     def checked(value: Any) -> Any:
+        return walked(value, alone)
+
+    def walked(value: Any, adapter: TypeAdapter[Any] = leaf) -> Any:
         if isinstance(value, dict) and value:
             gradient = value.get(GRADIENT, [0])
             is_flat = isinstance(gradient, list) and not any(map(_is_nested, gradient))
             if GRADIENT in value and (len(value) > 1 or not is_flat):
                 raise ValueError(f"`{GRADIENT}` stands alone, with a list of numbers")
-            return {str(key): checked(inner) for key, inner in value.items()}
+            return {str(key): walked(inner) for key, inner in value.items()}
         if isinstance(value, list) and value:
-            return list(map(checked, value))
+            return list(map(walked, value))
         try:
-            return leaf.validate_python(None if isinstance(value, bool) else value)
+            return adapter.validate_python(None if isinstance(value, bool) else value)
         except ValidationError as invalid:
             problem = invalid.errors()[0]
             raise ValueError(_FORMS if "float" in problem["type"] else problem["msg"]) from None

@@ -24,12 +24,12 @@ def breadcrumbs(
     def band(expert: int) -> torch.Tensor:
         delta, share = deltas[expert], of_expert(density, expert)
         count = delta.numel()
-        kept = max(1, int(share * count))
+        kept = max(bool(share), int(share * count))
         above = min(int(of_expert(outliers, expert) * count), count - kept)
         # By place, since a half-size model's changes have many ties.
         chosen = delta.abs().flatten().topk(above + kept).indices[above:]
         left = torch.zeros_like(delta).flatten().index_copy_(0, chosen, delta.flatten()[chosen])
-        return rescaled(delta, left.view_as(delta), rescale, share)
+        return rescaled(delta, left.view_as(delta), rescale, share or 1)
 
     return combined(LazySequence(band, range(len(deltas))), weights, combine, elect)
 

@@ -26,12 +26,14 @@ def ties(
     def trimmed(expert: int) -> torch.Tensor:
         delta, share = deltas[expert], of_expert(density, expert)
         kept = is_among_largest(delta, share, cutoffs[expert] if cutoffs else None)
-        return rescaled(delta, delta * kept, rescale, share)
+        return rescaled(delta, delta * kept, rescale, share or 1)
 
     return combined(LazySequence(trimmed, range(len(deltas))), weights, combine, elect=True)
 
 
 def is_among_largest(delta: torch.Tensor, density: float, cutoff: float | None) -> torch.Tensor:
+    if not density:
+        return torch.zeros_like(delta, dtype=torch.bool)
     sizes = delta.abs()
     if cutoff is None:
         dropped = delta.numel() - max(1, round(density * delta.numel()))

@@ -63,11 +63,11 @@ def test_every_method_heeds_its_weights(text_job, name):
 def test_each_expert_has_its_own_density(text_job):
     method = {
         "name": "ties",
-        "density": {"low": [0.25, 0.5, 1]},
+        "density": {"low": [0, 0.5, 1]},
         "weights": {"third": 0, "pair": 0},
     }
     found, (start, _) = merged_weights(text_job, {"method": method}), start_and_deltas(text_job)
-    for name, share in zip(map(QUERY.format, range(3)), (0.25, 0.5, 1), strict=True):
+    for name, share in zip(map(QUERY.format, range(3)), (0, 0.5, 1), strict=True):
         assert (found[name].numpy() != start[name]).mean() == pytest.approx(share, abs=0.01)
 
 
