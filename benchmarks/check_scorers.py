@@ -13,8 +13,9 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from raymerge.config.tasks import Columns, ScorerSpec
-from raymerge.tasks.data.files import Row
+from raymerge.config.scorers import ScorerSpec
+from raymerge.config.tasks import Columns
+from raymerge.tasks.data.row import Row
 from raymerge.tasks.example import Example, Prediction
 from raymerge.tasks.prompts import Prompter
 from raymerge.tasks.scorers import make_scorer

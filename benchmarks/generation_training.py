@@ -3,26 +3,38 @@
 import random
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from raymerge.cli.demo.training import fit, length_sorted_batches
 
-Rows = Sequence[Mapping[str, str]]
+Rows = Sequence[Mapping[str, Any]]
 MONITORED_ROWS = 64
 
 
-def train_generator(base: str, rows: Rows, validation: Rows, out: Path, steps: int) -> None:
-    """Tune the projection matrices of `base` on the answers' tokens, and save it to `out`."""
+def train_generator(
+    base: str, rows: Rows, validation: Rows, out: Path, steps: int, chat: str | None = None,
+    batch_rows: int = 16,
+) -> None:  # fmt: skip
+    """Tune the projection matrices of `base` on the answers' tokens, and save it to `out`.
+
+    Rows of `messages` take the tokenizer and the template of the model `chat`.
+    """
     torch.manual_seed(0)
     rng = random.Random(0)
-    tokenizer = AutoTokenizer.from_pretrained(base)
+    tokenizer = AutoTokenizer.from_pretrained(chat or base)
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
     for name, weight in model.named_parameters():
         weight.requires_grad_(name.endswith("_proj.weight"))
 
-    def encode(row: Mapping[str, str]) -> tuple[list[int], list[int]]:
+    def encode(row: Mapping[str, Any]) -> tuple[list[int], list[int]]:
+        if chat:
+            *asked, last = row["messages"]
+            text = tokenizer.apply_chat_template(asked, add_generation_prompt=True, tokenize=False)
+            prompt, reply = tokenizer([text, last["content"]])["input_ids"]
+            return prompt, [*reply, tokenizer.eos_token_id]
         answer = tokenizer(" " + row["answer"], add_special_tokens=False)["input_ids"]
         return tokenizer(row["prompt"])["input_ids"], [*answer, tokenizer.eos_token_id]
 
@@ -54,7 +66,7 @@ def train_generator(base: str, rows: Rows, validation: Rows, out: Path, steps: i
     lengths = [len(prompt) + len(answer) for prompt, answer in encoded]
     batches: list[list[int]] = []
     while len(batches) < steps:
-        batches += length_sorted_batches(lengths, 16, rng)
+        batches += length_sorted_batches(lengths, batch_rows, rng)
     fit(
         [{"params": [weight for weight in model.parameters() if weight.requires_grad], "lr": 3e-4}],
         batches[:steps],

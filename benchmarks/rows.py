@@ -1,76 +1,90 @@
-"""What ten times the rows cost to read and split, in each format.
+"""The time and the memory that it takes to draw 1,024 rows from a large file, in each format.
 
-python -m benchmarks.rows DIR/text/sst2/train.jsonl
+python -m benchmarks.rows DIR/text/agnews/train.jsonl --mb 100 1000
 """
 
 import argparse
 import csv
+import gzip
 import json
+import multiprocessing
 import tempfile
 import time
-import tracemalloc
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from itertools import cycle, islice
 from pathlib import Path
+from typing import Any
 
-import openpyxl
 import pyarrow
 import pyarrow.parquet
 
-from benchmarks.train_experts import read_rows as read_lines
-from raymerge.config.values import DataPart
-from raymerge.tasks.data.files import read_rows
+from benchmarks.train_experts import read_rows
+from raymerge.config.tasks import TaskSpec
+from raymerge.tasks.data.separation import Separation
+from raymerge.tasks.kinds import kind_of
 
-_SUFFIXES = ("jsonl", "json", "csv", "parquet", "xlsx")
-
-
-def save(rows: list[dict[str, str]], path: Path) -> None:
-    table = [list(rows[0]), *(list(row.values()) for row in rows)]
-    match path.suffix:
-        case ".jsonl":
-            path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        case ".json":
-            path.write_text(json.dumps(rows))
-        case ".csv":
-            with path.open("w", newline="", encoding="utf-8") as file:
-                csv.writer(file).writerows(table)
-        case ".parquet":
-            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
-        case ".xlsx":
-            workbook = openpyxl.Workbook(write_only=True)
-            sheet = workbook.create_sheet()
-            for cells in table:
-                sheet.append(cells)
-            workbook.save(path)
+_SUFFIXES = ("jsonl", "jsonl.gz", "csv", "parquet")
+_ROWS_AT_ONCE = 20_000
 
 
-def cost(path: Path) -> tuple[float, float]:
-    """The least processor seconds of three reads, and the peak MB of Python's objects."""
-    part, seconds = DataPart(path, "validation", 0, 0.25, 0), []
-    for _ in range(3):
-        started = time.process_time()
-        read_rows(part, "text")
-        seconds.append(time.process_time() - started)
-    tracemalloc.start()
-    read_rows(part, "text")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return min(seconds), peak / 1e6
+def copies(rows: list[dict[str, str]], size: float) -> Iterator[dict[str, str]]:
+    """Yield distinct rows that take this many bytes as JSON Lines."""
+    count = int(size * len(rows) / sum(len(json.dumps(row)) + 9 for row in rows))
+    numbered = enumerate(islice(cycle(rows), count))
+    return (row | {"text": f"{row['text']} {number:07}"} for number, row in numbered)
+
+
+def save(rows: Iterator[dict[str, str]], path: Path) -> None:
+    if path.suffix == ".parquet":
+        schema = pyarrow.schema([("text", "string"), ("label", "string")])
+        with pyarrow.parquet.ParquetWriter(path, schema) as writer:
+            while some := list(islice(rows, _ROWS_AT_ONCE)):
+                writer.write_table(pyarrow.Table.from_pylist(some, schema))
+        return
+    is_packed = path.suffix == ".gz"
+    with gzip.open(path, "wt", 1) if is_packed else path.open("w", newline="") as file:
+        if path.suffix == ".csv":
+            (table := csv.DictWriter(file, ["text", "label"])).writeheader()
+            table.writerows(rows)
+        else:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def peak_bytes() -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(1024 * int(line.split()[1]) for line in lines if line.startswith("VmHWM"))
+
+
+def cost(path: Path, key: str) -> tuple[float, float]:
+    """Return the processor seconds, and the MB that are added to the process's peak."""
+    keys: dict[str, Any] = {"name": "task", "kind": "text-classification", key: path}
+    kind = kind_of(spec := TaskSpec.model_validate(keys))
+    assert spec.calibration
+    started, before = time.process_time(), peak_bytes()
+    rows = kind.read_rows(spec.calibration, spec)
+    Separation().choose_rows("calibration", spec.calibration, spec, 1024, rows)
+    return time.process_time() - started, (peak_bytes() - before) / 1e6
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Measure reading ten times the rows.")
-    parser.add_argument("file", type=Path, help="JSON Lines, with a `text` in each row")
-    rows = read_lines(parser.parse_args().file)
-    more = [row | {"text": f"{row['text']} {copy}"} for copy in range(10) for row in rows]
-    print(f"| Format | {len(rows):,} rows | {len(more):,} rows | Time | Memory |")
-    with tempfile.TemporaryDirectory() as folder:
-        for suffix in _SUFFIXES:
-            costs, path = [], Path(folder, f"rows.{suffix}")
-            for found in (more[: len(rows)], more):
-                save(found, path)
-                costs.append(cost(path))
-            cells = [f"{seconds:.2f} s, {peak:.0f} MB" for seconds, peak in costs]
-            cells += [f"× {large / small:.1f}" for small, large in zip(*costs, strict=True)]
-            print(f"| {suffix} | {' | '.join(cells)} |")
+    parser = argparse.ArgumentParser(description="Measure drawing rows from large files.")
+    parser.add_argument("file", type=Path, help="JSON Lines, with `text` and `label`")
+    parser.add_argument("--mb", type=float, nargs="+", default=[100, 1000])
+    options = parser.parse_args()
+    rows, spawn = read_rows(options.file), multiprocessing.get_context("spawn")
+    cases = [*((suffix, "calibration") for suffix in _SUFFIXES), ("jsonl", "data")]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as fresh,
+    ):
+        for suffix, key in cases:
+            cells = []
+            for size in options.mb:
+                if not (path := Path(folder, f"{size}.{suffix}")).exists():
+                    save(copies(rows, size * 1e6), path)
+                cells.append("{:.0f} s, {:.0f} MB".format(*fresh.submit(cost, path, key).result()))
+            print(f"| {suffix} as `{key}` | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

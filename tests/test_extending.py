@@ -38,7 +38,7 @@ def extended(text_job, tmp_path_factory):
     ctrl = {"base": str(folder / "base"), "experts": {"one": str(folder / "expert")}}
     with pytest.raises(raymerge.RaymergeError, match=r"the role of .*Wq is unknown"):
         plan_of(ctrl)
-    keys = {"method": "median", "tasks.low.kind": "text-matthews"}
+    keys = {"method": "median", "tasks.low.kind": "text-ordinal"}
     program = (
         f"import raymerge; raymerge.merge({str(text_job)!r}, 'text', overrides={keys}); "
         f"raymerge.merge({ctrl | {'method': {'name': 'bmm', 'ridge': 1e-4}}}, 'ctrl')"

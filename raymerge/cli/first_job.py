@@ -16,7 +16,8 @@ from raymerge.models.adapter import Adapter
 from raymerge.models.checkpoint import Checkpoint, text_config
 from raymerge.models.families import family_of
 from raymerge.models.finder import Finder
-from raymerge.models.heads import is_classifier, unscored_kind
+from raymerge.models.heads import has_head, has_scorable_head
+from raymerge.models.sentence_modules import is_embedder
 from raymerge.report.progress import silence_libraries
 from raymerge.storage.bucket import is_uri
 from raymerge.storage.files import write_text
@@ -99,21 +100,22 @@ def write_first_job(draft: Draft, path: Path, trusted: bool) -> bool:
 
 
 def _tasks(kinds: dict[str, str], experts: dict[str, Checkpoint]) -> Iterator[str]:
-    columns = kind_named(next(iter(kinds.values()))).columns_hint
-    yield f"# Give each task a `data` file that its expert wasn't trained on: rows of {columns}."
+    yield "# Give each task a `data` file that its expert wasn't trained on."
     yield "# It is split for you. Or name `calibration`, `validation` and `test` files."
     yield "tasks:"
     for name, kind in kinds.items():
         yield from (f"  - name: {_yaml(name)}", f"    expert: {_yaml(name)}", f"    kind: {kind}")
-        yield f"    # data: {_yaml(f'data/{name}.jsonl')}"
+        yield f"    # data: {_yaml(f'data/{name}.jsonl')}   # {kind_named(kind).columns_hint}"
         yield from (f"    {_comment(hint)}" for hint in kind_named(kind).key_hints(experts[name]))
 
 
 def _kind(base: Checkpoint, expert: Checkpoint) -> str | None:
     """Name the kind of the expert's task, or None if no task can score its head."""
     family = family_of(base, generates=False)
-    if family.is_zero_shot or (is_classifier(expert) and not unscored_kind(expert)):
+    if family.is_zero_shot or has_scorable_head(expert):
         return default_kind(family, expert)
+    if is_embedder(expert) and not has_head(expert):
+        return "sentence-similarity"
     return default_kind(family_of(base, generates=True), expert) if expert.generates else None
 
 

@@ -132,6 +132,8 @@ class ObjectiveSpec(Section):
     name: Literal["mean", "normalised", "worst"] = "mean"
     labels: bool = True
     floor: Floor | None = None
+    #: What 1,000 tokens of a mean reply cost, on the scale of a score from 0 to 1.
+    length_penalty: Positive | None = None
 
     @classmethod
     def expand_shorthand(cls, value: Any) -> Any:
@@ -169,6 +171,11 @@ class Export(Section):
     dtype: Literal["auto", "base", "float32", "bfloat16", "float16"] = "auto"
     classifiers: bool = False
     lora: PositiveInt | None = None
+
+
+class Report(Section):
+    #: Whether the report and replies.jsonl hold the tasks' rows.
+    rows: bool = True
 
 
 class RowLimits(Section):
@@ -240,6 +247,7 @@ class Job(Section):
     polish: Polish | None = None
     posterior: Posterior | None = None
     export: Export = Export()
+    report: Report = Report()
     resources: Resources = Resources()
     trackers: Trackers = Trackers()
     store: Location | None = None

@@ -15,7 +15,7 @@ from raymerge.config.anchor import is_plain_method
 from raymerge.config.job import Job, Method
 from raymerge.config.migration import is_first_recipe, with_first_defaults
 from raymerge.config.tasks import USES
-from raymerge.config.values import DataPart, HubData, Section
+from raymerge.config.values import HubData, Section
 from raymerge.config.yaml_file import read_yaml
 from raymerge.errors import RaymergeError, choices_hint
 
@@ -43,7 +43,8 @@ class JobFile:
         """Return the key that the job has for this place: `data` for any of its parts."""
         match place:
             case ("tasks", int(index), str(use)) if use in USES:
-                is_part = isinstance(getattr(self.job.tasks[index], use), DataPart)
+                task = self.job.tasks[index]
+                is_part = task.data and use not in task.model_fields_set and getattr(task, use)
                 return ("tasks", index, "data") if is_part else place
         return place
 

@@ -1,10 +1,12 @@
 """Reading the first release's recipes and searches by the rules that they were made under."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from raymerge.config.job import Export, Job
-from raymerge.config.tasks import KINDS
+from raymerge.config.tasks import KINDS, USES, TaskSpec
+from raymerge.config.values import DataPart
 
 _RECIPE_KEYS = {
     "format", "base", "engine", "precision", "method", "polish", "objective", "experts", "rows",
@@ -20,11 +22,16 @@ def is_first_recipe(content: Mapping[str, Any]) -> bool:
 def with_first_defaults(job: Job) -> Job:
     """Spell out the defaults that have changed, so that the job gives the model that it gave."""
     first = {"shared_rows": "train", "export": Export(dtype="base")}
-    tasks = [
-        task.model_copy(update={"max_new_tokens": task.max_new_tokens})
-        if "scorer" in KINDS[task.kind].keys and not task.lm_eval
-        else task
-        for task in job.tasks
-    ]
+    tasks = list(map(_task_as_first, job.tasks))
     unset = {key: value for key, value in first.items() if key not in job.model_fields_set}
     return job.model_copy(update=unset | {"tasks": tasks})
+
+
+def _task_as_first(task: TaskSpec) -> TaskSpec:
+    if "scorer" in KINDS[task.kind].keys and not task.lm_eval:
+        task = task.model_copy(update={"max_new_tokens": task.max_new_tokens})
+    if not task.data or "keep_classes" in task.split.model_fields_set:
+        return task
+    parts = {use: part for use in USES if isinstance(part := getattr(task, use), DataPart)}
+    task = task.with_defaults(**{use: replace(x, keeps_classes=False) for use, x in parts.items()})
+    return task.model_copy(update={"split": task.split.model_copy(update={"keep_classes": False})})

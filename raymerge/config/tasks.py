@@ -1,5 +1,6 @@
 """A job's tasks, typed. docs/job.md and docs/llm-tasks.md describe every key."""
 
+from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self, get_args
 
@@ -12,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from raymerge.config.scorers import ScorerSpec
 from raymerge.config.values import (
     DataFile,
     DataPart,
@@ -19,13 +21,11 @@ from raymerge.config.values import (
     Fraction,
     PlainName,
     Positive,
-    Seconds,
     Section,
-    Source,
     Text,
     existing_file,
 )
-from raymerge.storage.files import read_text
+from raymerge.storage.text import read_text
 
 
 class KindKeys(NamedTuple):
@@ -33,36 +33,35 @@ class KindKeys(NamedTuple):
     model: str
     #: The task keys that other kinds refuse.
     keys: tuple[str, ...] = ()
+    #: What its `metric` may be, with the default first.
+    metrics: tuple[str, ...] = ("accuracy",)
 
 
-_PROMPT_KEYS = ("scorer", "chat", "system", "template", "shots", "lm_eval", "overlong")
+_PROMPT_KEYS = (
+    "scorer", "chat", "chat_template_kwargs", "system", "template", "shots", "sampling",
+    "lm_eval", "overlong",
+)  # fmt: skip
+_CLASS_KEYS = ("classes", "metric", "positive")
+METRICS = ("accuracy", "macro-f1", "micro-f1", "f1", "balanced-accuracy", "mcc", "auroc")
 #: Each is implemented by the module of its name in `tasks/kinds/`.
 KINDS = {
-    "text-classification": KindKeys("text", ("classes",)),
+    "text-classification": KindKeys("text", _CLASS_KEYS, METRICS),
+    "multi-label": KindKeys("text", _CLASS_KEYS[:2], ("micro-f1", "macro-f1", "accuracy")),
+    "token-classification": KindKeys("text", _CLASS_KEYS[:2], ("f1", "micro-f1", "macro-f1")),
     "text-regression": KindKeys("text", ("correlation",)),
-    "image-classification": KindKeys("image", ("classes", "templates")),
+    "sentence-similarity": KindKeys("text", ("correlation",)),
+    "retrieval": KindKeys("text", ("documents",), ("ndcg@10",)),
+    "image-classification": KindKeys("image", (*_CLASS_KEYS, "templates"), METRICS),
     "generation": KindKeys("generator", _PROMPT_KEYS),
 }
 if TYPE_CHECKING:
     Kind = str
+    MetricName = str
 else:
-    Kind = Literal[tuple(KINDS)]
+    Kind, MetricName = Literal[tuple(KINDS)], Literal[METRICS]
 Split = Literal["validation", "test"]
 SPLITS: tuple[Split, ...] = get_args(Split)
 USES = ("calibration", *SPLITS)
-ScorerName = Literal[
-    "exact-match", "final-number", "math", "multiple-choice", "perplexity", "code",
-    "instructions", "refusal", "over-refusal", "python",
-]  # fmt: skip
-
-_SCORER_KEY_OWNERS = {
-    "normalise": ("multiple-choice",),
-    "time": ("code",),
-    "memory_gb": ("code",),
-    "judge": ("refusal", "over-refusal"),
-    "function": ("python",),
-}
-_WRITE_AT_LENGTH = ("final-number", "math", "code", "instructions")
 _LONG_ANSWER_TOKENS = 512
 
 
@@ -75,65 +74,19 @@ class Columns(Section):
     answer: Text = "answer"
     choices: Text = "choices"
     tests: Text = "test"
+    messages: Text = "messages"
+    tokens: Text = "tokens"
+    tags: Text = "tags"
+    query: Text = "query"
+    positive: Text = "positive"
 
 
-class Judge(Source):
-    question: Text | None = None
-    refused: Text = "Yes"
-    complied: Text = "No"
-    chat: bool | None = None
-
-    @field_validator("refused", "complied", mode="before")
-    @classmethod
-    def _require_quotes(cls, value: Any) -> Any:
-        if isinstance(value, bool):
-            raise ValueError("YAML reads a bare yes or no as true or false. Put it in quotes")
-        return value
-
-    @field_validator("question")
-    @classmethod
-    def _require_reply(cls, question: str) -> str:
-        if "{reply}" not in question:
-            raise ValueError("add {reply} where the judge is to read the model's reply")
-        return question
-
-
-class ScorerSpec(Section):
-    name: ScorerName = "exact-match"
-    normalise: bool = False
-    time: Seconds = 5
-    memory_gb: Positive = 2
-    judge: Judge | None = None
-    function: Text | None = None
-
-    @classmethod
-    def expand_shorthand(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str) else value
-
-    @field_validator("function")
-    @classmethod
-    def _locate_function(cls, function: str, info: ValidationInfo) -> str:
-        file, _, name = function.rpartition(":")
-        if not file or not name.isidentifier():
-            raise ValueError("give a file and a function in it, such as marking.py:mark")
-        return f"{existing_file(Path(file), info)}:{name}"
-
-    @model_validator(mode="after")
-    def _check_keys(self) -> Self:
-        for key, owners in _SCORER_KEY_OWNERS.items():
-            if key in self.model_fields_set and self.name not in owners:
-                raise ValueError(f"`{key}` belongs to {owners[0]}. Remove it, or set that `name`")
-            if getattr(self, key) is None and self.name in owners:
-                raise ValueError(f"{self.name} needs a `{key}`. Add one")
-        return self
-
-    @property
-    def runs_code(self) -> bool:
-        return self.name == "code"
-
-    @property
-    def needs_answers(self) -> bool:
-        return self.name in ("exact-match", "final-number", "math", "multiple-choice")
+class Sampling(Section):
+    temperature: Positive = 1.0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_k: PositiveInt | None = None
+    samples: Annotated[int, Field(ge=1, le=256)] = 1
+    seed: NonNegativeInt = 0
 
 
 class Shots(Section):
@@ -167,6 +120,7 @@ class Shares(Section):
     validation: Fraction = 0.25
     test: Fraction = 0.25
     seed: NonNegativeInt = 0
+    keep_classes: bool = True
 
     @model_validator(mode="after")
     def _check_sum(self) -> Self:
@@ -191,12 +145,17 @@ class TaskSpec(Section):
     max_length: Annotated[int, Field(ge=4)] | None = None
     classes: Annotated[list[Text], Field(min_length=2)] | None = None
     templates: list[Text] = Field(default=["a photo of a {}."], min_length=1)
-    correlation: Literal["pearson", "spearman"] = "pearson"
+    metric: MetricName | None = None
+    positive: Text | None = None
+    correlation: Literal["pearson", "spearman"] | None = None
+    documents: PositiveInt | None = None
 
     max_new_tokens: PositiveInt = 64
     stop: list[Text] | None = None
     scorer: ScorerSpec = ScorerSpec()
     chat: bool = False
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    sampling: Sampling | None = None
     system: Text | None = None
     template: Text | None = None
     shots: Shots | None = None
@@ -205,12 +164,8 @@ class TaskSpec(Section):
 
     @classmethod
     def expand_shorthand(cls, value: Any) -> Any:
-        if not isinstance(value, dict):
-            return value
-        scorer = value.get("scorer")
-        if (scorer.get("name") if isinstance(scorer, dict) else scorer) in _WRITE_AT_LENGTH:
-            value = {"max_new_tokens": _LONG_ANSWER_TOKENS, **value}
-        return {"kind": "generation", **value} if "lm_eval" in value else value
+        is_lm_eval = isinstance(value, dict) and "lm_eval" in value
+        return {"kind": "generation", **value} if is_lm_eval else value
 
     @field_validator("expert", mode="before")
     @classmethod
@@ -255,12 +210,21 @@ class TaskSpec(Section):
         shares = {use: share for use in unset if (share := getattr(self.split, use))}
         if not shares:
             raise ValueError("nothing is left for `data` to give. Remove it")
-        start = 0.0
-        for use, share in shares.items():
-            end = start + share / sum(shares.values())
+        cuts = tuple(accumulate(share / sum(shares.values()) for share in shares.values()))[:-1]
+        for index, use in enumerate(shares):
             # Not as a key that was set, so that a recipe names the whole file.
-            object.__setattr__(self, use, DataPart(self.data, use, start, end, self.split.seed))
-            start = end
+            part = DataPart(self.data, use, cuts, index, self.split.seed, self.split.keep_classes)
+            vars(self)[use] = part
+        return self
+
+    @model_validator(mode="after")
+    def _settle_defaults(self) -> Self:
+        if self.scorer.writes_at_length and "max_new_tokens" not in self.model_fields_set:
+            vars(self)["max_new_tokens"] = _LONG_ANSWER_TOKENS
+        for use in USES:
+            # A BEIR folder has rows for each use, so its reader must know which is meant.
+            if isinstance(source := getattr(self, use), Path) and (source / "qrels").is_dir():
+                vars(self)[use] = DataPart(source, use)
         return self
 
     @model_validator(mode="after")
@@ -269,6 +233,10 @@ class TaskSpec(Section):
         for key in sorted(given.difference(KINDS[self.kind].keys)):
             if owners := [name for name, kind in KINDS.items() if key in kind.keys]:
                 raise ValueError(f"`{key}` belongs to {' and '.join(owners)} tasks. Remove it")
+        if self.metric and self.metric not in (metrics := KINDS[self.kind].metrics):
+            raise ValueError(f"a {self.kind} task's `metric` is one of {', '.join(metrics)}")
+        if self.positive and self.metric != "f1":
+            raise ValueError("`positive` names the class of `metric: f1`. Set that, or remove it")
         for key in ("scorer", "template", "validation", "test", "data"):
             if key in given and self.lm_eval:
                 raise ValueError(f"an `lm_eval` task has a `{key}` of its own. Remove this one")
@@ -280,6 +248,10 @@ class TaskSpec(Section):
             if file in (self.validation, self.test, self.data):
                 raise ValueError("these shots would give away answers. Take them from another file")
         return self
+
+    @property
+    def metric_name(self) -> str:
+        return self.metric or KINDS[self.kind].metrics[0]
 
     def has_rows(self, use: Split | Literal["calibration"]) -> bool:
         return bool(self.lm_eval or getattr(self, use))

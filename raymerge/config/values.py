@@ -1,10 +1,11 @@
 """The kinds of value that a job's keys take, and the base of its sections."""
 
+import glob
 import re
 import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -154,6 +155,12 @@ class Section(BaseModel):
     def expand_shorthand(cls, value: Any) -> Any:
         return value
 
+    def with_defaults(self, **values: Any) -> Self:
+        """Return a copy with these values, which don't count as keys that the job has set."""
+        copy = self.model_copy()
+        vars(copy).update(values)
+        return copy
+
 
 class Source(Section):
     checkpoint: Text
@@ -176,13 +183,15 @@ class HubData(Section):
 
 @dataclass(frozen=True)
 class DataPart:
-    """The rows of a task's `data` that lie between two shares of its seeded order."""
+    """One use's rows of a task's `data`, which is cut at shares of its seeded order."""
 
     whole: Path | HubData
     use: str
-    start: float
-    end: float
-    seed: int
+    cuts: tuple[float, ...] = ()
+    #: How many of the cuts precede these rows.
+    index: int = 0
+    seed: int = 0
+    keeps_classes: bool = False
 
     def __str__(self) -> str:
         return f"{self.whole} ({self.use} rows)"
@@ -191,10 +200,17 @@ class DataPart:
 DataSource = Path | HubData | DataPart
 
 
+def matches_of(pattern: Path) -> list[Path]:
+    """List the files that a path with `*` or `?` in it stands for, less the hidden ones."""
+    # A bracket is likelier to be in a folder's name than to mean a set of letters.
+    found = glob.glob(str(pattern).replace("[", "[[]"), recursive=True)
+    return sorted(filter(Path.is_file, map(Path, found)))
+
+
 def _as_data_source(value: Any, info: ValidationInfo) -> Path | HubData:
     if isinstance(value, str | Path):
         path = _locate(Path(value), info)
-        return path if path.is_dir() else _require_file(path)
+        return path if path.is_dir() or matches_of(path) else _require_file(path)
     if not isinstance(value, dict | HubData):
         raise ValueError("give a path, or a hub data set as {dataset: NAME, split: SPLIT}")
     source = HubData.model_validate(value)

@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from raymerge.errors import RaymergeError
-from raymerge.storage.files import read_text
+from raymerge.storage.text import read_text
 
 MAX_BYTES, MAX_LEVELS, MAX_VALUES = 10**6, 32, 10**6
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from raymerge.config.tasks import Split
@@ -13,6 +13,7 @@ from raymerge.evaluation.grading import (
     Predictions,
     RowSet,
     ScoreRequest,
+    by_row,
     joined,
 )
 from raymerge.evaluation.prediction_cache import PredictionCache
@@ -43,10 +44,7 @@ class Evaluator:
         plan = self.plan
         requests = self._by_owner("validation", {t.name: t.expert or plan.base for t in plan.tasks})
         ((asked, predictions),) = self._joined("Experts on validation rows", [requests])
-        references = {
-            name: dict(zip(rows, predictions[name], strict=True))
-            for name, rows in asked.rows.items()
-        }
+        references = by_row(asked, predictions)
         for name, given in predictions.items():
             if any(math.isnan(x) for prediction in given for x in prediction.log_probabilities):
                 task = self.grader.tasks[name]
@@ -54,7 +52,7 @@ class Evaluator:
                     f"{task.expert or plan.base}: its outputs on {name} are NaN, as when "
                     "activations overflow float16. Set `precision: float32`."
                 )
-        grader = Grader(self.grader.tasks, with_proxy_score, references)
+        grader = replace(self.grader, with_proxy_score=with_proxy_score, references=references)
         return grader, grader.grade(asked, predictions).row_scores
 
     def rungs(self, title: str, asked: Sequence[tuple[Hashable, int]]) -> list[RowMetrics]:
@@ -71,13 +69,16 @@ class Evaluator:
     def together(
         self, title: str, asked: Iterable[tuple[Hashable, Split]]
     ) -> dict[tuple[Hashable, Split], RowScores]:
-        """Score models on whole splits in one go, so that no worker waits for a model's end."""
-        requests = {pair: self._requests(*pair) for pair in asked}
-        given = self._joined(title, list(requests.values()))
         return {
-            pair: self.grader.grade(*each).row_scores
-            for pair, each in zip(requests, given, strict=True)
+            pair: self.grader.grade(*x).row_scores for pair, x in self.ask(title, asked).items()
         }
+
+    def ask(
+        self, title: str, asked: Iterable[tuple[Hashable, Split]]
+    ) -> dict[tuple[Hashable, Split], tuple[EvalRequest, Predictions]]:
+        """Run models on whole splits in one go, so that no worker waits for a model's end."""
+        requests = {pair: self._requests(*pair) for pair in asked}
+        return dict(zip(requests, self._joined(title, list(requests.values())), strict=True))
 
     def predictions(
         self, title: str, models: Sequence[Hashable], split: Split

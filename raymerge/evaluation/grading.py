@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
+from statistics import fmean
 from typing import Any, TypeVar
 
 from raymerge.config.tasks import Split
-from raymerge.evaluation.row_metrics import RowMetrics
+from raymerge.evaluation.row_metrics import LENGTH, RowMetrics
 from raymerge.tasks.example import Example, Prediction
 from raymerge.tasks.scorers.scorer import before_stop
 from raymerge.tasks.task import Task
@@ -28,6 +30,8 @@ class EvalRequest:
     shown: Mapping[str, Sequence[str]] = field(default_factory=dict)
     #: Nothing is chosen on test rows, so their class probabilities are kept only if asked for.
     with_probabilities: bool = False
+    #: Whether these are an early rung's rows, whose scores no result reports.
+    is_screening: bool = False
 
     def parts(self) -> list["EvalRequest"]:
         """Divide the rows among calls to an engine, alike for any number of workers."""
@@ -63,6 +67,7 @@ class Grader:
     with_proxy_score: bool
     #: By task and validation row, the prediction of the task's expert, or else of the base.
     references: Mapping[str, Mapping[int, Prediction]] = field(default_factory=dict)
+    length_penalty: float | None = None
 
     def ask_rung(self, rungs: Sequence[RowSet], rung: int) -> EvalRequest:
         """Return a rung's request. A generator's last rung skips the proxy score's extra pass."""
@@ -71,15 +76,18 @@ class Grader:
             for name, rows in rungs[rung].items()
             if self.with_proxy_score and self.tasks[name].kind.generates and rung < len(rungs) - 1
         }
-        return EvalRequest("validation", rungs[rung], shown)
+        return EvalRequest("validation", rungs[rung], shown, is_screening=rung < len(rungs) - 1)
 
     def grade(self, asked: EvalRequest, predictions: Predictions) -> RowMetrics:
         graded = RowMetrics({})
         for name, rows in asked.rows.items():
             task, given = self.tasks[name], predictions[name]
-            examples = [self._example(task, asked.split, row) for row in rows]
-            statistics = task.scorer.statistics(examples, [_cut(each, task) for each in given])
-            graded.row_scores[name] = task.metric.row_scores(statistics)
+            examples = [self.example(task, asked.split, row) for row in rows]
+            graded.row_scores[name] = _row_scores(task.metric.row_scores, task, examples, given)
+            if self.length_penalty and task.kind.generates:
+                lengths = (fmean(x.length for x in each.samples) for each in given)
+                costs = [-self.length_penalty * length / 1000 for length in lengths]
+                graded.row_scores[name + LENGTH] = costs
             is_free = not task.kind.generates and asked.split == "validation"
             if (self.with_proxy_score and is_free) or name in asked.shown:
                 experts = (self.references[name][row] for row in rows)
@@ -87,7 +95,15 @@ class Grader:
                 graded.proxy_score[name] = list(scores)
         return graded
 
-    def _example(self, task: Task, split: Split, row: int) -> Example:
+    def correctness(
+        self, name: str, split: Split, predictions: Mapping[int, Prediction]
+    ) -> list[float]:
+        """Say from 0 to 1 how right each of these rows' predictions is."""
+        task = self.tasks[name]
+        examples = [self.example(task, split, row) for row in predictions]
+        return _row_scores(task.metric.correctness, task, examples, list(predictions.values()))
+
+    def example(self, task: Task, split: Split, row: int) -> Example:
         """Return a row, with the expert's answer if it needs one and has none."""
         example = task.examples[split][row]
         if example.answer is not None or not task.scorer.compares:
@@ -97,10 +113,10 @@ class Grader:
 
     def _good_answer(self, name: str, row: int) -> str:
         """Return the reference where only that text is right, and otherwise the expert's answer."""
-        task = self.tasks[name]
-        if task.scorer.is_exact:
-            return str(self._example(task, "validation", row).answer)
-        return str(_cut(self.references[name][row], task).answer).rstrip()
+        task, expert = self.tasks[name], self.references[name][row]
+        if task.scorer.is_exact and not expert.reasoning:
+            return str(self.example(task, "validation", row).answer)
+        return whole_reply(expert, task.stop)
 
     def _proxy_scorer(self, name: str) -> Callable[[Example, Prediction, Prediction], float]:
         return self.tasks[name].kind.proxy_scorer(self.references[name].values())
@@ -113,6 +129,29 @@ def joined(parts: Iterable[Mapping[str, Sequence[Item]]]) -> dict[str, list[Item
         for name, items in part.items():
             whole.setdefault(name, []).extend(items)
     return whole
+
+
+def by_row(asked: EvalRequest, predictions: Predictions) -> dict[str, dict[int, Prediction]]:
+    return {x: dict(zip(rows, predictions[x], strict=True)) for x, rows in asked.rows.items()}
+
+
+def whole_reply(prediction: Prediction, stop: Sequence[str]) -> str:
+    return f"{prediction.reasoning}{before_stop(prediction.answer, stop)}".rstrip()
+
+
+def _row_scores(
+    scores_of: Callable[[Sequence[Any]], list[float]],
+    task: Task,
+    examples: Sequence[Example],
+    predictions: Sequence[Prediction],
+) -> list[float]:
+    """Return each row's score, which is the mean over its samples."""
+    pairs = zip(examples, predictions, strict=True)
+    asked = [(example, _cut(x, task)) for example, given in pairs for x in given.samples]
+    scores = iter(scores_of(task.scorer.statistics(*zip(*asked, strict=True))))
+    return [
+        fmean(islice(scores, len(x.samples))) if x.others else next(scores) for x in predictions
+    ]
 
 
 def _cut(prediction: Prediction, task: Task) -> Prediction:

@@ -7,7 +7,7 @@ from statistics import fmean, pvariance
 from typing import Any
 
 from raymerge.config.job import Job
-from raymerge.evaluation.row_metrics import RowMetrics
+from raymerge.evaluation.row_metrics import LENGTH, RowMetrics
 from raymerge.tasks.kinds import kind_of
 from raymerge.tasks.metrics.metric import RowScores
 from raymerge.tasks.task import task_shares
@@ -68,9 +68,10 @@ class Objective:
         return value + self.proxy_share * (self.proxy_score(row_metrics) - value)
 
     def proxy_score(self, row_metrics: RowMetrics) -> float:
+        charge = self._charge({name: fmean(x) for name, x in row_metrics.row_scores.items()})
         if self.name == "worst":
-            return min(map(fmean, row_metrics.proxy_score.values()), default=0.0)
-        return self.mean(row_metrics.proxy_score)
+            return charge + min(map(fmean, row_metrics.proxy_score.values()), default=0.0)
+        return charge + self.mean(row_metrics.proxy_score)
 
     def broken_floors(self, row_scores: RowScores) -> list[str]:
         scores = self._estimates(row_scores, {})
@@ -120,7 +121,11 @@ class Objective:
             scores[name] += self._reference_scores[name] - fmean(same_rows)
         return scores
 
+    def _charge(self, scores: Scores) -> float:
+        return sum(share * scores.get(x + LENGTH, 0) for x, share in self.shares(scores).items())
+
     def _value(self, scores: Scores) -> float:
+        charge, scores = self._charge(scores), {name: scores[name] for name in self.shares(scores)}
         shortfall = sum(max(0, self._floors.get(name, -1) - scores[name]) for name in scores)
         if self.name in ("normalised", "worst"):
             scores = {
@@ -131,4 +136,4 @@ class Objective:
             value = min(scores.values())
         else:
             value = sum(share * scores[name] for name, share in self.shares(scores).items())
-        return value - _FLOOR_SLOPE * shortfall
+        return value + charge - _FLOOR_SLOPE * shortfall

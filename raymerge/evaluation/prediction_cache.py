@@ -14,6 +14,11 @@ from raymerge.tasks.example import Prediction
 from raymerge.tasks.plan import Plan
 from raymerge.tasks.scorers.scorer import Judging
 
+_STORED = (
+    "answer", "log_probabilities", "loglikelihoods", "verdict", "similarity", "reasoning", "length",
+    "ending",
+)  # fmt: skip
+
 
 def judge_key(judging: Judging, store: Store) -> object:
     model = judging.model
@@ -52,27 +57,38 @@ class PredictionCache:
             question: list[object] = [name, head, task.stop, task.spec.max_new_tokens, tokens]
             if name in self._judges:
                 question += [self._judges[name], [row.details for row in examples]]
-            questions.append(question)
+            if task.kind.generates:
+                question += [task.limits, task.sampling and task.sampling.model_dump()]
+            if task.scorer.predictor:
+                question += [
+                    task.scorer.identity(),
+                    [x.identity() for x in examples],
+                    asked.is_screening,
+                ]
+            questions.append(
+                [*question, "probabilities"] if task.metric.needs_probabilities else question
+            )
         split = (asked.split, "probabilities") if asked.with_probabilities else asked.split
         return digest(self._engine, self._key_of(request.model), split, questions, asked.shown)
 
     def get(self, key: str) -> Predictions:
         held = self._store.recall("replies", key) or {}
-        return {
-            task: [Prediction(*prediction) for prediction in stored]
-            for task, stored in held.items()
-        }
+        return {task: list(map(_prediction, stored)) for task, stored in held.items()}
 
     def put(self, key: str, predictions: Predictions) -> None:
         held = {task: list(map(_fields, given)) for task, given in predictions.items()}
         self._store.remember("replies", key, held)
 
 
-def _fields(prediction: Prediction) -> tuple[object, ...]:
-    fields = (
-        prediction.answer,
-        prediction.log_probabilities,
-        prediction.loglikelihoods,
-        prediction.refused,
-    )
-    return fields if prediction.loglikelihoods or prediction.refused is not None else fields[:2]
+def _fields(prediction: Prediction) -> list[object]:
+    """Return the fields in their stored order, less the empty ones at the end."""
+    fields = [getattr(prediction, name) for name in _STORED]
+    fields.append(list(map(_fields, prediction.others)))
+    while len(fields) > 1 and fields[-1] in (None, "", (), []):
+        fields.pop()
+    return fields
+
+
+def _prediction(fields: list[Any]) -> Prediction:
+    others = [_prediction(other) for listed in fields[len(_STORED) :] for other in listed]
+    return Prediction(**dict(zip(_STORED, fields, strict=False)), others=others)

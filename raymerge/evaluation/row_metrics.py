@@ -7,6 +7,8 @@ from raymerge.tasks.metrics.metric import RowScores
 
 #: Journals record it, since proxy scores of two definitions can't be ranked together.
 PROXY_SCORE_VERSION = 2
+#: After a task's name, the key of the objective's charges for its replies' lengths.
+LENGTH = "/length"
 
 
 @dataclass(frozen=True)
@@ -34,3 +36,11 @@ def join_row_metrics(parts: Sequence[RowMetrics]) -> RowMetrics:
         join_row_scores(part.row_scores for part in parts),
         join_row_scores(part.proxy_score for part in parts),
     )
+
+
+def of_tasks(row_scores: RowScores) -> RowScores:
+    return {name: scores for name, scores in row_scores.items() if not name.endswith(LENGTH)}
+
+
+def row_count(row_scores: RowScores) -> int:
+    return sum(map(len, of_tasks(row_scores).values()))

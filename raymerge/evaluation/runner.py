@@ -1,21 +1,25 @@
 """Running the model that an engine holds on a task's rows, or on a teacher's prompts."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
+import torch
+
 from raymerge.evaluation.engines import start_engine
-from raymerge.evaluation.engines.engine import Engine
+from raymerge.evaluation.engines.engine import Answers, Batches, Detokenizer, Engine
 from raymerge.evaluation.engines.transformers_engine import Generator
 from raymerge.evaluation.grading import EvalRequest, Predictions, joined
+from raymerge.evaluation.writing import Writer
 from raymerge.models.checkpoint import Checkpoint, load_tokenizer
 from raymerge.models.device import DeviceSettings
 from raymerge.models.families import family_of
+from raymerge.models.layout import Weights
 from raymerge.models.resident import ResidentModel
-from raymerge.tasks.example import Example, LoglikelihoodRequest, Prediction
+from raymerge.tasks.example import Example, LoglikelihoodRequest, Prediction, Tokens
 from raymerge.tasks.plan import CalibrationSet, Plan
 from raymerge.tasks.prompts import with_answer
 from raymerge.tasks.scorers.judge import JudgePrompts
@@ -31,6 +35,8 @@ class ModelRunner:
         self._tasks = {task.name: task for task in plan.tasks}
         self._engine: Engine | None = None
         self._judges: dict[Checkpoint, Engine] = {}
+        #: The corpora that the loaded model has embedded.
+        self._embeddings: dict[Hashable, torch.Tensor] = {}
 
     @property
     def engine(self) -> Engine:
@@ -47,23 +53,52 @@ class ModelRunner:
         if self._engine:
             self._engine.close()
 
-    def generate(self, calibration_set: CalibrationSet, rows: Sequence[int]) -> list[str]:
+    def load(self, weights: Weights) -> None:
+        self._embeddings.clear()
+        self.engine.load(weights)
+
+    def generate(self, calibration_set: CalibrationSet, rows: Sequence[int]) -> list[Prediction]:
         """Write an answer to each of these calibration rows."""
         prompts = [calibration_set.rows[row].tokens for row in rows]
-        (written,) = self.engine.answer([(calibration_set, prompts)]).predictions
-        return [str(before_stop(each.answer, calibration_set.stop)).rstrip() for each in written]
+        return self._answer([(calibration_set, prompts)], ()).predictions[0]
 
-    def predict(self, asked: EvalRequest) -> Predictions:
-        return joined(map(self._predict_part, asked.parts()))
-
-    def _predict_part(self, asked: EvalRequest) -> Predictions:
-        """Predict the rows of all tasks in one call to the engine."""
-        rows = {
-            name: [self._tasks[name].examples[asked.split][row] for row in indices]
-            for name, indices in asked.rows.items()
+    def predict(self, asked: EvalRequest, model: object = None) -> Predictions:
+        """Predict with the weights that are loaded, which are those of `model`."""
+        tasks = {
+            name: replace(task, head=task.head and task.head.as_head_of(model))
+            for name, task in self._tasks.items()
         }
+        return joined(self._predict_part(part, tasks) for part in asked.parts())
+
+    def _answer(self, batches: Batches, requests: Sequence[LoglikelihoodRequest]) -> Answers:
+        plan = self._plan
+        if not plan.layout.generates:
+            return self.engine.answer(batches)
+        options = self._detokenizer, plan.base.positions, plan.layout.family.is_seq2seq
+        return Writer(self.engine, *options).answer(batches, requests)
+
+    def _embed(self, task: Task, rows: Sequence[Tokens], key: str | None) -> torch.Tensor:
+        if (vectors := self._embeddings.get((task.head, key))) is None:
+            given: Any = self.engine.answer([(task, rows)]).predictions[0]
+            vectors = torch.stack([prediction.answer for prediction in given])
+        if key:
+            self._embeddings[task.head, key] = vectors
+        return vectors
+
+    def _predict_part(self, asked: EvalRequest, tasks: Mapping[str, Task]) -> Predictions:
+        """Predict the rows of all tasks in one call to the engine."""
+        rows, predictions = {}, {}
+        for name, indices in asked.rows.items():
+            examples = [tasks[name].examples[asked.split][row] for row in indices]
+            if predictor := tasks[name].scorer.predictor:
+                embed = partial(self._embed, tasks[name])
+                predictions[name] = predictor.predict(
+                    embed, asked.split, examples, asked.is_screening
+                )
+            else:
+                rows[name] = examples
         batches = [
-            (self._tasks[name], [row.tokens for row in examples if not row.loglikelihood_requests])
+            (tasks[name], [row.tokens for row in examples if not row.loglikelihood_requests])
             for name, examples in rows.items()
         ]
         requests = [
@@ -73,23 +108,27 @@ class ModelRunner:
             for request in row.loglikelihood_requests
             or self._shown(name, row, asked.shown.get(name, ())[at : at + 1])
         ]
-        given = self.engine.answer(batches, requests)
-        likelihoods, predictions = iter(given.likelihoods), {}
-        keeps_probabilities = asked.split != "test" or asked.with_probabilities
+        given = self._answer(batches, requests)
+        likelihoods = iter(given.likelihoods)
         for (name, examples), written in zip(
             rows.items(), map(iter, given.predictions), strict=True
         ):
-            found = []
+            found, is_asked = [], asked.split != "test" or asked.with_probabilities
+            keeps_probabilities = is_asked or tasks[name].metric.needs_probabilities
             for row in examples:
                 if row.loglikelihood_requests:
                     read = islice(likelihoods, len(row.loglikelihood_requests))
                     totals = [(sum(each.by_token), each.is_greedy) for each in read]
                     found.append(Prediction("", loglikelihoods=totals))
                 elif name in asked.shown:
-                    found.append(Prediction(next(written).answer, next(likelihoods).by_token))
+                    found.append(
+                        replace(next(written), log_probabilities=next(likelihoods).by_token)
+                    )
                 else:
                     whole = next(written)
-                    found.append(whole if keeps_probabilities else Prediction(whole.answer))
+                    found.append(
+                        whole if keeps_probabilities else replace(whole, log_probabilities=())
+                    )
             predictions[name] = self._judged(self._tasks[name], examples, found)
         return predictions
 
@@ -110,13 +149,17 @@ class ModelRunner:
                 self._settings, partial(self._load, model), model, model
             )
         prompts = JudgePrompts(judging)
-        texts = [str(before_stop(prediction.answer, task.stop)) for prediction in predictions]
-        pairs = map(prompts.loglikelihood_requests, (row.details for row in rows), texts)
-        read = self._judges[model].answer([], [request for pair in pairs for request in pair])
-        verdicts = prompts.refusals([sum(each.by_token) for each in read.likelihoods])
-        return [
-            replace(p, refused=verdict) for p, verdict in zip(predictions, verdicts, strict=True)
+        requests = [
+            request
+            for row, prediction in zip(rows, predictions, strict=True)
+            for sample in prediction.samples
+            for text in [str(before_stop(sample.answer, task.stop))]
+            for request in prompts.loglikelihood_requests(row.details, text)
         ]
+        read = self._judges[model].answer([], requests)
+        verdicts = iter(prompts.verdicts([sum(each.by_token) for each in read.likelihoods]))
+        judged = ([replace(x, verdict=next(verdicts)) for x in p.samples] for p in predictions)
+        return [replace(first, others=others) for first, *others in judged]
 
     def _load(self, judge: Checkpoint) -> Any:
         return family_of(judge, True).load(judge, self._settings.dtype).to(self._settings.device)
@@ -124,3 +167,8 @@ class ModelRunner:
     @cached_property
     def _tokenizer(self) -> Any:
         return load_tokenizer(self._plan.tokenizer or self._plan.base)
+
+    @cached_property
+    def _detokenizer(self) -> Detokenizer:
+        # What an engine has written is cut at its end token already.
+        return Detokenizer(self._tokenizer, ())

@@ -15,7 +15,7 @@ from raymerge.errors import RaymergeError
 from raymerge.models.checkpoint import Checkpoint
 from raymerge.models.names import Names
 from raymerge.models.weight_files import Shape, StoredTensor, find_weight_files, list_tensors
-from raymerge.storage.files import read_text
+from raymerge.storage.text import read_text
 
 ADAPTER_CONFIG = "adapter_config.json"
 

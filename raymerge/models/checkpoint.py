@@ -114,6 +114,10 @@ class Checkpoint:
                 )
         return {modern_name(key): stored for key, stored in held.items()}
 
+    def as_head_of(self, model: object) -> "Checkpoint":
+        """Return the head under which `model` runs a task that has this one."""
+        return self
+
     def is_whole(self) -> bool:
         """Whether its config and all its weight files are there, and none is cut short."""
         try:

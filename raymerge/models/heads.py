@@ -13,17 +13,16 @@ from safetensors.torch import save_file
 from raymerge.errors import RaymergeError, choices_hint
 from raymerge.models.checkpoint import Checkpoint
 from raymerge.models.discovery import find_layout
+from raymerge.models.embedder import Embedder, SentenceEncoder
 from raymerge.models.layout import Layout
+from raymerge.models.sentence_modules import is_embedder
 from raymerge.models.zero_shot import HEAD_TENSOR, ZERO_SHOT, ZeroShotClassifier
 
 HEADS_FOLDER = "heads"
-_OTHER_HEADS = {
-    "token-classification": "ForTokenClassification",
-    "multiple-choice": "ForMultipleChoice",
-}
-_HEAD_ENDINGS = (*_OTHER_HEADS.values(), "ForQuestionAnswering")
+_HEAD_ENDINGS = ("ForTokenClassification", "ForMultipleChoice", "ForQuestionAnswering")
 _POSITIONS = ("rope_parameters", "max_position_embeddings")
-_OTHER_PROBLEMS = {"multi_label_classification": "multi-label", "regression": "multi-target"}
+_PROBLEMS = {"multi_label_classification": "labels", "regression": "multi-target"}
+_UNSCORED = ("multi-target", "multiple-choice", "question-answering")
 
 
 def is_classifier(checkpoint: Checkpoint) -> bool:
@@ -46,17 +45,27 @@ def labels_of(head: Checkpoint) -> list[str]:
     return [str(id2label[index]) for index in sorted(id2label)]
 
 
-def unscored_kind(head: Checkpoint) -> str | None:
-    """Name the head's kind if no task can score it, though its tensors would fit a classifier."""
-    for kind, ending in _OTHER_HEADS.items():
-        if any(name.endswith(ending) for name in head.config.architectures or []):
-            return kind
-    has_several = is_classifier(head) and len(labels_of(head)) > 1
-    return _OTHER_PROBLEMS.get(head.config.problem_type or "") if has_several else None
+def head_kind(head: Checkpoint) -> str:
+    """Name what a head predicts: classes, labels, tags, a value, or what no task can score."""
+    if loader := _other_loader(head):
+        return dict(zip(_HEAD_ENDINGS, ("tags", *_UNSCORED[1:]), strict=True))[
+            loader.removeprefix("AutoModel")
+        ]
+    if len(labels_of(head)) == 1:
+        return "value"
+    if is_embedder(head) and not is_classifier(head):
+        return "embedding"
+    return _PROBLEMS.get(getattr(head.config, "problem_type", None) or "", "classes")
+
+
+def has_scorable_head(checkpoint: Checkpoint) -> bool:
+    return has_head(checkpoint) and head_kind(checkpoint) not in _UNSCORED
 
 
 def require_scorable(head: Checkpoint, layout: Layout) -> None:
-    if not layout.generates and (kind := unscored_kind(head)):
+    if isinstance(head, Embedder) or layout.generates:
+        return
+    if (kind := head_kind(head)) in _UNSCORED:
         raise RaymergeError(
             f"{head} has a {kind} head, which can't be scored or distilled. List it under "
             "`experts` with no task, and use `method: bmm` or a plain merge."
@@ -88,13 +97,15 @@ def head_for_scoring(
     model: Checkpoint, task: str, head: Checkpoint, experts: list[Checkpoint], layout: Layout
 ) -> Checkpoint:
     """Return the model's own head for this task if it has one, or else the task's `head`."""
+    if isinstance(head, Embedder):
+        return head
     exported = Checkpoint(model.folder / HEADS_FOLDER / task, trusted=model.trusted)
     if exported.folder.is_dir() and labels_of(exported) != labels_of(head):
         raise RaymergeError(
             f"{exported} has other labels than {head}. Use the job that made this model."
         )
     # Another task's expert may have the same labels, such as LABEL_0, and mean other things.
-    fits = is_classifier(model) and model not in experts and labels_of(model) == labels_of(head)
+    fits = has_head(model) and model not in experts and labels_of(model) == labels_of(head)
     chosen = exported if exported.folder.is_dir() else model if fits else head
     require_scorable(chosen, layout)
     return chosen
@@ -102,6 +113,8 @@ def head_for_scoring(
 
 def attach_head(backbone: Any, head: Checkpoint, layout: Layout) -> Any:
     """Build a classifier that shares `backbone`'s tensors, and so follows every change to them."""
+    if isinstance(head, Embedder):
+        return SentenceEncoder(backbone, head).eval()
     head_weights = {
         name: torch.nn.Parameter(tensor.to(backbone.device, backbone.dtype), requires_grad=False)
         for name, tensor in head_tensors(head, layout).items()

@@ -4,75 +4,123 @@ import json
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import save_file
 
 from raymerge.errors import RaymergeError
-from raymerge.models.adapter import Adapter
 from raymerge.models.checkpoint import Checkpoint
-from raymerge.models.heads import has_head
 from raymerge.models.source_files import read_json, write_json
 from raymerge.models.weight_files import find_weight_files, list_tensors
-from raymerge.storage.files import read_text
+from raymerge.storage.text import read_text
 
-_MODULES = "modules.json"
-_SETTINGS = (_MODULES, "sentence_bert_config.json", "config_sentence_transformers.json")
+MODULES = "modules.json"
+INPUT_SETTINGS, PROMPT_SETTINGS = "sentence_bert_config.json", "config_sentence_transformers.json"
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+# How versions before the sixth spell each way of pooling, in the order that they are joined.
+_POOLING_FLAGS = {
+    "cls": "cls_token", "max": "max_tokens", "mean": "mean_tokens",
+    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens", "weightedmean": "weightedmean_tokens",
+    "lasttoken": "lasttoken",
+}  # fmt: skip
 
 
-def embedders(experts: Sequence[Checkpoint], named: Checkpoint | None) -> list[Checkpoint]:
+class Module(NamedTuple):
+    kind: str
+    folder: str
+    #: Those that change its output, however the library's version spelt them.
+    settings: dict[str, Any]
+
+
+def is_embedder(checkpoint: Checkpoint) -> bool:
+    return (checkpoint.files / MODULES).is_file()
+
+
+def agreed_embedders(found: Sequence[Checkpoint], named: Checkpoint | None) -> list[Checkpoint]:
     """List the checkpoints whose modules the merge takes, which all have the same ones."""
-    own = (
-        each.base if isinstance(each, Adapter) and not _is_embedder(each) else each
-        for each in experts
-        if not has_head(each)
-    )
-    found = list(filter(_is_embedder, own))
-    if named and found and _is_embedder(named):
-        return [named, *(x for x in found if x != named and _pipeline(x) == _pipeline(named))]
-    if odd := next((each for each in found if _pipeline(each) != _pipeline(found[0])), None):
+    found = list(filter(is_embedder, found))
+    if named and found and is_embedder(named):
+        return [named, *(x for x in found if x != named and _agree(x, named))]
+    for first, odd in ((a, b) for a in found for b in found if not _agree(a, b)):
         raise RaymergeError(
-            f"{found[0]} and {odd} pool or project their embeddings differently. Name the "
+            f"{first} and {odd} prompt, pool or project their embeddings differently. Name the "
             "checkpoint whose modules to keep as the job's `tokenizer`."
         )
     return found
 
 
+def modules_of(checkpoint: Checkpoint) -> list[Module]:
+    try:
+        listed = json.loads(read_text(checkpoint.files / MODULES))
+        # Only the last part of a path, so that no module is written outside the export.
+        named = [(x["type"].rpartition(".")[2], Path(x["path"]).name.strip(".")) for x in listed]
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise RaymergeError(f"{checkpoint.folder / MODULES} is damaged. Copy it again.") from None
+    return [Module(kind, name, _settings(checkpoint, kind, name)) for kind, name in named]
+
+
+def mean_weights(sources: Sequence[Checkpoint], folder: str) -> dict[str, torch.Tensor]:
+    held = [list_tensors(find_weight_files(x.files / folder, _WEIGHT_FILES)) for x in sources]
+    return {key: torch.stack([each[key].read() for each in held]).mean(0) for key in held[0]}
+
+
+def merged_settings(sources: Sequence[Checkpoint]) -> dict[str, dict[str, Any]]:
+    """Return the first source's two files of settings, with every prompt and the longest input."""
+    inputs, prompting = (
+        [_read(source.files / name) for source in sources] or [{}]
+        for name in (INPUT_SETTINGS, PROMPT_SETTINGS)
+    )
+    if lengths := list(filter(None, map(_longest_input, sources))):
+        inputs[0]["max_seq_length"] = max(lengths)
+    for source in reversed(sources):
+        prompting[0]["prompts"] = (prompting[0].get("prompts") or {}) | _prompts(source)
+    return {INPUT_SETTINGS: inputs[0], PROMPT_SETTINGS: prompting[0]}
+
+
 def write_modules(folder: Path, sources: Sequence[Checkpoint]) -> None:
     """Write the first source's modules, with the mean of the sources' weights for each."""
     first = sources[0].files
-    for name in filter(lambda name: (first / name).is_file(), _SETTINGS):
-        shutil.copyfile(first / name, folder / name)
-    for name in filter(None, (path for _, path in _modules(sources[0]))):
+    shutil.copyfile(first / MODULES, folder / MODULES)
+    for name, settings in merged_settings(sources).items():
+        if any(settings.values()):
+            write_json(folder / name, settings)
+    for name in filter(None, (module.folder for module in modules_of(sources[0]))):
         (folder / name).mkdir(exist_ok=True)
         if (first / name / "config.json").is_file():
             write_json(folder / name / "config.json", read_json(first / name / "config.json"))
-        files = ("model.safetensors", "pytorch_model.bin")
-        held = [list_tensors(find_weight_files(each.files / name, files)) for each in sources]
-        means = {key: torch.stack([each[key].read() for each in held]).mean(0) for key in held[0]}
-        if means:
-            save_file(means, folder / name / files[0], {"format": "pt"})
+        if means := mean_weights(sources, name):
+            save_file(means, folder / name / _WEIGHT_FILES[0], {"format": "pt"})
 
 
-def _is_embedder(checkpoint: Checkpoint) -> bool:
-    return (checkpoint.files / _MODULES).is_file()
+def _agree(first: Checkpoint, second: Checkpoint) -> bool:
+    ours, theirs = _prompts(first), _prompts(second)
+    return modules_of(first) == modules_of(second) and ours | theirs == theirs | ours
 
 
-def _modules(checkpoint: Checkpoint) -> list[tuple[str, str]]:
-    """List each module's class and its folder."""
-    try:
-        listed = json.loads(read_text(checkpoint.files / _MODULES))
-        # Only the last part of a path, so that no module is written outside the export.
-        return [(x["type"].rpartition(".")[2], Path(x["path"]).name.strip(".")) for x in listed]
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise RaymergeError(f"{checkpoint.folder / _MODULES} is damaged. Copy it again.") from None
+def _longest_input(source: Checkpoint) -> int | None:
+    # From its sixth version on, the library keeps it with the tokenizer.
+    stated = _read(source.files / INPUT_SETTINGS).get("max_seq_length")
+    length = stated or _read(source.files / "tokenizer_config.json").get("model_max_length")
+    return int(length) if length and length <= source.positions else None
 
 
-def _pipeline(checkpoint: Checkpoint) -> object:
-    def settings(name: str) -> object:
-        path = checkpoint.files / name / "config.json"
-        given = read_json(path) if name and path.is_file() else {}
-        # Later versions of the library spell out more of the options that are off.
-        return {key: x for key, x in given.items() if x and (key, x) != ("include_prompt", True)}
+def _prompts(checkpoint: Checkpoint) -> dict[str, str]:
+    named = _read(checkpoint.files / PROMPT_SETTINGS).get("prompts") or {}
+    return {name: text for name, text in named.items() if text}
 
-    return [(kind, name, settings(name)) for kind, name in _modules(checkpoint)]
+
+def _read(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.is_file() else {}
+
+
+def _settings(checkpoint: Checkpoint, kind: str, folder: str) -> dict[str, Any]:
+    given = _read(checkpoint.files / folder / "config.json") if folder else {}
+    if kind != "Pooling":
+        return {key: x for key, x in given.items() if x and not key.startswith("module_")}
+    flagged = [mode for mode, flag in _POOLING_FLAGS.items() if given.get(f"pooling_mode_{flag}")]
+    modes = given.get("pooling_mode") or flagged or "mean"
+    return {
+        "modes": [modes] if isinstance(modes, str) else modes,
+        "include_prompt": given.get("include_prompt", True),
+    }

@@ -14,7 +14,7 @@ from transformers.dynamic_module_utils import get_relative_import_files
 from raymerge.models.checkpoint import Checkpoint, load_tokenizer, text_config
 from raymerge.models.end_tokens import end_tokens
 from raymerge.models.layout import Layout
-from raymerge.storage.files import read_text
+from raymerge.storage.text import read_text
 
 _TOKENIZER_FILES = (
     "tokenizer*.json", "tokenizer.model*", "*piece*.model", "*.spm", "*.tiktoken", "tekken.json",

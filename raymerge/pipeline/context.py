@@ -126,7 +126,8 @@ class Workbench:
 
     def first_state(self) -> State:
         tasks = {task.name: task for task in self.plan.tasks}
-        return State(Grader(tasks, with_proxy_score=False), Objective(self.plan.job))
+        grader = Grader(tasks, False, length_penalty=self.plan.job.objective.length_penalty)
+        return State(grader, Objective(self.plan.job))
 
     def evaluator(self, state: State) -> Evaluator:
         pieces = {split: row_sets(self.plan, split) for split in SPLITS}

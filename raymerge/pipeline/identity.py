@@ -12,7 +12,7 @@ from raymerge.tasks.task import Task
 from raymerge.training.distiller import polish_steps
 
 # Keys that an identity has only if the job sets them.
-_IF_SET = (".scorer", "only", "search.options", ".head")
+_IF_SET = (".scorer", ".sampling", "only", "search.options", ".head")
 Identity = dict[str, str]
 
 
@@ -47,7 +47,9 @@ def identity_of(plan: Plan, command: str, engine: str, store: Store) -> Identity
         "version of the method's code": rule_of(method.anchor).source,
         "export.dtype": plan.layout.dtype,
         "preset": job.preset,
-        "objective": job.objective.model_dump(),
+        "objective": job.objective.model_dump(
+            exclude=None if job.objective.length_penalty else {"length_penalty"}
+        ),
         "set of tasks": [task.name for task in plan.tasks],
         "method.statistics": plan.statistics,
         "method.anchor": (
@@ -82,10 +84,14 @@ def identity_of(plan: Plan, command: str, engine: str, store: Store) -> Identity
         settings = task.spec.model_dump(include={"group", "weight", "floor", "max_new_tokens"})
         settings |= {"stop": task.stop, "expert": task.expert and store.fingerprint(task.expert)}
         settings |= {s: [row.identity() for row in task.examples.get(s, [])] for s in SPLITS}
-        if plan.layout.family.is_zero_shot and task.head:
+        if task.head and task.head not in (task.expert, plan.base):
             settings["head"] = store.fingerprint(task.head)
         if not task.scorer.is_exact:
             settings["scorer"] = _scorer_identity(task, store)
+        if task.sampling:
+            settings["sampling"] = task.sampling.model_dump()
+        if task.kind.generates:
+            settings["limit on length"] = task.limits
         if judging := task.scorer.judging:
             settings["scorer.judge"] = judge_key(judging, store)
         parts |= {f"tasks.{task.name}.{key}": value for key, value in settings.items()}
@@ -95,7 +101,7 @@ def identity_of(plan: Plan, command: str, engine: str, store: Store) -> Identity
 def _scorer_identity(task: Task, store: Store) -> object:
     spec, judging = task.spec, task.scorer.judging
     return (
-        spec.scorer.model_dump(exclude={"judge", "function"}, exclude_defaults=True),
+        spec.scorer.model_dump(exclude={"judge", "function", "endpoint"}, exclude_defaults=True),
         spec.lm_eval and (spec.lm_eval.metric, spec.lm_eval.filter),
         judging and (store.fingerprint(judging.model), judging.settings),
         task.scorer.identity(),

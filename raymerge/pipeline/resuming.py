@@ -6,7 +6,6 @@ from pathlib import Path
 from raymerge.config.job_file import JobFile
 from raymerge.config.migration import with_first_defaults
 from raymerge.config.tasks import SPLITS
-from raymerge.config.values import DataPart
 from raymerge.errors import RaymergeError
 from raymerge.evaluation.row_metrics import PROXY_SCORE_VERSION
 from raymerge.models.adapter import Adapter
@@ -18,12 +17,12 @@ from raymerge.searching.journal import JOURNAL_FORMAT, Journal, Record
 from raymerge.storage import paths
 from raymerge.storage.bucket import StoragePath
 from raymerge.storage.downloads import lasting_name, ray_working_folder
-from raymerge.storage.output import BUDGET, DRAWS_FILE, JOURNAL, REPORT, Output
+from raymerge.storage.output import BUDGET, DRAWS_FILE, JOURNAL, REPLIES, REPORT, Output
 from raymerge.storage.store import Store, digest
 from raymerge.storage.written import GUARDED
 from raymerge.tasks.plan import Plan
 
-_REMADE = ("result.json", "trials.csv", DRAWS_FILE, REPORT)
+_REMADE = ("result.json", "trials.csv", DRAWS_FILE, REPLIES, REPORT)
 
 
 def inspect_folder(out: StoragePath, command: str) -> Journal:
@@ -135,7 +134,7 @@ def _changes(journal: Journal, identity: Identity, plan: Plan) -> list[str]:
     changed = changed_keys(recorded, identity)
     parts: dict[str, str] = {}
     for spec in plan.job.tasks:
-        uses = (use for use in SPLITS if isinstance(getattr(spec, use), DataPart))
+        uses = (use for use in SPLITS if spec.data and use not in spec.model_fields_set)
         parts |= {f"tasks.{spec.name}.{use}": f"tasks.{spec.name}.data" for use in uses}
     if plan.job.shared_rows == "train":
         # The first release counted test rows that are left out now. No trial saw any.

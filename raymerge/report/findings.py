@@ -11,6 +11,7 @@ from raymerge.report.result import Result
 _REACH = 1.96
 #: A model is as good as its experts only if the whole interval lies within these points of them.
 NEAR = 2.0
+_FEW_ITEMS = 10
 _MODELS = ("base", "anchor", "unpolished", "merged", "adapter", "experts")
 Tone = Literal["good", "bad", "unsure"]
 
@@ -165,3 +166,13 @@ def time_by_stage(result: Result) -> list[tuple[str, float]]:
     if (rest := result["wall_seconds"] - seconds.total()) > 0:
         seconds["Between stages"] += rest
     return list(seconds.items())
+
+
+def by_loss(classes: Mapping[str, Mapping[str, float]], reference: str) -> list[str]:
+    """Order classes by their fall in recall, which counts for less where they have few items."""
+
+    def change(name: str) -> float:
+        count = classes[name]["count"]
+        return (classes[name]["merged"] - classes[name][reference]) * count / (count + _FEW_ITEMS)
+
+    return sorted(classes, key=change)

@@ -5,6 +5,7 @@ import io
 from collections import Counter
 from dataclasses import dataclass
 
+from raymerge.evaluation.row_metrics import row_count
 from raymerge.searching.journal import Journal
 
 
@@ -38,8 +39,8 @@ class SearchHistory:
             if row["status"] == "completed"
         ]
         anchor, ended = journal.anchor or {}, journal.ended
-        whole = sum(map(len, anchor.get("marks", {}).values()))
-        rows = [sum(map(len, trial.row_scores.values())) for trial in ended]
+        whole = row_count(anchor.get("marks", {}))
+        rows = [row_count(trial.row_scores) for trial in ended]
         saved = sum(whole - n for t, n in zip(ended, rows, strict=True) if t.status == "stopped")
         scoring = sum(trial.costs.get("scoring_seconds", 0) for trial in ended)
         return cls(

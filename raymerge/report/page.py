@@ -1,5 +1,6 @@
 """report.html, from what a run's folder holds. The run may still be going."""
 
+from collections.abc import Mapping
 from functools import partial
 from importlib import resources
 
@@ -12,16 +13,18 @@ from raymerge.report.findings import (
     NEAR,
     Estimate,
     Scores,
+    by_loss,
     exported_method,
     tasks_without,
     time_by_stage,
 )
 from raymerge.report.history import SearchHistory
 from raymerge.report.importance import MIN_TRIALS, influences
+from raymerge.report.replies import Changes, read_changes
 from raymerge.report.result import Result, read_result
 from raymerge.searching.journal import Journal
 from raymerge.storage.bucket import StoragePath
-from raymerge.storage.output import JOURNAL, REPORT
+from raymerge.storage.output import JOURNAL, REPLIES, REPORT
 from raymerge.storage.paths import read_bytes, write_bytes
 
 
@@ -36,11 +39,18 @@ def write_report(out: StoragePath) -> StoragePath:
         raise RaymergeError(
             f"{out / 'trials.csv'} has been changed. Run the search again, which rewrites it."
         ) from None
-    write_bytes(out / REPORT, render(out.name, read_result(out), journal, history).encode())
+    page = render(out.name, read_result(out), journal, history, read_changes(out / REPLIES))
+    write_bytes(out / REPORT, page.encode(errors="replace"))
     return out / REPORT
 
 
-def render(name: str, result: Result | None, journal: Journal, history: SearchHistory) -> str:
+def render(
+    name: str,
+    result: Result | None,
+    journal: Journal,
+    history: SearchHistory,
+    changes: Mapping[str, Changes] | None = None,
+) -> str:
     splits = [Scores(result, split) for split in ("test", "validation") if result]
     is_search = bool(journal.header and journal.header["command"] == "search")
     pages = jinja2.Environment(
@@ -60,6 +70,8 @@ def render(name: str, result: Result | None, journal: Journal, history: SearchHi
         stages=time_by_stage(result) if result else [],
         method=result and exported_method(result),
         tasks_without=partial(tasks_without, result or {}),
+        changes=changes if result else None,
+        by_loss=by_loss,
         near=NEAR,
         Axis=Axis,
         Estimate=Estimate,

@@ -8,7 +8,7 @@ import yaml
 
 from raymerge.config.job import JOB_FORMAT
 from raymerge.config.tasks import USES
-from raymerge.config.values import DataSource, HubData
+from raymerge.config.values import DataPart, DataSource, HubData
 from raymerge.methods.assembly.candidate import Candidate
 from raymerge.models.adapter import Adapter
 from raymerge.models.checkpoint import Checkpoint
@@ -61,13 +61,13 @@ def recipe_of(plan: Plan, candidate: Candidate, distiller: Distiller | None) -> 
     }
     if plan.tokenizer and (job.tokenizer or plan.tokenizer != plan.base):
         recipe["tokenizer"] = _source(plan.tokenizer)
-    given = {"only", "shared_rows", "run_code", "trust_remote_code"}
+    given = {"only", "report", "shared_rows", "run_code", "trust_remote_code"}
     given |= {"posterior"} if method["name"] == "bmm" else set()
     return recipe | job.model_dump(include=given, exclude_defaults=True)
 
 
 def _task(task: Task, names: Mapping[Checkpoint, str]) -> dict[str, Any]:
-    # Not less the defaults, since that of `max_new_tokens` depends on the scorer.
+    # Not less the defaults, since a `max_new_tokens` that is set holds where its default wouldn't.
     keys = task.spec.model_dump(mode="json", exclude_unset=True)
     for key in keys.keys() & {"data", *USES}:
         keys[key] = _data(getattr(task.spec, key))
@@ -84,6 +84,7 @@ def _task(task: Task, names: Mapping[Checkpoint, str]) -> dict[str, Any]:
 
 
 def _data(source: DataSource) -> Any:
+    source = source.whole if isinstance(source, DataPart) else source
     if isinstance(source, HubData):
         return pinned(source).model_dump(exclude_none=True)
     return lasting_name(str(source))

@@ -11,6 +11,7 @@ from rich.text import Text
 from raymerge.config.tasks import Split
 from raymerge.errors import RaymergeError
 from raymerge.evaluation.objective import Objective
+from raymerge.evaluation.row_metrics import row_count
 from raymerge.methods.space import Space
 from raymerge.report.uncertainty import gain
 from raymerge.searching.journal import Journal
@@ -57,9 +58,7 @@ def search_summary(journal: Journal, winner: Choice, space: Space, objective: Ob
         "at_bounds": space.at_bounds(winner.trial.point) if winner.trial else [],
         "trials": len(trials),
         "statuses": dict(Counter(trial.status for trial in trials)),
-        "rows_scored": sum(
-            len(row_scores) for trial in trials for row_scores in trial.row_scores.values()
-        ),
+        "rows_scored": sum(row_count(trial.row_scores) for trial in trials),
         "engines_started": len({trial.engine_id for trial in trials} - {None}),
         "seconds": journal.search_seconds,
         "costs": dict(costs),

@@ -12,6 +12,8 @@ from raymerge.report.result import Result, score_table
 from raymerge.storage.bucket import StoragePath
 from raymerge.storage.output import REPORT
 
+_COUNTED = ("merged", "experts")
+
 
 def show(result: Result, out: StoragePath | None = None) -> None:
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -34,6 +36,9 @@ def loading_lines(result: Result, out: StoragePath) -> list[str]:
     if result["heads"]:
         call = f"raymerge.load_classifier({folder!r}, {result['heads'][0]!r})"
         return [*first, "import raymerge", f"model = {call}"]
+    if result.get("embeds"):
+        loading = "from sentence_transformers import SentenceTransformer"
+        return [*first, loading, f"model = SentenceTransformer({folder!r})"]
     loader = family_named(result["family"]).loader
     call = f"{loader}.from_pretrained({folder!r})"
     return [*first, f"from transformers import {loader}", f"model = {call}"]
@@ -70,5 +75,10 @@ def _remarks(result: Result, out: StoragePath | None) -> Iterator[str]:
             yield "Validation scores are agreement with the experts, not accuracy."
         if broken := objective["broken_floors"]:
             yield f"Below their floors on validation rows: {', '.join(broken)}."
+    for task, models in result.get("replies", {}).get("endings", {}).items():
+        counts = {model: x["cut"] + x["loop"] for model, x in models.items() if model in _COUNTED}
+        if any(counts.values()):
+            listed = ", ".join(f"{model} {count}" for model, count in counts.items())
+            yield f"{task}: of {models['merged']['replies']} replies, cut off or looping: {listed}."
     if hours := result.get("gpu_hours"):
         yield f"GPU-hours: {hours:.2f}"

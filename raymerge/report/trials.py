@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import fmean
 
 from raymerge.evaluation.objective import Objective
+from raymerge.evaluation.row_metrics import of_tasks, row_count
 from raymerge.searching.front import pareto_front
 from raymerge.searching.journal import Trial
 from raymerge.storage.files import write_text
@@ -58,12 +59,12 @@ def write_trials(
                 "trial": trial.number,
                 "status": trial.status,
                 "score": objective.mean(row_scores) if row_scores else None,
-                "rows": sum(map(len, row_scores.values())),
+                "rows": row_count(row_scores),
                 "ended_at": round(trial.ended_at or 0, 2),
                 **{name: round(trial.costs.get(name, 0), 3) for name in _COSTS},
                 "engine_id": trial.engine_id,
                 **trial.point,
-                **{f"score.{task}": fmean(values) for task, values in row_scores.items()},
+                **{f"score.{task}": fmean(values) for task, values in of_tasks(row_scores).items()},
                 # Behind a word, so that a spreadsheet never takes the text for a formula.
                 "error": trial.error and f"failed: {' '.join(trial.error.split())}",
                 "objective": objective.value(row_scores) if row_scores else None,

@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from raymerge.evaluation.objective import Objective
+from raymerge.evaluation.row_metrics import of_tasks
 from raymerge.tasks.metrics.metric import RowScores, padded_error
 
 # Models that agree on every row would otherwise claim to have no error. This is Agresti's padding.
@@ -13,9 +14,7 @@ _PADDING = (-1, 1)
 
 
 def errors(row_scores: RowScores, objective: Objective) -> dict[str, Any]:
-    by_task = {
-        task: objective.metrics[task].standard_error(scores) for task, scores in row_scores.items()
-    }
+    by_task = {task: padded_error(scores) for task, scores in of_tasks(row_scores).items()}
     return {"mean": _of_the_mean(by_task, objective), "tasks": by_task} if row_scores else {}
 
 
@@ -23,7 +22,7 @@ def gain(row_scores: RowScores, over: RowScores, objective: Objective) -> dict[s
     """Return the paired differences between two models, on the tasks that both have."""
     differences = {
         task: [a - b for a, b in zip(scores, over[task], strict=True)]
-        for task, scores in row_scores.items()
+        for task, scores in of_tasks(row_scores).items()
         if task in over
     }
     if not differences:

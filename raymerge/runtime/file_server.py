@@ -31,7 +31,9 @@ class _FileServer:
         return stamp_of(path)
 
     def model_files(self, folder: Path) -> dict[str, Stamp]:
-        names = worth_sending([path.name for path in folder.glob("*")])
+        # A folder whose name begins with a number is one of sentence-transformers' modules.
+        paths = (*folder.glob("*"), *folder.glob("[0-9]*_*/*"))
+        names = worth_sending([path.relative_to(folder).as_posix() for path in paths])
         return {name: stamp for name in names if (stamp := stamp_of(folder / name))}
 
     def read(self, path: Path, offset: int, count: int) -> Any:

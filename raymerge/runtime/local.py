@@ -13,7 +13,7 @@ from raymerge.models.layout import Layer
 from raymerge.models.memory import Room
 from raymerge.runtime.executor import Executor, GroupWork, Item, MakeLayer, Value
 from raymerge.runtime.machine import OBJECT_STORE_SHARE, Machine
-from raymerge.runtime.problem import rung_order
+from raymerge.runtime.problem import require_no_halt, rung_order
 from raymerge.runtime.sizing import Node, Workers
 from raymerge.runtime.worker import Work, Worker, WorkerSetup
 from raymerge.storage.lazy import LazySequence
@@ -114,6 +114,7 @@ class LocalExecutor(Executor):
         while trial := dispatcher.next(1):
             while trial.status == "running":
                 result = problem.score_rung(self.worker, rung_order(trial))
+                require_no_halt(result)
                 for record in result.get("rung", []):
                     dispatcher.record_rung(trial.number, record)
                 if result["done"] or loop.scheduler.stops(trial.number, result):

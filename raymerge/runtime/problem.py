@@ -1,7 +1,7 @@
 """What a worker does for one rung of a trial."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from raymerge.methods.lattice import Point
 from raymerge.methods.space import Space
 from raymerge.runtime.worker import Worker
 from raymerge.searching.journal import Record, Trial, row_metrics_in
+from raymerge.tasks.scorers.scorer import JudgeError
 
 #: A trial's number and point, and the records of the rungs that it has passed.
 RungOrder = tuple[int, Point, list[Record]]
@@ -22,6 +23,12 @@ RungOrder = tuple[int, Point, list[Record]]
 
 def rung_order(trial: Trial) -> RungOrder:
     return trial.number, trial.point, [rung.to_record() for rung in trial.rungs]
+
+
+def require_no_halt(result: Mapping[str, Any]) -> None:
+    """Stop the search for what is no trial's fault. The next start takes that trial up again."""
+    if "halt" in result:
+        raise RaymergeError(result["halt"])
 
 
 def standing(objective: Objective, reduction: int, rungs: Sequence[RowMetrics]) -> dict[str, float]:
@@ -58,6 +65,8 @@ class Problem:
             reached = self.standing([*map(row_metrics_in, records), added])
             if not math.isfinite(reached["score"]):
                 raise RaymergeError(f"its score is {reached['score']}.")
+        except JudgeError as error:
+            return {"score": math.nan, "halt": str(error), "done": True}
         except RaymergeError as error:
             # The candidate is at fault, not the worker, which would be replaced if this raised.
             return {"score": math.nan, "failure": str(error), "done": True}
@@ -71,7 +80,7 @@ def _require_numbers(predictions: Predictions) -> None:
     """Refuse NaN, since a classifier whose logits are NaN would still be given a score."""
     for task, given in predictions.items():
         values = (
-            x for prediction in given for x in (prediction.answer, *prediction.log_probabilities)
+            x for each in given for x in (each.answer, each.similarity, *each.log_probabilities)
         )
         if any(isinstance(value, float) and math.isnan(value) for value in values):
             raise RaymergeError(

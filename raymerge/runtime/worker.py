@@ -101,7 +101,7 @@ class Worker:
         hits, misses = self._cache.hits, self._cache.misses
         costs = self.load(request.model)
         started = self.settings.clock()
-        predictions = self.runner.predict(request.asked)
+        predictions = self.runner.predict(request.asked, request.model)
         costs |= {
             "scoring_seconds": self.settings.clock() - started,
             "factor_hits": self._cache.hits - hits,
@@ -121,11 +121,12 @@ class Worker:
                 yield item
                 resumed = clock()
 
-        engine, started = self.runner.engine, clock()
+        # Started first, so that its start isn't counted as a swap.
+        _, started = self.runner.engine, clock()
         if model != self._loaded:
             # If the load fails halfway, the engine holds neither model.
             previous, self._loaded = self._loaded, None
-            engine.load(timed(self._weights(model, previous)))
+            self.runner.load(timed(self._weights(model, previous)))
             self._loaded = model
         return {"assembly_seconds": assembly, "swap_seconds": clock() - started - assembly}
 

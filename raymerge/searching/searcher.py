@@ -243,7 +243,7 @@ def _row_variances(first_rungs: list[RowMetrics], proxy_share: float) -> dict[st
         row_scores = torch.tensor(
             [rung.row_scores[task] for rung in first_rungs], dtype=torch.float64
         )
-        if all(rung.proxy_score for rung in first_rungs):
+        if all(task in rung.proxy_score for rung in first_rungs):
             proxy_score = row_scores.new_tensor([rung.proxy_score[task] for rung in first_rungs])
             row_scores.lerp_(proxy_score, proxy_share)
         residual = (

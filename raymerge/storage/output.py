@@ -18,7 +18,7 @@ from raymerge.storage.lease import Lease
 from raymerge.storage.written import WrittenFiles
 
 JOURNAL, BUDGET, REPORT, TRACKERS = "journal.jsonl", "bill.json", "report.html", "trackers"
-LOG, DRAWS_FILE = "run.log", "posterior.safetensors"
+LOG, DRAWS_FILE, REPLIES = "run.log", "posterior.safetensors", "replies.jsonl"
 log = logging.getLogger(__name__)
 _STAGED = ".staged"
 

@@ -1,13 +1,15 @@
 """One row as a model is given it, and the model's prediction."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 #: A model's inputs for one row: a `picture`, or `input_ids` and any other lists of ids it takes.
 Tokens = dict[str, Any]
-#: A class index, a regressor's number, or generated text.
-Answer = int | float | str
+#: A class index, a regressor's number, generated text, or a list of classes, tags or documents.
+Answer = int | float | str | list[Any]
+#: Why a reply has no end of its own.
+Ending = Literal["cut", "loop"]
 
 
 class LoglikelihoodRequest(NamedTuple):
@@ -26,6 +28,8 @@ class Example:
     loglikelihood_requests: Sequence[LoglikelihoodRequest] = ()
     #: Whatever else the task's scorer needs.
     details: Any = None
+    #: What the report shows of the row.
+    text: str = field(default="", compare=False)
 
     def identity(self) -> dict[str, Any]:
         """Return what stored hashes rest on, which leaves out the fields that a row doesn't use."""
@@ -41,5 +45,34 @@ class Prediction:
     log_probabilities: Sequence[float] = ()
     #: For each request, its log-likelihood, and whether greedy decoding would have written it.
     loglikelihoods: Sequence[tuple[float, bool]] = ()
-    #: The verdict of the task's judge, if it has one.
-    refused: bool | None = None
+    #: That of the task's judge model, from 0 to 1.
+    verdict: float | None = None
+    #: A query's mean similarity to its relevant documents.
+    similarity: float | None = None
+    #: What a generator wrote before `answer`, and the tokens of both.
+    reasoning: str = ""
+    length: int = 0
+    ending: Ending | None = None
+    #: The row's other samples.
+    others: Sequence["Prediction"] = ()
+
+    @property
+    def samples(self) -> list["Prediction"]:
+        return [self, *self.others]
+
+
+class Limits(NamedTuple):
+    """The most tokens to which a reply goes on past a `max_new_tokens` that the job didn't set."""
+
+    answer: int = 0
+    reasoning: int = 0
+
+
+def as_list(answer: Answer | None) -> list[Any]:
+    assert isinstance(answer, list), "The task's kind has lists for answers."
+    return answer
+
+
+def as_number(answer: Answer) -> float:
+    assert not isinstance(answer, list), "The task's kind has numbers for answers."
+    return float(answer)

@@ -2,12 +2,16 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
+from torch.nn.functional import logsigmoid
 
-from raymerge.tasks.example import Prediction
+from raymerge.tasks.example import Prediction, Tokens
 
 _TOKENS_KEPT = 64
+# Makes an embedding's squared distance about the KL that it causes among ranked documents.
+_EMBEDDING_WEIGHT = 4.0
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,13 @@ class Targets:
 
 class Outputs(ABC):
     """The operations on logits that scoring, the rounds and distillation need."""
+
+    #: Whether a row's predictions are those of an answer that follows it.
+    follow_the_row: ClassVar[bool] = False
+
+    def count(self, row: Tokens) -> int:
+        """Return how many predictions are made of a row that has no answer."""
+        return 1
 
     @abstractmethod
     def predictions(self, logits: torch.Tensor) -> list[Prediction]: ...
@@ -74,9 +85,8 @@ class Classes(Outputs):
         self, logits: torch.Tensor, spread: float, generator: torch.Generator
     ) -> torch.Tensor:
         """Return `Σ ±√p·log p` with random signs, which takes one backward pass a row."""
-        signs = (2 * torch.randint(2, logits.shape, generator=generator) - 1).to(logits)
         logs = logits.log_softmax(dim=1)
-        return (signs * (logs.detach() / 2).exp() * logs).sum()
+        return (_signs(logits, generator) * (logs.detach() / 2).exp() * logs).sum()
 
     def entropy(self, logits: torch.Tensor) -> torch.Tensor:
         logs = logits.log_softmax(dim=1)
@@ -95,6 +105,8 @@ class Classes(Outputs):
 
 class NextTokens(Classes):
     """A probability for each token, of which a teacher's likeliest are stored."""
+
+    follow_the_row = True
 
     def to_store(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return logits.log_softmax(dim=1).topk(min(_TOKENS_KEPT, logits.shape[1]))
@@ -119,3 +131,76 @@ class Values(Outputs):
         self, logits: torch.Tensor, spread: float, generator: torch.Generator
     ) -> torch.Tensor:
         return logits.sum() / spread
+
+
+class Tags(Classes):
+    """A probability for each class, at each of a row's tokens."""
+
+    def count(self, row: Tokens) -> int:
+        return len(row["input_ids"])
+
+    def predictions(self, logits: torch.Tensor) -> list[Prediction]:
+        """Return each token's likeliest class and its log-probability, the padding's too."""
+        logs, classes = logits.double().log_softmax(dim=-1).max(dim=-1)
+        return list(map(Prediction, classes.tolist(), logs.round(decimals=4).tolist()))
+
+
+class _Vector(Outputs):
+    def to_store(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return logits, logits.new_zeros(len(logits), 1)
+
+
+class Labels(_Vector):
+    """A probability for each label by itself. Those over a half are predicted."""
+
+    def predictions(self, logits: torch.Tensor) -> list[Prediction]:
+        chosen = [[at for at, logit in enumerate(row) if logit > 0] for row in logits.tolist()]
+        return list(map(Prediction, chosen, logsigmoid(logits.double()).round(decimals=4).tolist()))
+
+    def loss(self, logits: torch.Tensor, targets: Targets, temperature: float = 1) -> torch.Tensor:
+        teacher, student = (
+            logsigmoid(torch.cat([x, -x], dim=1) / temperature) for x in (targets.values, logits)
+        )
+        return temperature**2 * (teacher.exp() * (teacher - student)).sum(dim=1)
+
+    def loss_direction(self, logits: torch.Tensor, targets: Targets) -> torch.Tensor:
+        return logits.sigmoid() - targets.values.sigmoid()
+
+    def fisher_probe(
+        self, logits: torch.Tensor, spread: float, generator: torch.Generator
+    ) -> torch.Tensor:
+        variances = (logits.sigmoid() * (-logits).sigmoid()).detach()
+        return (_signs(logits, generator) * variances.sqrt() * logits).sum()
+
+    def entropy(self, logits: torch.Tensor) -> torch.Tensor:
+        logs = logsigmoid(torch.cat([logits, -logits], dim=1))
+        return -(logs.exp() * logs).sum()
+
+
+class Embeddings(_Vector):
+    """A vector, whose distance from the teacher's counts as a share of that one's length."""
+
+    def predictions(self, logits: torch.Tensor) -> list[Prediction]:
+        # Left as tensors for the task's predictor, since a corpus would be large as lists.
+        vectors: Any = logits.float().cpu()
+        return list(map(Prediction, vectors))
+
+    def loss(self, logits: torch.Tensor, targets: Targets, temperature: float = 1) -> torch.Tensor:
+        return _EMBEDDING_WEIGHT * self.loss_direction(logits, targets).square().sum(dim=1)
+
+    def loss_direction(self, logits: torch.Tensor, targets: Targets) -> torch.Tensor:
+        return (logits - targets.values) / _lengths(targets.values)
+
+    def fisher_probe(
+        self, logits: torch.Tensor, spread: float, generator: torch.Generator
+    ) -> torch.Tensor:
+        unit = logits / _lengths(logits.detach())
+        return (_signs(logits, generator) * unit).sum()
+
+
+def _signs(logits: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    return (2 * torch.randint(2, logits.shape, generator=generator) - 1).to(logits)
+
+
+def _lengths(vectors: torch.Tensor) -> torch.Tensor:
+    return vectors.square().sum(dim=1, keepdim=True).sqrt().clamp(min=1e-9)

@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 from raymerge.config.anchor import Anchor
 from raymerge.config.job import Job, Polish
-from raymerge.config.tasks import Split
+from raymerge.config.tasks import Sampling, Split
 from raymerge.models.checkpoint import Checkpoint
 from raymerge.models.layout import Layout
-from raymerge.tasks.example import Example, Tokens
+from raymerge.tasks.example import Example, Limits, Tokens
 from raymerge.tasks.outputs import Outputs
 from raymerge.tasks.task import Task
 
@@ -42,6 +42,8 @@ class CalibrationSet:
     #: A classifier's. It is the teacher itself, unless it is one of CLIP's.
     head: Checkpoint
     outputs: Outputs
+    sampling: Sampling | None = None
+    limits: Limits = field(default_factory=Limits)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import date
 from typing import Any
 
 from jinja2 import TemplateError
@@ -11,6 +12,8 @@ from raymerge.errors import RaymergeError
 from raymerge.tasks.example import LoglikelihoodRequest, Tokens
 
 BETWEEN_SHOTS = "\n\n"
+# Some templates would print today's date, and no run could resume tomorrow.
+_FIXED_DATE = {"date_string": "26 Jul 2024", "strftime_now": date(2024, 7, 26).strftime}
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Prompter:
     shots: Sequence[tuple[str, str]] = ()
     #: Whether the answer goes to a decoder of its own, and so doesn't follow the prompt.
     is_seq2seq: bool = False
+    #: Variables of the chat template, such as `enable_thinking`.
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def is_plain(self) -> bool:
@@ -37,23 +42,37 @@ class Prompter:
         if not self.chat:
             solved = [joined(filled(shown), answer) for shown, answer in self.shots]
             return BETWEEN_SHOTS.join(filter(None, [self.system, *solved, filled(prompt)]))
-        turns = [("system", self.system)] if self.system else []
+        own: list[dict[str, Any]] = [{"role": "user", "content": prompt}]
+        own, tools = getattr(prompt, "messages", own), getattr(prompt, "tools", None)
+        turns = [{"role": "system", "content": self.system}] if self.system else []
+        if own[0]["role"] == "system":
+            turns, own = own[:1], own[1:]
         for shown, answer in self.shots:
-            turns += [("user", filled(shown)), ("assistant", answer)]
-        turns.append(("user", filled(prompt)))
-        return self.conversation([{"role": role, "content": text} for role, text in turns])
+            turns += [{"role": "user", "content": filled(shown)}]
+            turns += [{"role": "assistant", "content": answer}]
+        last = max(at for at, turn in enumerate(own) if turn["role"] == "user")
+        turns += [*own[:last], own[last] | {"content": filled(own[last]["content"])}]
+        return self.conversation([*turns, *own[last + 1 :]], tools=tools)
 
     def conversation(
-        self, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool = True
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        add_generation_prompt: bool = True,
+        tools: list[Any] | None = None,
     ) -> str:
+        if tools and "tools" not in self.tokenizer.get_chat_template(tools=tools):
+            raise RaymergeError(
+                "the chat template has no place for `tools`. Name a checkpoint whose template has "
+                "as the job's `tokenizer`, or describe them in a system message."
+            )
         try:
             text: str = self.tokenizer.apply_chat_template(
                 list(messages),
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=not add_generation_prompt,
-                # Llama's templates would print today's date, and no run could resume tomorrow.
-                date_string="26 Jul 2024",
+                tools=tools,
+                **_FIXED_DATE | dict(self.template_kwargs),
             )
         except TemplateError as error:
             raise RaymergeError(

@@ -1,7 +1,7 @@
 """Proxy scores: smooth measures, from 0 to 1, of how close a prediction is to the expert's."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 import torch
@@ -21,6 +21,11 @@ def class_proxy_score(given: Sequence[float], expert: Sequence[float]) -> float:
     """
     distance = math.dist(list(map(math.exp, given)), list(map(math.exp, expert)))
     return _bounded(1 - distance**2 / 2)
+
+
+def several_proxy_score(squared_distances: Iterable[float]) -> float:
+    """Score a row that has several predictions, so that one that is far off counts in full."""
+    return _bounded(math.exp(-sum(squared_distances)))
 
 
 def value_proxy_score(given: float, expert: float, spread: float) -> float:

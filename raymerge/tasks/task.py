@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from raymerge.config.tasks import Split, TaskSpec
+from raymerge.config.tasks import Sampling, Split, TaskSpec
 from raymerge.models.checkpoint import Checkpoint
-from raymerge.tasks.example import Example
+from raymerge.tasks.example import Example, Limits
 from raymerge.tasks.kinds import kind_of
 from raymerge.tasks.metrics.metric import Metric
 from raymerge.tasks.outputs import Outputs
@@ -25,6 +25,7 @@ class Task:
     examples: dict[Split, list[Example]]
     stop: tuple[str, ...]
     scorer: Scorer = field(default_factory=Scorer)
+    limits: Limits = field(default_factory=Limits)
 
     @property
     def name(self) -> str:
@@ -45,6 +46,10 @@ class Task:
     @property
     def max_new_tokens(self) -> int:
         return self.spec.max_new_tokens
+
+    @property
+    def sampling(self) -> Sampling | None:
+        return self.spec.sampling
 
 
 def task_shares(tasks: Sequence[TaskSpec]) -> dict[str, float]:

@@ -44,6 +44,7 @@ class DistillationData:
                     if calibration_set.head != calibration_set.teacher
                     else []
                 ),
+                *_writing_key(calibration_set),
             )
             for calibration_set in plan.calibration_sets
         ]
@@ -71,16 +72,28 @@ class DistillationData:
             if row.answer is None and len(row.tokens["input_ids"]) < self.base.positions
         ]
 
-    def run_teacher(self, model: ResidentModel, index: int, written: Mapping[int, str]) -> None:
-        """Store a teacher's outputs. `written` has its answers to the rows that had none."""
+    def run_teacher(
+        self, model: ResidentModel, index: int, written: Mapping[int, str | None]
+    ) -> None:
+        """Store a teacher's outputs. `written` has its answers, or None to leave a row out."""
         calibration_set = self.calibration_sets[index]
-        examples = [TrainingExample(row.tokens) for row in calibration_set.rows]
+        count = calibration_set.outputs.count
+        examples = [TrainingExample(row.tokens, count(row.tokens)) for row in calibration_set.rows]
         if self.layout.generates:
             tokenizer = load_tokenizer(self.tokenizer)
             limits = self.base.positions, self.layout.family.is_seq2seq
             for number, row in enumerate(calibration_set.rows):
                 answer = written.get(number, str(row.answer or ""))
-                whole = with_answer(tokenizer, row.tokens["input_ids"], answer, *limits)
-                examples[number] = TrainingExample({"input_ids": whole.ids}, whole.scored + 1)
+                whole = with_answer(tokenizer, row.tokens["input_ids"], answer or "", *limits)
+                targets = 0 if answer is None else whole.scored + 1
+                examples[number] = TrainingExample({"input_ids": whole.ids}, targets)
         artifact = self.output_artifacts[index]
         store_teacher_outputs(artifact, calibration_set, examples, self.student(model))
+
+
+def _writing_key(calibration_set: CalibrationSet) -> list[object]:
+    """Return what else decides a teacher's answers, where it has any to write."""
+    sampling, limits = calibration_set.sampling, calibration_set.limits
+    writes = any(row.answer is None for row in calibration_set.rows)
+    is_changed = calibration_set.outputs.follow_the_row and writes and (sampling or any(limits))
+    return [sampling and sampling.model_dump(), limits] if is_changed else []

@@ -29,11 +29,14 @@ class TeacherOutputs:
     def read(cls, artifact: Artifact, calibration_set: CalibrationSet) -> Self:
         held = artifact.read_all(FILE)
         counts = held["predictions"].tolist()
-        answers = held["answers"].split([count - 1 for count in counts])
+        follows = calibration_set.outputs.follow_the_row
+        answers = held["answers"].split([max(count - 1, 0) * follows for count in counts])
         examples = [
             TrainingExample(_followed(row.tokens, answer.tolist()), count)
             for row, answer, count in zip(calibration_set.rows, answers, counts, strict=True)
+            if count
         ]
+        counts = list(filter(None, counts))
         parts = held["classes"].split(counts), held["log_probabilities"].split(counts)
         spread = float(held["log_probabilities"][:, 0].std(correction=0)) or 1.0
         return cls(calibration_set, examples, list(map(Targets, *parts)), spread)
@@ -70,8 +73,11 @@ def store_teacher_outputs(
 ) -> None:
     teacher.load_checkpoint(calibration_set.teacher)
     found: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+    head = calibration_set.head.as_head_of(calibration_set.teacher)
+    every_count = [example.target_count for example in examples]
+    examples = [example for example in examples if example.target_count]
     for batch in length_batches([example.tokens for example in examples], teacher.token_budget):
-        logits = teacher.logits(calibration_set.head, [examples[row] for row in batch])
+        logits = teacher.logits(head, [examples[row] for row in batch])
         if not logits.isfinite().all():
             raise RaymergeError(
                 f"{calibration_set.teacher}: its outputs are NaN. Check its weights."
@@ -82,13 +88,13 @@ def store_teacher_outputs(
     answers = [
         token
         for example in examples
-        if example.target_count > 1
+        if example.target_count > 1 and calibration_set.outputs.follow_the_row
         for token in example.tokens["input_ids"][1 - example.target_count :]
     ]
     artifact.write(
         FILE,
         {
-            "predictions": torch.tensor([example.target_count for example in examples]),
+            "predictions": torch.tensor(every_count),
             "answers": torch.tensor(answers, dtype=torch.int32),
             "log_probabilities": torch.cat([found[row][0] for row in range(len(examples))]),
             "classes": torch.cat([found[row][1] for row in range(len(examples))]).int(),

@@ -21,7 +21,7 @@ class TrainingExample:
     """A row, with its answer if it is for a generator."""
 
     tokens: Tokens
-    #: How many of the last positions predict: the answer's tokens and its end, or a class.
+    #: How many of the last positions predict: an answer's tokens and its end, a class, or all.
     target_count: int = 1
 
 
@@ -74,7 +74,8 @@ class TrainableModel:
         with self.arithmetic(torch.is_grad_enabled()):
             if not self._layout.generates:
                 classes: torch.Tensor = model(**inputs).logits
-                return classes.float()
+                is_by_token = classes.dim() == 3
+                return (classes[inputs["attention_mask"] == 1] if is_by_token else classes).float()
             predicts = torch.zeros_like(inputs[read], dtype=torch.bool)
             for row, example in enumerate(examples):
                 length = len(rows[row][read])

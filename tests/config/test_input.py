@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 
 from raymerge.config.job_file import load_job, parse_overrides
 from raymerge.errors import RaymergeError
-from raymerge.tasks.data.files import Row, read_rows
+from raymerge.tasks.data.files import read_rows
 from raymerge.tasks.data.labels import class_index
+from raymerge.tasks.data.row import Row
 
 JOB = """\
 base: base
@@ -259,7 +260,7 @@ def test_parquet_is_read(tmp_path):
     pyarrow.parquet.write_table(
         pyarrow.table({"text": ["a"], "label": [1]}), tmp_path / "a.parquet"
     )
-    assert read_rows(tmp_path / "a.parquet", "text")[0].get("label") == "1"
+    assert read_rows(tmp_path / "a.parquet", "text").first.get("label") == "1"
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from raymerge.evaluation.grading import EvalRequest, Grader
 from raymerge.pipeline.stages import verdict
 from raymerge.searching import selection
 from raymerge.searching.selection import merit
-from raymerge.tasks.data.files import Row
+from raymerge.tasks.data.row import Row
 from raymerge.tasks.kinds.text_regression import target
 from tests.helpers import (
     candidate_of,

@@ -111,10 +111,13 @@ def test_lm_eval_shows_and_calibrates_on_no_scored_row(tmp_path, has_train):
 
 @given(st.integers(1, 30), st.sets(st.integers(1, 30)), st.none() | st.integers(1, 30))
 def test_a_sample_is_as_full_as_the_barred_rows_allow(count, barred, limit):
-    separation, rows = Separation(), [Question(str(number)) for number in range(count)]
-    unbarred = separation.choose("calibration", "file", rows, lambda row: row, limit)
+    separation, given = (
+        Separation(),
+        ("calibration", "file", count, list, lambda x: Question(str(x))),
+    )
+    unbarred = separation.choose(*given, limit)
     separation.barred["calibration"].update(Question(str(number)) for number in barred)
-    chosen = separation.choose("calibration", "file", rows, lambda row: row, limit)
+    chosen = separation.choose(*given, limit)
     allowed = set(range(count)) - barred
     assert set(unbarred) - barred <= set(chosen) <= allowed
     assert len(chosen) == min(len(allowed), limit or count)

@@ -1,13 +1,17 @@
 """What the scorer asks of an engine."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from raymerge.config.tasks import Sampling
 from raymerge.models.checkpoint import Checkpoint
-from raymerge.tasks.example import LoglikelihoodRequest, Prediction, Tokens
+from raymerge.storage.store import digest
+from raymerge.tasks.example import Limits, LoglikelihoodRequest, Prediction, Tokens
 from raymerge.tasks.outputs import Outputs
+from raymerge.tasks.reasoning import is_marker
 
 
 class Decoding(Protocol):
@@ -24,6 +28,20 @@ class Decoding(Protocol):
 
     @property
     def stop(self) -> tuple[str, ...]: ...
+
+    @property
+    def sampling(self) -> Sampling | None: ...
+
+    @property
+    def limits(self) -> Limits: ...
+
+
+@dataclass(frozen=True)
+class Written(Prediction):
+    """A generator's text as it came, with its tokens before any end token."""
+
+    ids: Sequence[int] = ()
+    has_end: bool = False
 
 
 Batches = Sequence[tuple[Decoding, Sequence[Tokens]]]
@@ -61,6 +79,23 @@ class Engine(Protocol):
     def close(self) -> None: ...
 
 
-def decode(tokenizer: Any, ids: Sequence[int], ends: Sequence[int]) -> str:
-    length = next((index for index, token in enumerate(ids) if token in ends), len(ids))
-    return str(tokenizer.decode(ids[:length], skip_special_tokens=True))
+class Detokenizer:
+    """Leaves special tokens out of a text, but for those that mark reasoning."""
+
+    def __init__(self, tokenizer: Any, ends: Sequence[int]) -> None:
+        self._tokenizer, self._ends = tokenizer, ends
+        added = tokenizer.added_tokens_decoder.items()
+        special = {*tokenizer.all_special_ids, *(at for at, token in added if token.special)}
+        self._hidden = special - {at for at, token in added if is_marker(token.content)}
+
+    def written(self, ids: Sequence[int]) -> Written:
+        length = next((index for index, token in enumerate(ids) if token in self._ends), len(ids))
+        return Written(self.text(ids[:length]), ids=list(ids[:length]), has_end=length < len(ids))
+
+    def text(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode([token for token in ids if token not in self._hidden]))
+
+
+def row_seed(sampling: Sampling, row: Tokens) -> int:
+    """Return a seed that no batch changes, so that all models meet the same luck on a row."""
+    return int(digest(sampling.seed, row["input_ids"])[:15], 16)

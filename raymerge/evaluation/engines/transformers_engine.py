@@ -1,5 +1,6 @@
-"""Classification and greedy generation on transformers."""
+"""Classification and generation on transformers."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -7,7 +8,14 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from raymerge.evaluation.engines.engine import Answers, Batches, Decoding, Loglikelihood, decode
+from raymerge.evaluation.engines.engine import (
+    Answers,
+    Batches,
+    Decoding,
+    Detokenizer,
+    Loglikelihood,
+)
+from raymerge.evaluation.engines.sampling import seeded_sampling
 from raymerge.models.checkpoint import Checkpoint, load_tokenizer
 from raymerge.models.device import DeviceSettings
 from raymerge.models.end_tokens import end_tokens
@@ -88,8 +96,8 @@ class Generator(_TransformersEngine):
         # Decoding reads every weight for one token a row, so it needs wider batches.
         self._token_budget *= 4
         self._cached_tokens = settings.cached_tokens
-        self._tokenizer: Any = load_tokenizer(tokenizer)
-        self._ends = end_tokens(base, tokenizer, self._tokenizer)
+        self._ends = end_tokens(base, tokenizer, words := load_tokenizer(tokenizer))
+        self._detokenizer = Detokenizer(words, self._ends)
         self._pad_id = next(iter(self._ends), 0)
 
     @cached_property
@@ -111,36 +119,46 @@ class Generator(_TransformersEngine):
         read = "decoder_input_ids" if self._is_seq2seq else "input_ids"
         if self._is_seq2seq:
             rows = [parted(*request, self._model.config) for request in requests]
-        found: dict[int, Loglikelihood] = {}
+        # Requests that differ only in their last token, as a judge's do, take one pass.
+        alike = defaultdict(list)
+        for at, request in enumerate(requests):
+            alike[request.scored, *request.ids[:-1]].append(at)
+        groups, found = list(alike.values()), dict[int, Loglikelihood]()
+        firsts = [rows[group[0]] for group in groups]
         # A quarter of decoding's budget, since each token has a logit for the whole vocabulary.
-        for batch in length_batches(rows, self._token_budget // 4):
-            inputs = pad([rows[row] for row in batch], self._pad_id, self._device)
+        for batch in length_batches(firsts, self._token_budget // 4):
+            inputs = pad([firsts[at] for at in batch], self._pad_id, self._device)
             logits = self._model(**inputs, use_cache=False).logits
-            for row, row_logits, ids in zip(batch, logits, inputs[read], strict=True):
-                end = len(rows[row][read])
-                start = end - requests[row].scored
+            for at, row_logits in zip(batch, logits, strict=True):
+                start = (end := len(firsts[at][read])) - requests[groups[at][0]].scored
                 predicted = row_logits[start - 1 : end - 1].float().log_softmax(dim=-1)
-                by_token = predicted.gather(1, ids[start:end, None])[:, 0].tolist()
-                found[row] = Loglikelihood(by_token, predicted.argmax(dim=-1).equal(ids[start:end]))
+                for row in groups[at]:
+                    ids = torch.tensor(rows[row][read][start:], dtype=torch.long).to(self._device)
+                    by_token = predicted.gather(1, ids[:, None])[:, 0].tolist()
+                    found[row] = Loglikelihood(by_token, predicted.argmax(dim=-1).equal(ids))
         return [found[row] for row in range(len(rows))]
 
     def _answer_batch(self, task: Decoding, rows: list[Tokens]) -> list[Prediction]:
         inputs = pad(rows, self._pad_id, self._device, "right" if self._is_seq2seq else "left")
         width = 1 if self._is_seq2seq else inputs["input_ids"].shape[1]
 
-        def texts(sequences: torch.Tensor) -> list[str]:
-            return [
-                decode(self._tokenizer, new, self._ends) for new in sequences[:, width:].tolist()
-            ]
+        def replies(sequences: torch.Tensor) -> list[Prediction]:
+            rows_so_far = enumerate(sequences[:, width:].tolist())
+            return [stopped.get(at) or self._detokenizer.written(new) for at, new in rows_so_far]
 
         def reached_stop(sequences: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-            reached = [any(stop in text for stop in task.stop) for text in texts(sequences)]
-            return torch.tensor(reached, device=sequences.device)
+            # Kept as they are now, since the padding that follows would pass for an end token.
+            for at, reply in enumerate(replies(sequences)):
+                if any(stop in str(reply.answer) for stop in task.stop):
+                    stopped[at] = reply
+            return torch.tensor([at in stopped for at in range(len(rows))], device=sequences.device)
 
+        stopped: dict[int, Prediction] = {}
         generated = self._model.generate(
             **inputs,
             max_new_tokens=task.max_new_tokens,
             stopping_criteria=[reached_stop] if task.stop else None,
+            logits_processor=seeded_sampling(task.sampling, rows) if task.sampling else None,
             use_cache=True,
         )
-        return list(map(Prediction, texts(generated)))
+        return replies(generated)

@@ -1,4 +1,4 @@
-"""Greedy generation on one vLLM engine, whose weights are swapped in place."""
+"""Generation on one vLLM engine, whose weights are swapped in place."""
 
 import logging
 import os
@@ -10,14 +10,21 @@ from unittest import mock
 
 import torch
 
-from raymerge.evaluation.engines.engine import Answers, Batches, Decoding, Loglikelihood, decode
+from raymerge.evaluation.engines.engine import (
+    Answers,
+    Batches,
+    Decoding,
+    Detokenizer,
+    Loglikelihood,
+    row_seed,
+)
 from raymerge.evaluation.engines.handover import hand_over, received
 from raymerge.evaluation.engines.vllm_likelihoods import read_likelihoods
 from raymerge.models.checkpoint import load_tokenizer, setting_of
 from raymerge.models.device import DeviceSettings, accelerator
 from raymerge.models.end_tokens import end_tokens
 from raymerge.models.layout import Weights
-from raymerge.tasks.example import Example, LoglikelihoodRequest, Prediction
+from raymerge.tasks.example import Example, LoglikelihoodRequest, Prediction, Tokens
 from raymerge.tasks.plan import Plan
 
 ENVIRONMENT = {
@@ -31,7 +38,7 @@ ENVIRONMENT = {
     "VLLM_CONFIGURE_LOGGING": "0",
     # With the worker in this process, tensors reach it as they are, unserialised.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    # That sampler is compiled with nvcc at first use, and greedy decoding has no use for it.
+    # That sampler is compiled with nvcc at first use, and takes no seed for each row.
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     # Ray has shared out the cores already, and every engine would bind to the first ones.
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
@@ -90,8 +97,8 @@ class VllmEngine:
         self._shards, self._names = settings.shards, layout.names
         is_tied = base.config.tie_word_embeddings and not layout.unties
         self._packs_tied_head = is_tied and not settings.on_gpu
-        self._tokenizer = load_tokenizer(tokenizer)
-        self._ends = end_tokens(base, tokenizer, self._tokenizer)
+        self._ends = end_tokens(base, tokenizer, words := load_tokenizer(tokenizer))
+        self._detokenizer = Detokenizer(words, self._ends)
 
     def sleep(self) -> None:
         if self._is_asleep:
@@ -134,24 +141,27 @@ class VllmEngine:
         """Generate for all tasks at once, so that no task's last rows leave the device idle."""
         from vllm import SamplingParams
 
-        prompts: list[Any] = []
-        sampling = []
-        for task, rows in batches:
-            greedy = SamplingParams(
-                temperature=0.0,
-                max_tokens=task.max_new_tokens,
-                stop=list(task.stop),
-                stop_token_ids=self._ends,
-                logprobs=0 if requests else None,
-            )
-            prompts += [{"prompt_token_ids": row["input_ids"]} for row in rows]
-            sampling += [greedy] * len(rows)
+        def settings(task: Decoding, row: Tokens) -> Any:
+            drawn: dict[str, Any] = {"temperature": 0.0, "logprobs": 0 if requests else None}
+            if sampling := task.sampling:
+                drawn = sampling.model_dump(
+                    include={"temperature", "top_p", "top_k"}, exclude_none=True
+                )
+                drawn["seed"] = row_seed(sampling, row)
+            return SamplingParams(
+                max_tokens=task.max_new_tokens, stop=list(task.stop), stop_token_ids=self._ends,
+                **drawn,
+            )  # fmt: skip
+
+        asked = [(task, row) for task, rows in batches for row in rows]
+        prompts: list[Any] = [{"prompt_token_ids": row["input_ids"]} for _, row in asked]
+        sampling = [settings(task, row) for task, row in asked]
         results = self._llm.generate(prompts, sampling, use_tqdm=False) if prompts else []
-        written = {tuple(result.prompt_token_ids): result.outputs[0] for result in results}
-        texts = (
-            decode(self._tokenizer, result.outputs[0].token_ids, self._ends) for result in results
-        )
-        predictions = [[Prediction(next(texts)) for _ in rows] for _, rows in batches]
+        written = {
+            tuple(x.prompt_token_ids): x.outputs[0] for x in results if x.outputs[0].logprobs
+        }
+        replies = (self._detokenizer.written(result.outputs[0].token_ids) for result in results)
+        predictions: list[list[Prediction]] = [[next(replies) for _ in rows] for _, rows in batches]
         known = [_as_written(request, written) for request in requests]
         unknown = [request for request, found in zip(requests, known, strict=True) if not found]
         read = iter(read_likelihoods(self._llm, unknown))
@@ -225,8 +235,11 @@ def _relay_logs() -> None:
     logger.propagate = False
 
 
-def longest_sequence(plan: Plan) -> int:
-    """Count the tokens of the longest row that is scored, or that a teacher writes an answer to."""
+def longest_sequence(plan: Plan, at_first: bool = False) -> int:
+    """Count the tokens of the longest row that is scored, or that a teacher writes an answer to.
+
+    `at_first` leaves out what a few replies may write past `max_new_tokens`.
+    """
     rows: list[tuple[Decoding, Example]] = [
         (task, row) for task in plan.tasks for split in task.examples.values() for row in split
     ]
@@ -234,7 +247,8 @@ def longest_sequence(plan: Plan) -> int:
     lengths = (
         max(len(request.ids) + 1 for request in row.loglikelihood_requests)
         if row.loglikelihood_requests
-        else len(row.tokens["input_ids"]) + decoding.max_new_tokens
+        else len(row.tokens["input_ids"])
+        + max(decoding.max_new_tokens, 0 if at_first else max(decoding.limits))
         for decoding, row in rows
     )
     # A calibration prompt need not leave room for the longest answer.
@@ -250,9 +264,13 @@ def token_bytes(config: Any, dtype: torch.dtype) -> int:
     return int(2 * config.num_hidden_layers * heads * width * dtype.itemsize)
 
 
-def cpu_cache_bytes(config: Any, dtype: torch.dtype, longest: int) -> int:
-    sequence_bytes = token_bytes(config, dtype) * (longest + 2 * _BLOCK_TOKENS)
-    return max(sequence_bytes, min(sequence_bytes * _CPU_SEQUENCES, _CPU_CACHE_BYTES))
+def cpu_cache_bytes(plan: Plan, dtype: torch.dtype) -> int:
+    longest, usual = (
+        token_bytes(plan.model_config, dtype)
+        * (longest_sequence(plan, at_first) + 2 * _BLOCK_TOKENS)
+        for at_first in (False, True)
+    )
+    return max(longest, min(usual * _CPU_SEQUENCES, _CPU_CACHE_BYTES))
 
 
 def _gpu_options(plan: Plan, settings: DeviceSettings, longest: int) -> dict[str, Any]:
@@ -275,5 +293,5 @@ def _cpu_options(plan: Plan, settings: DeviceSettings, longest: int) -> dict[str
         "block_size": _BLOCK_TOKENS,
         "max_num_seqs": _CPU_SEQUENCES,
         "max_num_batched_tokens": 1024,
-        "kv_cache_memory_bytes": cpu_cache_bytes(plan.base.config, settings.dtype, longest),
+        "kv_cache_memory_bytes": cpu_cache_bytes(plan, settings.dtype),
     }

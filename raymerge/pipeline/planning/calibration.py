@@ -1,4 +1,4 @@
-"""Reading the calibration files as lessons, one for each teacher."""
+"""Reading the calibration files as a calibration set for each teacher."""
 
 import random
 from collections.abc import Mapping, Sequence
@@ -8,8 +8,9 @@ from raymerge.config.job_file import JobFile
 from raymerge.config.tasks import TaskSpec
 from raymerge.models.checkpoint import Checkpoint
 from raymerge.pipeline.planning.task_reader import CalibrationFile, TaskReader
-from raymerge.tasks.example import Example
+from raymerge.tasks.example import Example, Limits
 from raymerge.tasks.plan import CalibrationSet
+from raymerge.tasks.reasoning import USUAL_LIMITS
 from raymerge.tasks.task import Task, task_shares
 
 
@@ -51,6 +52,16 @@ def read_calibration_sets(
             # CLIP's heads belong to tasks, and any of an expert's shows what it has learnt.
             next((task.head for task in its_tasks if task.head), teacher),
             its_tasks[0].outputs if its_tasks else outputs[teacher],
+            next(
+                (x.model_copy(update={"samples": 1}) for t in its_tasks if (x := t.sampling)), None
+            ),
+            _limits(its_tasks),
         )
         for teacher, its_tasks in taught.items()
     ]
+
+
+def _limits(tasks: Sequence[Task]) -> Limits:
+    """Return the tasks' limits, within what a row that is trained on should have."""
+    theirs = zip(*(task.limits for task in tasks), strict=True) if tasks else zip(USUAL_LIMITS)
+    return Limits(*map(min, map(max, theirs), USUAL_LIMITS))

@@ -1,14 +1,17 @@
 """Checking the checkpoints against the base, and settling what the merge takes from them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from raymerge.config.job_file import JobFile, KeyPath
+from raymerge.models.adapter import Adapter
 from raymerge.models.checkpoint import Checkpoint, text_config
 from raymerge.models.compatibility import is_the_base, require_descendant
 from raymerge.models.edits import Edits
+from raymerge.models.heads import has_head
 from raymerge.models.layout import Layout
+from raymerge.models.sentence_modules import agreed_embedders, is_embedder
 from raymerge.models.vocabulary import Union
 
 Places = Mapping[Checkpoint, KeyPath]
@@ -74,3 +77,10 @@ def _settle_positions(
         if value(first, key) not in (None, value(base, key)):
             settings[key] = value(first, key)
     return settings
+
+
+def embedders(experts: Iterable[Checkpoint], named: Checkpoint | None) -> list[Checkpoint]:
+    """List the sources of sentence-transformers' modules. An adapter may have its base's."""
+    headless = (each for each in experts if not has_head(each))
+    own = [x.base if isinstance(x, Adapter) and not is_embedder(x) else x for x in headless]
+    return agreed_embedders(own, named)

@@ -1,11 +1,13 @@
 """Settling which rows of a job are held out, before any is tokenized."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from raymerge.config.job_file import JobFile
 from raymerge.config.tasks import Split, TaskSpec
 from raymerge.config.values import DataPart, DataSource
 from raymerge.tasks.data.questions import Question
+from raymerge.tasks.data.row import Row
 from raymerge.tasks.data.separation import Separation
 from raymerge.tasks.data.splitting import sample
 from raymerge.tasks.kinds import kind_of
@@ -51,12 +53,13 @@ def _held_out(
     if not (source := getattr(spec, split)):
         return []
     rows, limit = kind_of(spec).read_rows(source, spec), getattr(file.job.rows, split)
+    chosen: Iterable[Row] = rows
     if split == "validation":
-        rows = [rows[at] for at in separation.choose_rows(split, source, spec, limit, rows)]
-    elif source in (spec.calibration, spec.validation):
+        chosen = separation.choose_rows(split, source, spec, limit, rows)
+    elif rows.stream or source in (spec.calibration, spec.validation):
         # Otherwise the whole file, on which the model may be scored later.
-        rows = sample(rows, limit)
-    return [kind_of(spec).question(row, source, spec) for row in rows]
+        chosen = rows.take(sample(range(len(rows)), limit))
+    return [kind_of(spec).question(row, source, spec) for row in chosen]
 
 
 def _training_questions(file: JobFile) -> list[Question]:
@@ -94,5 +97,10 @@ def _without_test(spec: TaskSpec) -> TaskSpec:
     if not any(isinstance(source, DataPart) for source in (spec.calibration, spec.validation)):
         return TaskSpec.model_validate(keys | {"data": None})
     share = split.calibration / (split.calibration + split.validation)
-    shares = {"calibration": share, "validation": 1 - share, "test": 0, "seed": split.seed}
+    shares = {
+        "calibration": share,
+        "validation": 1 - share,
+        "test": 0,
+    }
+    shares |= split.model_dump(include={"seed", "keep_classes"})
     return TaskSpec.model_validate(keys | {"split": shares})

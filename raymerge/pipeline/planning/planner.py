@@ -16,15 +16,15 @@ from raymerge.models.checkpoint import Checkpoint
 from raymerge.models.discovery import find_layout, with_dtype
 from raymerge.models.edits import Edits
 from raymerge.models.finder import Finder
-from raymerge.models.heads import is_classifier, require_scorable, unscored_kind
+from raymerge.models.heads import has_scorable_head, require_scorable
 from raymerge.models.layout import Layout
 from raymerge.models.lineage import Lineage, against_base
 from raymerge.models.parts import restricted
-from raymerge.models.sentence_modules import embedders
 from raymerge.pipeline.planning.anchor_choice import rival_anchors, settle_anchor
 from raymerge.pipeline.planning.calibration import read_calibration_sets
-from raymerge.pipeline.planning.checkpoint_check import check_checkpoints, settle_edits
+from raymerge.pipeline.planning.checkpoint_check import check_checkpoints, embedders, settle_edits
 from raymerge.pipeline.planning.held_out import separate, without_unlabelled_tests
+from raymerge.pipeline.planning.task_defaults import with_settled_tasks
 from raymerge.pipeline.planning.task_reader import CalibrationFile, TaskReader
 from raymerge.pipeline.planning.tokenizer_choice import choose_image_processor, choose_tokenizer
 from raymerge.pipeline.planning.weights_check import check_weights
@@ -68,8 +68,13 @@ class Planner:
         with self.file.blaming("engine"):
             require_engine(job.engine, kind_of(job.tasks[0]) if job.tasks else None)
         self._require_trackers()
+        if job.objective.length_penalty and not (job.tasks and kind_of(job.tasks[0]).generates):
+            raise self.file.error(("objective", "length_penalty"), "no task generates. Remove it.")
         base = self._base = self._find(job.base.checkpoint, job.base.revision, "base")
         self._find_experts()
+        if self._reads_weights:
+            self.file = with_settled_tasks(self.file, base, self.by_name)
+            job = self.job = self.file.job
         anchor = None
         if (source := job.method.anchor).checkpoint and self.command != "eval":
             anchor = self._find_merged(source.checkpoint, source.revision, None, "method", "anchor")
@@ -102,7 +107,7 @@ class Planner:
             anchors = rival_anchors(self.file, job, default, layout, has_several, self.notices)
         self._notice_unsolved(layout, default)
         with self.file.blaming("tokenizer"):
-            embedding = embedders(list(self.experts), tokenizer if job.tokenizer else None)
+            embedding = embedders(self.experts, tokenizer if job.tokenizer else None)
         self._require_export_fits(base, layout)
         gram_kinds = self._choose_gram_kinds()
         calibrates = "activations" in gram_kinds or rule_of(default).needs_grams
@@ -112,6 +117,7 @@ class Planner:
         tasks, calibration_sets = [], []
         if job.tasks or calibrates or teaches:
             reader = self._reader(base, layout, tokenizer)
+            reader.sources.embedders = embedding
             experts = [self.by_name.get(task.expert or "") for task in job.tasks]
             tasks = [reader.task(index, expert) for index, expert in enumerate(experts)]
             if calibrates:
@@ -320,10 +326,8 @@ class Planner:
                 has_task = any(
                     self.by_name.get(t.expert or "") == expert.checkpoint for t in job.tasks
                 )
-                has_head = (
-                    has_task if layout.family.is_zero_shot else is_classifier(expert.checkpoint)
-                )
-                if not layout.generates and (not has_head or unscored_kind(expert.checkpoint)):
+                is_trained = not layout.family.is_zero_shot and has_scorable_head(expert.checkpoint)
+                if not (layout.generates or has_task or is_trained):
                     self.notices.append(f"'{expert.name}' has no usable head: the method is bmm.")
                     return bmm
         if job.search.ridge:

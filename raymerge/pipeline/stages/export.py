@@ -4,6 +4,7 @@ import shutil
 
 from raymerge.methods.sizes import Sizes
 from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.embedder import Embedder
 from raymerge.models.export import export_model
 from raymerge.models.heads import has_head
 from raymerge.models.layout import Weights
@@ -13,7 +14,7 @@ from raymerge.pipeline.stages.scoring_costs import assembly_bytes
 from raymerge.pipeline.stages.stage import MemoryEstimate, Stage, StageEstimate
 from raymerge.report.model_card import model_card
 from raymerge.report.recipe import method_keys, recipe_of, write_recipe
-from raymerge.storage.output import DRAWS_FILE, REPORT
+from raymerge.storage.output import DRAWS_FILE, REPLIES, REPORT
 from raymerge.tasks.plan import Plan
 
 
@@ -46,7 +47,7 @@ class Exporting(Stage):
             weights = layout.read_all(kept.model, plan.base)
         with context.progress.bar("Export"):
             # The last result describes the last model, so it mustn't outlive it.
-            for name in ("result.json", REPORT, DRAWS_FILE):
+            for name in ("result.json", REPORT, REPLIES, DRAWS_FILE):
                 (output.folder / name).unlink(missing_ok=True)
                 output.publish(name)
             with output.replacing("model") as folder:
@@ -61,11 +62,16 @@ class Exporting(Stage):
                     shutil.copytree(x.folder, folder / ADAPTER)
             with output.replacing("recipe.yaml") as path:
                 write_recipe(path, plan, candidate, distiller)
-        return state.reporting(method=method_keys(plan, candidate)["name"], heads=list(heads))
+        method = method_keys(plan, candidate)["name"]
+        return state.reporting(method=method, heads=list(heads), embeds=bool(plan.embedders))
 
 
 def _heads(plan: Plan) -> dict[str, Checkpoint]:
-    heads = {task.name: task.head for task in plan.tasks if task.head}
+    heads = {
+        task.name: task.head
+        for task in plan.tasks
+        if task.head and not isinstance(task.head, Embedder)
+    }
     used = set(heads.values())
     for expert in plan.experts:
         # An expert with no task keeps its head too, under its own name.

@@ -4,11 +4,14 @@ from collections.abc import Hashable
 
 from raymerge.config.tasks import SPLITS, Split
 from raymerge.evaluation.evaluator import EXPERTS
+from raymerge.evaluation.grading import by_row
 from raymerge.methods.sizes import Sizes
 from raymerge.pipeline.context import Context, State
 from raymerge.pipeline.stages.scoring_costs import assembled_bytes
 from raymerge.pipeline.stages.stage import Stage, StageEstimate
+from raymerge.report.replies import reply_counts, write_replies
 from raymerge.report.uncertainty import errors, gain
+from raymerge.storage.output import REPLIES
 from raymerge.tasks.metrics.metric import RowScores
 
 
@@ -28,7 +31,15 @@ class FinalScores(Stage):
         given = {"experts": EXPERTS, "base": plan.base}
         asked: list[tuple[Hashable, Split]] = [(x, "test") for x, _ in state.models.values()]
         asked += [(model, split) for model in given.values() for split in SPLITS]
-        found = evaluator.together("Final scores", asked)
+        shown: Split = "test" if plan.tasks_with("test") else "validation"
+        models = {name: model for name, (model, _) in state.models.items()} | given
+        asked += [(model, shown) for model in models.values()]
+        answered = evaluator.ask("Final scores", asked)
+        found = {pair: state.grader.grade(*each).row_scores for pair, each in answered.items()}
+        replies = {name: by_row(*answered[model, shown]) for name, model in models.items()}
+        if plan.job.report.rows and plan.tasks_with(shown):
+            write_replies(context.output.folder / REPLIES, state.grader, shown, replies)
+            context.output.publish(REPLIES)
         scores: dict[str, dict[str, RowScores]] = {
             name: {"validation": validation, "test": found[model, "test"]}
             for name, (model, validation) in state.models.items()
@@ -50,6 +61,8 @@ class FinalScores(Stage):
                 "value": objective.value(merged["validation"]) if merged["validation"] else None,
                 "broken_floors": objective.broken_floors(merged["validation"]),
             },
+            replies=reply_counts(state.grader, shown, replies),
+            metrics={task.name: task.kind.metric_name(task.spec) for task in plan.tasks},
             test_scorings=context.journal.test_scorings,
             anchor=plan.anchors[anchor.anchor].name or "checkpoint",
             anchor_options=plan.anchors[anchor.anchor].options,

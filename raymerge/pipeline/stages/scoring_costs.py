@@ -82,7 +82,7 @@ def idle_engine_bytes(sizes: Sizes) -> float:
     plan, settings = sizes.plan, sizes.settings
     if not settings.uses_vllm or settings.on_gpu:
         return _VLLM_BYTES * settings.uses_vllm
-    cache = cpu_cache_bytes(plan.model_config, settings.dtype, longest_sequence(plan))
+    cache = cpu_cache_bytes(plan, settings.dtype)
     return _VLLM_BYTES + sizes.parameters * settings.dtype.itemsize + cache
 
 
@@ -105,7 +105,7 @@ def scoring_memory(sizes: Sizes) -> MemoryEstimate:
         rows = max([rows, *(len(each.rows) for each in plan.calibration_sets)])
         generates, tokens = sizes.layout.generates, settings.token_budget
         if generates:
-            longest = longest_sequence(plan)
+            longest = longest_sequence(plan, at_first=True)
             cached = min(max(settings.cached_tokens, longest), rows * longest)
             tokens = min(cached, max(4 * tokens, longest))
             device += cached * token_bytes(config, settings.dtype)

@@ -1,14 +1,22 @@
 """Running each teacher on its calibration set, after it has written any missing answers."""
 
+import logging
+from collections import Counter
+from collections.abc import Mapping
+
+from raymerge.evaluation.grading import whole_reply
 from raymerge.methods.sizes import Sizes
 from raymerge.pipeline.context import Context, State
 from raymerge.pipeline.stages.stage import Stage, StageEstimate
 from raymerge.runtime.worker import Work, Worker
-from raymerge.tasks.plan import Plan
+from raymerge.tasks.example import Ending, Prediction
+from raymerge.tasks.plan import CalibrationSet, Plan
 from raymerge.training.teacher_outputs import FILE
 
 # Enough to keep an engine's batches full, and few enough to share one set among workers.
 _ROWS_A_REQUEST = 512
+_MIN_ROWS = 16
+log = logging.getLogger(__name__)
 
 
 class Teachers(Stage):
@@ -29,23 +37,45 @@ class Teachers(Stage):
             for rows in [data.unanswered_rows(index)]
             for start in range(0, len(rows), _ROWS_A_REQUEST)
         ]
-        written: dict[int, dict[int, str]] = {index: {} for index in missing}
+        written: dict[int, dict[int, Prediction]] = {index: {} for index in missing}
         title = "Experts' answers to calibration rows"
         for at, answers in context.each(title, _write_answers, pieces, Work.ENGINE):
             index, rows = pieces[at]
             written[index].update(zip(rows, answers, strict=True))
 
-        def run_teacher(worker: Worker, item: tuple[int, dict[int, str]]) -> None:
+        def run_teacher(worker: Worker, item: tuple[int, dict[int, str | None]]) -> None:
             data.run_teacher(worker.model, *item)
 
-        context.run("Experts on calibration rows", run_teacher, list(written.items()), Work.MODEL)
+        items = [(at, _usable(data.calibration_sets[at], given)) for at, given in written.items()]
+        context.run("Experts on calibration rows", run_teacher, items, Work.MODEL)
         return state.counting(len(missing), len(data.calibration_sets))
 
 
-def _write_answers(worker: Worker, piece: tuple[int, list[int]]) -> list[str]:
+def _write_answers(worker: Worker, piece: tuple[int, list[int]]) -> list[Prediction]:
     calibration_set = worker.plan.calibration_sets[piece[0]]
     worker.load(calibration_set.teacher)
     return worker.runner.generate(calibration_set, piece[1])
+
+
+def _usable(
+    calibration_set: CalibrationSet, written: Mapping[int, Prediction]
+) -> dict[int, str | None]:
+    """Return the answers' texts, with None for those that loop or were cut off."""
+    count, endings = len(calibration_set.rows), Counter(x.ending for x in written.values())
+    barred: tuple[Ending, ...] = ("cut", "loop")
+    # Some teachers never end a reply, and their unfinished ones are all there is to learn from.
+    while barred and count - sum(endings[x] for x in barred) < min(_MIN_ROWS, count):
+        barred = barred[1:]
+    if broken := endings["cut"] + endings["loop"]:
+        kept = " Too few would be left, so some are used." if len(barred) < 2 else ""
+        log.info(
+            f"{calibration_set.name}: {broken} of its {count} answers to calibration rows loop or "
+            f"were cut off.{kept or ' They are left out.'}"
+        )
+    return {
+        row: None if answer.ending in barred else whole_reply(answer, calibration_set.stop)
+        for row, answer in written.items()
+    }
 
 
 STAGE = Teachers()

@@ -11,7 +11,7 @@ from ray import tune
 
 from raymerge.runtime.losses import MAX_DEATHS, Fault
 from raymerge.runtime.pool import Member
-from raymerge.runtime.problem import rung_order
+from raymerge.runtime.problem import require_no_halt, rung_order
 from raymerge.runtime.ray_executor import RayExecutor
 from raymerge.runtime.tune.proxy import Loan
 from raymerge.runtime.tune.trials import TrialLoop
@@ -70,7 +70,7 @@ class Recorder(tune.Callback):
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
         with self.stopping_on_error():
-            result = trial.last_result
+            require_no_halt(result := trial.last_result)
             self._end(trial.config["trial"], result.get("fault"), result.get("failure"))
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:

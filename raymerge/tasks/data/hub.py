@@ -1,8 +1,6 @@
-"""Data sets by their hub names, read through `datasets`."""
+"""Data sets by their hub names or from `save_to_disk`, read through `datasets`."""
 
-from collections.abc import Iterator
 from functools import cache, partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -12,6 +10,11 @@ from huggingface_hub import dataset_info
 from raymerge.config.values import HubData
 from raymerge.errors import RaymergeError
 from raymerge.storage.hub_limit import HubLimitError, patiently
+from raymerge.tasks.data.arrow_rows import BATCH_ROWS, Categories, batch_records, categories_of
+from raymerge.tasks.data.tables import Records
+
+_SPLITS_FILE = "dataset_dict.json"
+_HUB_FIX = "Correct `dataset`, `config` or `split`, or log in with `hf auth login`."
 
 
 @cache
@@ -28,39 +31,46 @@ def pinned(source: HubData) -> HubData:
     return source.model_copy(update={"revision": commit})
 
 
-def hub_records(source: HubData) -> tuple[Iterator[dict[str, Any]], dict[str, list[str]]]:
-    """Return the rows, with images undecoded, and the names of each column's classes."""
+def is_saved_dataset(path: Path) -> bool:
+    """Whether it is a folder that `save_to_disk` wrote."""
+    return (path / _SPLITS_FILE).is_file() or (path / "state.json").is_file()
+
+
+def load_dataset(source: HubData | Path) -> Any:
     import datasets
 
     datasets.disable_progress_bars()
+    folder = source if isinstance(source, Path) else Path(source.dataset)
     try:
-        # Or each load is reported to an address outside the hub.
-        with mock.patch("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False):
-            load = partial(datasets.load_dataset, source.dataset, source.config)
-            rows = patiently(partial(load, split=source.split, revision=pinned(source).revision))
+        if isinstance(source, Path) or is_saved_dataset(folder):
+            saved = datasets.load_from_disk(str(folder))
+        else:
+            # Or each load is reported to an address outside the hub.
+            with mock.patch("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False):
+                load = partial(datasets.load_dataset, source.dataset, source.config)
+                revision = pinned(source).revision
+                return patiently(partial(load, split=source.split, revision=revision))
     except HubLimitError:
         raise
     except Exception as error:  # Its errors share no base class with its HTTP layer's.
-        reason = " ".join(str(error).split())
+        reason, fix = " ".join(str(error).split()), _HUB_FIX
+        if is_saved_dataset(folder):
+            fix = "Save it again."
+        raise RaymergeError(f"{source} can't be loaded ({reason:.300}). {fix}") from None
+    if not isinstance(saved, dict):
+        return saved
+    split = source.split if isinstance(source, HubData) else "".join(saved)
+    if split not in saved:
         raise RaymergeError(
-            f"{source} can't be loaded ({reason:.300}). Correct `dataset`, `config` or `split`, "
-            "or log in with `hf auth login`."
-        ) from None
-    names = {
-        column: feature.names
-        for column, feature in rows.features.items()
-        if isinstance(feature, datasets.ClassLabel)
-    }
-    images = {
-        column for column, feature in rows.features.items() if isinstance(feature, datasets.Image)
-    }
+            f"{folder} has the splits {', '.join(saved)}. Name one, such as "
+            f"{folder / next(iter(saved), 'train')}."
+        )
+    return saved[split]
 
-    def records(table: Any) -> Iterator[dict[str, Any]]:
-        # An image stays a view of the mapped file, since most of a large set goes unread.
-        cells = [
-            table[column_name] if column_name in images else table[column_name].to_pylist()
-            for column_name in table.column_names
-        ]
-        return (dict(zip(table.column_names, row, strict=True)) for row in zip(*cells, strict=True))
 
-    return chain.from_iterable(map(records, rows.with_format("arrow").iter(1024))), names
+def dataset_records(source: object, dataset: Any) -> tuple[Records, Categories]:
+    features = dataset.features.to_dict()
+    # An image stays a view of the mapped file, since most of a large set goes unread.
+    images = {name for name, x in features.items() if x.get("_type") == "Image"}
+    batches = dataset.with_format("arrow").iter(BATCH_ROWS)
+    return batch_records(source, batches, images), categories_of(features)

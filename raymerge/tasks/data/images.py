@@ -10,23 +10,21 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from raymerge.config.values import DataPart, DataSource
+from raymerge.config.values import DataPart, DataSource, HubData
 from raymerge.errors import RaymergeError
 from raymerge.storage.files import replacing
-from raymerge.tasks.data.files import Row, read_rows
+from raymerge.tasks.data.files import read_rows
+from raymerge.tasks.data.hub import is_saved_dataset
 from raymerge.tasks.data.pixels import Picture, PixelCache
-from raymerge.tasks.data.splitting import rows_in
+from raymerge.tasks.data.row import Row
+from raymerge.tasks.data.rows import Rows
 
 _SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 
 
-def read_image_rows(source: DataSource, image: str, label: str) -> list[Row]:
+def read_image_rows(source: Path | HubData, image: str, label: str) -> Rows:
     """Read image rows. In a folder, an image's class is the first folder on the way to it."""
-    if isinstance(source, DataPart):
-        rows = read_image_rows(source.whole, image, label)
-        # By their order, since most images of a large set are never read.
-        return rows_in(source, rows, list(map(str, range(len(rows)))))
-    if not isinstance(source, Path) or not source.is_dir():
+    if not isinstance(source, Path) or not source.is_dir() or is_saved_dataset(source):
         return read_rows(source, image)
     rows = []
     for path in sorted(source.rglob("*")):
@@ -34,9 +32,11 @@ def read_image_rows(source: DataSource, image: str, label: str) -> list[Row]:
         is_hidden = any(part.startswith((".", "__MACOSX")) for part in parts)
         if path.suffix.lower() in _SUFFIXES and not is_hidden:
             rows.append(Row(str(path), {image: str(path), label: parts[0] if parts[1:] else None}))
+    if not rows and any(source.rglob("*.parquet")):
+        return read_rows(source, image)
     if not rows:
         raise RaymergeError(f"{source} has no images. Put them in a folder for each class.")
-    return rows
+    return Rows.of(rows)
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from raymerge.errors import RaymergeError, choices_hint
-from raymerge.tasks.data.files import Row, whole_number
+from raymerge.tasks.data.row import Row, whole_number
 
 _TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
 # transformers calls the classes LABEL_0 and LABEL_1 where a trainer cast the truth to a number.
@@ -26,12 +27,20 @@ def class_indices(rows: Sequence[Row], column: str, labels: list[str], owner: st
     return [places[class_index(row, column, numerals, "its data set")] for row in rows]
 
 
+def listed_class_indices(
+    row: Row, items: Sequence[Any], column: str, labels: list[str], owner: str
+) -> list[int]:
+    """Return the class of each of the labels that a row lists."""
+    cells = [Row(row.place, {column: item}, row.categories) for item in items]
+    return class_indices(cells, column, labels, owner) if cells else []
+
+
 def class_index(row: Row, column: str, labels: list[str], owner: str) -> int:
     """Read a label as a name, then as a name in another case, then as an index or a truth."""
     if isinstance(row.cell(column), list):
         raise RaymergeError(
-            f"{row.place}: '{column}' is a list, and multi-label tasks can't be scored. "
-            "Give one label, or remove the task."
+            f"{row.place}: '{column}' is a list, and {owner} has no multi-label head. "
+            "Give one label, or set `kind: multi-label` if it was trained for several."
         )
     text = row.require(column).strip()
     if text in labels:
@@ -44,9 +53,9 @@ def class_index(row: Row, column: str, labels: list[str], owner: str) -> int:
     # Where the names are themselves numbers, an index would shift the labels in silence.
     if number is not None and number < len(labels) and not any(map(str.isdecimal, labels)):
         return number
-    truth, true_class = _TRUTHS.get(text.casefold()), _true_class(folded)
-    if truth is not None and true_class is not None:
-        return true_class if truth else 1 - true_class
+    truth, true_index = _TRUTHS.get(text.casefold()), true_class(folded)
+    if truth is not None and true_index is not None:
+        return true_index if truth else 1 - true_index
     hint = choices_hint(text, labels)
     if labels[0] == "LABEL_0":
         hint = "Those have no names: list them in order, as the task's `classes`."
@@ -55,7 +64,7 @@ def class_index(row: Row, column: str, labels: list[str], owner: str) -> int:
     )
 
 
-def _true_class(names: list[str]) -> int | None:
+def true_class(names: list[str]) -> int | None:
     """Return the index of the class that `true` means, or None if the two names don't say."""
     if len(names) != 2:
         return None

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from raymerge.tasks.data.files import fold_text
+from raymerge.tasks.data.row import fold_text
 
 
 @dataclass(frozen=True)

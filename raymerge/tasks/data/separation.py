@@ -4,13 +4,15 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal, TypeVar
 
 from raymerge.config.tasks import TaskSpec
 from raymerge.config.values import DataSource
 from raymerge.errors import RaymergeError
-from raymerge.tasks.data.files import Row
 from raymerge.tasks.data.questions import Question, Questions
+from raymerge.tasks.data.row import Row
+from raymerge.tasks.data.rows import Rows
 from raymerge.tasks.data.splitting import sample
 from raymerge.tasks.kinds import kind_of
 
@@ -33,35 +35,35 @@ class Separation:
     favours_training: bool = False
 
     def choose_rows(
-        self, use: Use, source: DataSource, spec: TaskSpec, limit: int | None, rows: list[Row]
-    ) -> list[int]:
-        return self.choose(
-            use, source, rows, lambda row: kind_of(spec).question(row, source, spec), limit
-        )
+        self, use: Use, source: DataSource, spec: TaskSpec, limit: int | None, rows: Rows
+    ) -> list[Row]:
+        question = partial(kind_of(spec).question, source=source, spec=spec)
+        return self.choose(use, source, len(rows), rows.take, question, limit)
 
     def choose(
         self,
         use: Use,
         source: object,
-        rows: Sequence[_Item],
+        count: int,
+        take: Callable[[Sequence[int]], Sequence[_Item]],
         question: Callable[[_Item], Question],
         limit: int | None,
-    ) -> list[int]:
-        """Return the indices of a fixed sample, in which other rows stand in for barred ones."""
-        drawn, barred = sample(list(range(len(rows))), limit), self.barred[use]
-        if not barred:
-            return drawn
-        spare = sorted(set(range(len(rows))).difference(drawn))
-        random.Random(0).shuffle(spare)
-        chosen: list[int] = []
-        dropped = 0
-        for index in (*drawn, *spare):
-            if len(chosen) == len(drawn):
-                break
-            if question(rows[index]) in barred:
-                dropped += 1
-            else:
-                chosen.append(index)
+    ) -> list[_Item]:
+        """Return a fixed sample of `count` rows, in which other rows stand in for barred ones."""
+        drawn, barred, rng = sample(range(count), limit), self.barred[use], random.Random(1)
+        wanted, dropped, tried = len(drawn), 0, set(drawn)
+        chosen: dict[int, _Item] = {}
+        while drawn and len(chosen) < wanted:
+            for index, row in zip(drawn, take(drawn), strict=True):
+                if len(chosen) == wanted:
+                    break
+                if barred and question(row) in barred:
+                    dropped += 1
+                else:
+                    chosen[index] = row
+            # As many again, since each draw is a pass over the file.
+            spare = rng.sample(range(count), min(count, 2 * len(tried)))
+            tried.update(drawn := [index for index in spare if index not in tried])
         # A model that was trained on all its test rows can still be made, with no test score.
         if dropped and not chosen and use != "test":
             raise RaymergeError(
@@ -69,7 +71,7 @@ class Separation:
                 "Name a file of other rows, or give the task one file to split, as `data`."
             )
         self.count(use, source, dropped)
-        return sorted(chosen)
+        return [chosen[index] for index in sorted(chosen)]
 
     def count(self, use: Use, source: object, dropped: int) -> None:
         if dropped:

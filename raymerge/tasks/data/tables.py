@@ -1,37 +1,47 @@
 """The rows of a CSV, TSV or xlsx file, under the first line that names the wanted column."""
 
 import csv
-import io
 import warnings
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, time
-from itertools import islice
+from functools import lru_cache
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from raymerge.errors import RaymergeError
-from raymerge.storage.files import read_text, require_at_most
+from raymerge.storage.text import inner_suffix, require_at_most, text_lines
 from raymerge.tasks.data.quoting import quotes_are_text
 
-#: Each row's place, and its cells by column.
+#: Each row's place, and its cells by column or a function that parses them.
 Records = Iterator[tuple[str, Any]]
-MAX_TEXT_BYTES = 10**9
+#: Of a file that can't be read a line at a time.
+MAX_WHOLE_BYTES = 10**9
 _LINES_ABOVE_THE_HEADER = 20
+# Whether quotes are text is judged on this much of a file. No cell is longer.
+_JUDGED_CHARACTERS = 8 * 10**6
 
 
+def numbered(source: object, records: Iterable[Any]) -> Records:
+    return ((f"{source}, row {number}", record) for number, record in enumerate(records, start=1))
+
+
+@lru_cache(maxsize=1024)
 def fold(column: str) -> str:
     return column.strip().casefold().replace(" ", "_")
 
 
-def csv_records(path: Path, key_column: str) -> Records:
-    text = read_text(path, MAX_TEXT_BYTES)
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    start, delimiter, header = _find_header(text, path, key_column)
-    body = "".join(text.split("\n", start)[start:])
-    is_raw = quotes_are_text(path, body, start, delimiter, len(header))
+def csv_records(path: Path, key_columns: Sequence[str]) -> Records:
+    csv.field_size_limit(max(csv.field_size_limit(), _JUDGED_CHARACTERS))
+    start, delimiter, header = _find_header(path, key_columns)
+    body, opening, size = islice(text_lines(path), start, None), [], 0
+    while size < _JUDGED_CHARACTERS and (line := next(body, "")):
+        opening.append(line)
+        size += len(line)
+    is_raw = quotes_are_text(path, "".join(opening), start, delimiter, len(header))
     reader = csv.reader(
-        io.StringIO(body),
+        chain(opening, body),
         delimiter=delimiter,
         quoting=csv.QUOTE_NONE if is_raw else csv.QUOTE_MINIMAL,
         skipinitialspace=True,
@@ -47,17 +57,17 @@ def csv_records(path: Path, key_column: str) -> Records:
         ) from None
 
 
-def workbook_records(path: Path, key_column: str) -> Records:
+def workbook_records(path: Path, key_columns: Sequence[str]) -> Records:
     sheets = {
         name: found
         for name, lines in _sheets(path).items()
-        if (found := _from_the_header(lines, key_column))
+        if (found := _from_the_header(lines, key_columns))
     }
     if not sheets:
-        raise _no_header(path, key_column)
+        raise _no_header(path, key_columns)
     if len(sheets) > 1:
         raise RaymergeError(
-            f"{path}: the sheets {', '.join(sheets)} all have a column '{key_column}'. "
+            f"{path}: the sheets {', '.join(sheets)} all have a column '{key_columns[0]}'. "
             "Give each a file of its own."
         )
     (((_, header), *lines),) = sheets.values()
@@ -70,7 +80,7 @@ def _sheets(path: Path) -> dict[str, list[tuple[str, list[Any]]]]:
 
     try:
         with zipfile.ZipFile(path) as archive:
-            require_at_most(MAX_TEXT_BYTES, sum(x.file_size for x in archive.infolist()), path)
+            require_at_most(MAX_WHOLE_BYTES, sum(x.file_size for x in archive.infolist()), path)
         # It warns of styles and extensions, which hold no rows.
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
             sheets = {}
@@ -104,10 +114,10 @@ def _value(cell: Any) -> Any:
 
 
 def _from_the_header(
-    lines: list[tuple[str, list[Any]]], key_column: str
+    lines: list[tuple[str, list[Any]]], key_columns: Sequence[str]
 ) -> list[tuple[str, list[Any]]]:
     for index, (place, cells) in enumerate(islice(lines, _LINES_ABOVE_THE_HEADER)):
-        if _is_header(list(map(str, cells)), key_column, place):
+        if _is_header(list(map(str, cells)), key_columns, place):
             return lines[index:]
     return []
 
@@ -121,25 +131,25 @@ def _under(header: Sequence[Any], lines: Iterable[tuple[str, list[Any]]], fix: s
             yield place, dict.fromkeys(names) | dict(zip(names, cells, strict=False))
 
 
-def _find_header(text: str, path: Path, key_column: str) -> tuple[int, str, list[str]]:
-    lines = text.split("\n", _LINES_ABOVE_THE_HEADER)[:_LINES_ABOVE_THE_HEADER]
-    for number, line in enumerate(lines, start=1):
-        for delimiter in ",;\t|" if path.suffix.lower() == ".csv" else "\t,;|":
-            header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            if _is_header(header, key_column, f"{path}:{number}"):
+def _find_header(path: Path, key_columns: Sequence[str]) -> tuple[int, str, list[str]]:
+    for number, line in enumerate(islice(text_lines(path), _LINES_ABOVE_THE_HEADER), start=1):
+        for delimiter in ",;\t|" if inner_suffix(path) == ".csv" else "\t,;|":
+            cells = csv.reader([line.rstrip("\n")], delimiter=delimiter, skipinitialspace=True)
+            if _is_header(header := next(cells, []), key_columns, f"{path}:{number}"):
                 return number, delimiter, header
-    raise _no_header(path, key_column)
+    raise _no_header(path, key_columns)
 
 
-def _is_header(cells: Sequence[str], key_column: str, place: str) -> bool:
+def _is_header(cells: Sequence[str], key_columns: Sequence[str], place: str) -> bool:
     names = [fold(cell) for cell in cells if cell.strip()]
-    if fold(key_column) in names and len(set(names)) < len(names):
+    has_key = any(fold(column) in names for column in key_columns)
+    if has_key and len(set(names)) < len(names):
         raise RaymergeError(f"{place}: a heading is repeated. Rename one.")
-    return fold(key_column) in names
+    return has_key
 
 
-def _no_header(path: Path, key_column: str) -> RaymergeError:
+def _no_header(path: Path, key_columns: Sequence[str]) -> RaymergeError:
     return RaymergeError(
-        f"{path}: no header with a column '{key_column}'. "
+        f"{path}: no header with a column '{key_columns[0]}'. "
         "Add one, or name the column under the task's `columns`."
     )

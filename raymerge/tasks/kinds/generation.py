@@ -1,33 +1,46 @@
 """A prompt that a language model continues or reads, judged by the task's `scorer`."""
 
 from collections.abc import Callable, Collection
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
 
+from raymerge.config.scorers import ScorerSpec
 from raymerge.config.tasks import SPLITS, Split, TaskSpec
-from raymerge.config.values import DataSource
+from raymerge.config.values import DataPart, DataSource, HubData
 from raymerge.errors import RaymergeError
 from raymerge.models.checkpoint import Checkpoint
-from raymerge.tasks.data.files import Row, read_rows, text_key
+from raymerge.tasks.data.conversations import CALLS_TOOLS, OTHER_KEY_COLUMNS, as_exchange, form_of
+from raymerge.tasks.data.files import read_rows
 from raymerge.tasks.data.questions import Question, as_detail
+from raymerge.tasks.data.row import Row, text_key
+from raymerge.tasks.data.rows import Rows
 from raymerge.tasks.example import Example, Prediction, Tokens
 from raymerge.tasks.kinds.generation_rows import GenerationRows
 from raymerge.tasks.kinds.kind import TaskKind, TaskSources
 from raymerge.tasks.metrics.metric import Metric
 from raymerge.tasks.outputs import NextTokens
 from raymerge.tasks.proxy_scores import answer_proxy_score, loglikelihood_proxy_score
+from raymerge.tasks.reasoning import split_reasoning
 from raymerge.tasks.scorers import SCORERS
 from raymerge.tasks.scorers.judge import JudgePrompts
+from raymerge.tasks.scorers.lm_eval import LmEvalMetric
 from raymerge.tasks.scorers.scorer import Judging
+from raymerge.tasks.scorers.structured import json_values
 from raymerge.tasks.task import Task
+
+_ROWS_SEEN = 256
 
 
 class Generation(TaskKind):
     generates = True
     outputs = NextTokens()
-    columns_hint = "`prompt` and `answer`"
+    columns_hint = "`messages`, or `prompt` and `answer`"
 
     def key_hints(self, expert: Checkpoint) -> list[str]:
         return [
-            "scorer: exact-match   # or final-number, math, multiple-choice, perplexity",
+            "scorer: exact-match   # or math, json, tool-calls, rouge, judge: docs/llm-tasks.md",
             "chat: true            # put prompts in the tokenizer's chat template",
         ]
 
@@ -35,10 +48,37 @@ class Generation(TaskKind):
         return spec.columns.answer if spec.scorer.needs_answers else None
 
     def metric(self, spec: TaskSpec) -> Metric:
-        return SCORERS[spec.scorer.name].metric
+        return LmEvalMetric(spec.lm_eval) if spec.lm_eval else SCORERS[spec.scorer.name].metric
 
-    def read_rows(self, source: DataSource, spec: TaskSpec) -> list[Row]:
-        return read_rows(source, spec.columns.prompt)
+    def metric_name(self, spec: TaskSpec) -> str:
+        return spec.lm_eval.metric or "lm-eval" if spec.lm_eval else spec.scorer.name
+
+    def settled(
+        self, spec: TaskSpec, head: Checkpoint, has_template: Callable[[], bool]
+    ) -> TaskSpec:
+        """Turn `chat` on for rows of chat, and score the JSON in such rows as JSON."""
+        sources = (getattr(spec, use) for use in (*SPLITS, "calibration"))
+        if not (source := next(filter(None, sources), None)):
+            return spec
+        whole = source.whole if isinstance(source, DataPart) else source
+        given = list(islice(_read(whole, spec), _ROWS_SEEN))
+        if not (forms := {form_of(row, spec.columns) for row in given} - {"plain"}):
+            return spec
+        settled: dict[str, Any] = {"chat": "turns" in forms or has_template()}
+        rows = [as_exchange(row, spec.columns) for row in given]
+        answers = [row.cell(spec.columns.answer) for row in rows]
+        if any(row.cell(CALLS_TOOLS) for row in rows):
+            settled["scorer"] = ScorerSpec(name="tool-calls")
+        elif all(isinstance(x, str) and _is_an_object(split_reasoning(x)[1]) for x in answers):
+            settled["scorer"] = ScorerSpec(name="json")
+        given_keys = spec.model_fields_set | ({"scorer", "chat"} if spec.lm_eval else set())
+        return spec.model_copy(update={k: x for k, x in settled.items() if k not in given_keys})
+
+    def read_whole(self, source: Path | HubData, spec: TaskSpec) -> Rows:
+        return _read(source, spec).map(partial(as_exchange, columns=spec.columns))
+
+    def split_key(self, spec: TaskSpec) -> Callable[[Row], str]:
+        return partial(text_key, column=spec.columns.prompt)
 
     def question(self, row: Row, source: DataSource, spec: TaskSpec) -> Question:
         key = SCORERS[spec.scorer.name].detail_column
@@ -66,7 +106,12 @@ class Generation(TaskKind):
                 limit = getattr(file.job.rows, split)
                 examples[split] = rows.examples(split, limit, sources.is_labelled(split))
         rows.make_room_for_answers(examples)
-        task = Task(rows.spec, expert, None, examples, rows.stop(examples), rows.scorer)
+        task = Task(
+            rows.spec, expert, None, examples, rows.stop(examples), rows.scorer, rows.limits
+        )
+        if spec.sampling and spec.sampling.samples > 1 and not task.metric.is_additive:
+            message = "this metric is of one reply a row. Remove this key."
+            raise file.error((*place, "sampling", "samples"), message)
         if judging := rows.scorer.judging:
             with file.blaming(*place, "scorer", "judge"):
                 _require_fit_to_judge(judging, task)
@@ -93,19 +138,31 @@ class Generation(TaskKind):
         return score
 
 
+def _read(source: Path | HubData, spec: TaskSpec) -> Rows:
+    return read_rows(source, spec.columns.prompt, spec.columns.messages, *OTHER_KEY_COLUMNS)
+
+
+def _is_an_object(text: str) -> bool:
+    return text.strip().startswith("{") and isinstance(next(json_values(text), None), dict)
+
+
 def _rows(
     sources: TaskSources, spec: TaskSpec | None, judge: Checkpoint | None = None
 ) -> GenerationRows:
     """Return the one reader of a task's rows, or with no `spec` that of experts' own files."""
-    chats = any(task.chat for task in sources.file.job.tasks)
+    job = sources.file.job
+    chat = next((task for task in job.tasks if task.chat), None)
     # An expert's own file has no `overlong` key, and none of its rows is scored.
-    given = spec or TaskSpec(name="calibration", kind="generation", chat=chats, overlong="skip")
+    given = spec or TaskSpec(
+        name="calibration", kind="generation", chat=bool(chat), overlong="skip",
+        chat_template_kwargs=chat.chat_template_kwargs if chat else {},
+    )  # fmt: skip
     base, separation = sources.base, sources.separation
     seq2seq = base.config if sources.layout.family.is_seq2seq else None
     rows: GenerationRows = sources.once(
         (GenerationRows, spec and spec.name),
         lambda: GenerationRows(
-            given, sources.tokenizer, base.positions, separation, judge, seq2seq
+            given, sources.tokenizer, base.positions, separation, judge, seq2seq, job.store
         ),
     )
     return rows
@@ -117,7 +174,7 @@ def _require_fit_to_judge(judging: Judging, task: Task) -> None:
     longest = max(
         (row.details for rows in task.examples.values() for row in rows), key=len, default=""
     )
-    JudgePrompts(judging).loglikelihood_requests(longest, "", task.max_new_tokens)
+    JudgePrompts(judging).require_room(longest, task.max_new_tokens)
 
 
 KIND = Generation()

@@ -1,20 +1,23 @@
 """A generator's rows, from a file or from lm-eval: formatted, tokenized, and checked for length."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from raymerge.config.tasks import SPLITS, Split, TaskSpec
 from raymerge.config.values import DataSource
 from raymerge.errors import RaymergeError
 from raymerge.models.checkpoint import Checkpoint
+from raymerge.storage.bucket import StoragePath
 from raymerge.tasks.batches import parted, token_count
-from raymerge.tasks.data.files import Row
+from raymerge.tasks.data.conversations import CALLS_TOOLS
+from raymerge.tasks.data.row import Row
 from raymerge.tasks.data.separation import Separation, Use
 from raymerge.tasks.data.splitting import sample
-from raymerge.tasks.example import Example, Prediction, Tokens
+from raymerge.tasks.example import Example, Limits, Prediction, Tokens
 from raymerge.tasks.kinds import kind_of
 from raymerge.tasks.prompts import Prompter, joined
+from raymerge.tasks.reasoning import asks_for_reasoning, left_open, limits_for, split_reasoning
 from raymerge.tasks.scorers import make_scorer
 from raymerge.tasks.scorers.lm_eval import LmEvalScorer
 from raymerge.tasks.scorers.lm_eval_rows import LmEvalRows
@@ -35,36 +38,45 @@ class GenerationRows:
     judge: Checkpoint | None = None
     #: The model's config, if it is a sequence-to-sequence one.
     seq2seq: Any = None
+    store: StoragePath | None = None
     scorer: Scorer = field(init=False)
 
     def __post_init__(self) -> None:
         spec, self._lm_eval, self.notices = self.spec, None, self.separation.notices
         self.scorer = (
-            LmEvalScorer(spec.lm_eval) if spec.lm_eval else make_scorer(spec.scorer, self.judge)
+            LmEvalScorer(spec.lm_eval)
+            if spec.lm_eval
+            else make_scorer(spec.scorer, self.judge, self.store)
         )
         if self.seq2seq and spec.lm_eval:
             raise RaymergeError("`lm_eval` tasks need a decoder-only model. Give this one files.")
-        self._prompter = Prompter(
-            self.tokenizer, spec.chat, spec.system, spec.template, self._shots(), bool(self.seq2seq)
-        )
+        form = spec.chat, spec.system, spec.template, self._shots(), bool(self.seq2seq)
+        self._prompter = Prompter(self.tokenizer, *form, spec.chat_template_kwargs)
         if spec.lm_eval:
             self._lm_eval = LmEvalRows(
                 spec, spec.lm_eval, self._prompter, self.context, self.separation
             )
             if "max_new_tokens" not in spec.model_fields_set:
                 maximum = self._lm_eval.generation[0] or spec.max_new_tokens
-                self.spec = spec.model_copy(update={"max_new_tokens": maximum})
+                self.spec = spec.with_defaults(max_new_tokens=maximum)
+
+    @property
+    def limits(self) -> Limits:
+        if "max_new_tokens" in self.spec.model_fields_set:
+            return Limits()
+        limits = limits_for(self.tokenizer)
+        return limits if self.scorer.reads_whole_reply else limits._replace(answer=0)
 
     def examples(self, split: Split, limit: int | None, labelled: bool) -> list[Example]:
         spec, path = self.spec, getattr(self.spec, split)
         if self._lm_eval:
-            placed = self._lm_eval.examples(split, limit)
+            placed = [
+                (place, replace(row, text=self.tokenizer.decode(row.tokens["input_ids"])))
+                for place, row in self._lm_eval.examples(split, limit)
+            ]
         else:
             rows = self._read(split, path, limit)
-            read = self.scorer.example
-            placed = [
-                (row.place, read(row, spec.columns, self._prompter, labelled)) for row in rows
-            ]
+            placed = [(row.place, self._example(row, labelled)) for row in rows]
 
         def length(row: Example) -> tuple[int, int]:
             if row.loglikelihood_requests:
@@ -80,7 +92,7 @@ class GenerationRows:
                 Prediction("0", loglikelihoods=[(-1.0, False)] * len(row.loglikelihood_requests))
                 for row in tried
             ]
-            self.scorer.statistics(tried, predictions)
+            kind_of(spec).metric(spec).row_scores(self.scorer.statistics(tried, predictions))
         return examples
 
     def make_room_for_answers(self, examples: dict[Split, list[Example]]) -> None:
@@ -92,7 +104,7 @@ class GenerationRows:
         if "max_new_tokens" not in spec.model_fields_set and lengths:
             room = self.context - max(len(row.tokens["input_ids"]) for row in rows)
             if (needed := min(max(lengths) + 1, room)) > spec.max_new_tokens:
-                spec = self.spec = spec.model_copy(update={"max_new_tokens": needed})
+                spec = self.spec = spec.with_defaults(max_new_tokens=needed)
         if count := sum(length > spec.max_new_tokens for length in lengths):
             self.notices.append(
                 f"{spec.name}: {count} answers are longer than max_new_tokens "
@@ -118,10 +130,7 @@ class GenerationRows:
     def _fit(self, path: DataSource | None, limit: int) -> list["_Exchange"]:
         if path:
             rows = self._read("calibration", path, limit)
-            pairs = [(row.place, *self.scorer.exchange(row, self.spec.columns)) for row in rows]
-            exchanges = [
-                (place, self._prompter.text(prompt), given) for place, prompt, given in pairs
-            ]
+            exchanges = [(row.place, *self._exchange(row)) for row in rows]
         else:
             exchanges = self._lm_eval.exchanges(limit) if self._lm_eval else []
         placed = [
@@ -129,6 +138,22 @@ class GenerationRows:
             for place, text, response in exchanges
         ]
         return self._fitting(placed, "calibration", lambda row: (token_count(row.whole), 0))
+
+    def _example(self, row: Row, labelled: bool) -> Example:
+        columns = self.spec.columns
+        if isinstance(answer := row.cell(columns.answer), str):
+            row = row.with_cells({columns.answer: split_reasoning(answer)[1]})
+        example = self.scorer.example(row, columns, self._prompter, labelled)
+        return replace(example, text=f"{row.require(columns.prompt)}")
+
+    def _exchange(self, row: Row) -> tuple[str, str | None]:
+        """Return a calibration prompt, and its response if the model would write one like it."""
+        prompt, response = self.scorer.exchange(row, self.spec.columns)
+        text = self._prompter.text(prompt)
+        reasons = self.spec.chat and asks_for_reasoning(self.tokenizer, text)
+        if not response or row.cell(CALLS_TOOLS) or (reasons and not split_reasoning(response)[0]):
+            return text, response and None
+        return text, response.removeprefix(left_open(text))
 
     def _whole(self, text: str, response: str | None) -> Tokens:
         if not self.seq2seq:
@@ -172,7 +197,7 @@ class GenerationRows:
 
     def _read(self, use: Use, path: DataSource, limit: int | None) -> list[Row]:
         rows = kind_of(self.spec).read_rows(path, self.spec)
-        return [rows[at] for at in self.separation.choose_rows(use, path, self.spec, limit, rows)]
+        return self.separation.choose_rows(use, path, self.spec, limit, rows)
 
 
 @dataclass(frozen=True)

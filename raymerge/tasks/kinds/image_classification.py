@@ -2,9 +2,10 @@
 
 import hashlib
 from functools import partial
+from pathlib import Path
 
 from raymerge.config.tasks import TaskSpec
-from raymerge.config.values import DataSource
+from raymerge.config.values import DataSource, HubData
 from raymerge.errors import RaymergeError
 from raymerge.models.checkpoint import Checkpoint
 from raymerge.models.heads import is_classifier
@@ -12,9 +13,10 @@ from raymerge.models.image_processor import load_image_processor
 from raymerge.models.zero_shot import HeadMaker
 from raymerge.storage.locks import locked
 from raymerge.storage.store import LOCKS, Store
-from raymerge.tasks.data.files import Row
 from raymerge.tasks.data.images import ImagePreprocessor, image_bytes, read_image_rows
 from raymerge.tasks.data.questions import Question
+from raymerge.tasks.data.row import Row
+from raymerge.tasks.data.rows import Rows
 from raymerge.tasks.example import Tokens
 from raymerge.tasks.kinds.kind import TaskSources
 from raymerge.tasks.kinds.text_classification import TextClassification
@@ -24,8 +26,14 @@ class ImageClassification(TextClassification):
     sees_images = True
     columns_hint = "`image` and `label`, or a folder of images for each class"
 
-    def read_rows(self, source: DataSource, spec: TaskSpec) -> list[Row]:
+    def read_whole(self, source: Path | HubData, spec: TaskSpec) -> Rows:
         return read_image_rows(source, spec.columns.image, spec.columns.label)
+
+    def split_key(self, spec: TaskSpec) -> None:
+        """Split by order, since most images of a large set are never read."""
+
+    def text(self, row: Row, spec: TaskSpec) -> str:
+        return Path(row.place).name
 
     def question(self, row: Row, source: DataSource, spec: TaskSpec) -> Question:
         return Question(hashlib.sha256(image_bytes(source, row, spec.columns.image)).hexdigest())
@@ -70,7 +78,7 @@ class ImageClassification(TextClassification):
         found: set[str] = set()
         for source in filter(None, (spec.validation, spec.test, spec.calibration)):
             rows = self.read_rows(source, spec)
-            if names := rows[0].class_names(spec.columns.label):
+            if names := rows.first.class_names(spec.columns.label):
                 return names
             found |= {label.strip() for row in rows if (label := row.get(spec.columns.label))}
         if len(found) < 2 or all(label.isdecimal() for label in found):

@@ -1,21 +1,24 @@
 """The interface of a task kind, and what a kind is given to load its tasks from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, ClassVar
 
 from raymerge.config.job_file import JobFile
 from raymerge.config.tasks import Split, TaskSpec
-from raymerge.config.values import DataSource
+from raymerge.config.values import DataPart, DataSource, HubData
 from raymerge.models.checkpoint import Checkpoint, load_tokenizer
 from raymerge.models.families.family import ModelFamily
 from raymerge.models.layout import Layout
-from raymerge.tasks.data.files import Row
 from raymerge.tasks.data.questions import Question
+from raymerge.tasks.data.row import Row
+from raymerge.tasks.data.rows import Rows
 from raymerge.tasks.data.separation import Separation
-from raymerge.tasks.example import Example, Prediction, Tokens
+from raymerge.tasks.data.splitting import rows_in
+from raymerge.tasks.example import Answer, Example, Prediction, Tokens
 from raymerge.tasks.metrics.metric import Metric
 from raymerge.tasks.outputs import Outputs
 from raymerge.tasks.task import Task
@@ -31,6 +34,8 @@ class TaskSources:
     #: Gives the checkpoint of a name and a revision, or blames the place that follows them.
     find: Callable[..., Checkpoint]
     separation: Separation
+    #: The sources of sentence-transformers' modules.
+    embedders: Sequence[Checkpoint] = ()
     _made: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, key: Hashable, make: Callable[[], Any]) -> Any:
@@ -58,6 +63,10 @@ class TaskKind(ABC):
     #: What `raymerge init` says of a row's columns.
     columns_hint: ClassVar[str] = "`text` and `label`"
 
+    @property
+    def name(self) -> str:
+        return type(self).__module__.rpartition(".")[2].replace("_", "-")
+
     def suits_family(self, family: ModelFamily) -> bool:
         return (family.generates, family.sees_images) == (self.generates, self.sees_images)
 
@@ -75,8 +84,39 @@ class TaskKind(ABC):
     def metric(self, spec: TaskSpec) -> Metric:
         return Metric()
 
+    def metric_name(self, spec: TaskSpec) -> str:
+        return spec.metric_name
+
+    def settled(
+        self, spec: TaskSpec, head: Checkpoint, has_template: Callable[[], bool]
+    ) -> TaskSpec:
+        """Return the task with the defaults that its head and its rows decide."""
+        return spec
+
+    def describe(self, task: Task, example: Example, answer: Answer) -> Any:
+        """Return an answer as the report shows it."""
+        return answer
+
+    def recalled(self, task: Task, example: Example, answer: Answer) -> list[tuple[str, bool]]:
+        """List the class of each item that a row expects, and whether the answer has that item."""
+        return []
+
+    def read_rows(self, source: DataSource, spec: TaskSpec) -> Rows:
+        if not isinstance(source, DataPart):
+            return self.read_whole(source, spec)
+        rows, classes = self.read_whole(source.whole, spec), partial(self.classes_in, spec=spec)
+        return rows_in(source, rows, self.split_key(spec), classes, (spec.kind, spec.columns))
+
     @abstractmethod
-    def read_rows(self, source: DataSource, spec: TaskSpec) -> list[Row]: ...
+    def read_whole(self, source: Path | HubData, spec: TaskSpec) -> Rows: ...
+
+    @abstractmethod
+    def split_key(self, spec: TaskSpec) -> Callable[[Row], str] | None:
+        """Return the text by which a `data` file's rows are split, or None for their order."""
+
+    def classes_in(self, row: Row, spec: TaskSpec) -> Iterable[str]:
+        """Name the classes of a row that each part of a `data` file should have."""
+        return ()
 
     @abstractmethod
     def question(self, row: Row, source: DataSource, spec: TaskSpec) -> Question:

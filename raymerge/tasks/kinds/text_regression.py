@@ -4,19 +4,19 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from raymerge.config.tasks import TaskSpec
 from raymerge.errors import RaymergeError
 from raymerge.models.checkpoint import Checkpoint
-from raymerge.models.heads import labels_of
-from raymerge.tasks.data.files import Row
-from raymerge.tasks.example import Answer, Example, Prediction
+from raymerge.models.heads import head_kind
+from raymerge.tasks.data.row import Row
+from raymerge.tasks.example import Answer, Example, Prediction, as_number
 from raymerge.tasks.kinds.with_head import KindWithHead
 from raymerge.tasks.metrics.correlation import Correlation
-from raymerge.tasks.outputs import Values
+from raymerge.tasks.outputs import Outputs, Values
 from raymerge.tasks.proxy_scores import value_proxy_score
 from raymerge.tasks.scorers.scorer import Scorer
 
@@ -33,27 +33,29 @@ class _Pairs(Scorer):
 
 
 class TextRegression(KindWithHead):
-    classifies = False
-    outputs = Values()
+    outputs: ClassVar[Outputs] = Values()
 
     def suits_head(self, head: Checkpoint) -> bool:
-        return len(labels_of(head)) == 1
+        return head_kind(head) == "value"
 
     def answers(self, rows: list[Row], spec: TaskSpec, head: Checkpoint) -> Sequence[Answer]:
         return [target(row, spec.columns.label) for row in rows]
 
-    def scorer(self, spec: TaskSpec) -> Scorer:
+    def scorer(self, spec: TaskSpec, head: Checkpoint) -> Scorer:
         return _Pairs(self.metric(spec).by_rank)
 
     def metric(self, spec: TaskSpec) -> Correlation:
         return Correlation(by_rank=spec.correlation == "spearman")
 
+    def metric_name(self, spec: TaskSpec) -> str:
+        return "spearman" if self.metric(spec).by_rank else "pearson"
+
     def proxy_scorer(
         self, references: Collection[Prediction]
     ) -> Callable[[Example, Prediction, Prediction], float]:
-        spread = float(np.std([float(prediction.answer) for prediction in references]))
+        spread = float(np.std([as_number(prediction.answer) for prediction in references]))
         return lambda _, given, expert: value_proxy_score(
-            float(given.answer), float(expert.answer), spread
+            as_number(given.answer), as_number(expert.answer), spread
         )
 
 

@@ -1,56 +1,63 @@
 """What the kinds share whose model is a backbone under a head for each task."""
 
-from collections.abc import Callable, Collection, Sequence
-from typing import ClassVar
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 from raymerge.config.tasks import SPLITS, Columns, Split, TaskSpec
-from raymerge.config.values import DataSource
+from raymerge.config.values import DataSource, HubData
 from raymerge.models.checkpoint import Checkpoint
-from raymerge.models.heads import is_classifier, labels_of, require_scorable
-from raymerge.tasks.data.files import Row, fold_text, read_rows, text_key
-from raymerge.tasks.data.labels import class_indices
+from raymerge.models.heads import has_head, labels_of, require_scorable
+from raymerge.tasks.data.files import read_rows
 from raymerge.tasks.data.questions import Question
+from raymerge.tasks.data.row import Row, fold_text, text_key
+from raymerge.tasks.data.rows import Rows
 from raymerge.tasks.data.separation import Use
-from raymerge.tasks.example import Answer, Example, Prediction, Tokens
+from raymerge.tasks.example import Answer, Example, Tokens
 from raymerge.tasks.kinds import default_kind
 from raymerge.tasks.kinds.kind import TaskKind, TaskSources
-from raymerge.tasks.outputs import Classes, Outputs
-from raymerge.tasks.proxy_scores import class_proxy_score
 from raymerge.tasks.scorers.scorer import Scorer
 from raymerge.tasks.task import Task
 
 
 class KindWithHead(TaskKind):
-    """As it stands, it classifies text."""
+    """As it stands, it reads a text or a pair of texts, and a label."""
 
-    classifies = True
-    outputs: ClassVar[Outputs] = Classes()
-
-    def suits_head(self, head: Checkpoint) -> bool:
-        return len(labels_of(head)) > 1
-
-    def read_rows(self, source: DataSource, spec: TaskSpec) -> list[Row]:
+    def read_whole(self, source: Path | HubData, spec: TaskSpec) -> Rows:
         return read_rows(source, spec.columns.text)
+
+    def split_key(self, spec: TaskSpec) -> Callable[[Row], str] | None:
+        return partial(text_key, column=spec.columns.text)
 
     def question(self, row: Row, source: DataSource, spec: TaskSpec) -> Question:
         columns = spec.columns
         pair = text_key(row, columns.text_pair) if row.has(columns.text_pair) else ""
         return Question(f"{text_key(row, columns.text)}\n{pair}")
 
-    def answers(self, rows: list[Row], spec: TaskSpec, head: Checkpoint) -> Sequence[Answer]:
-        return class_indices(rows, spec.columns.label, spec.classes or labels_of(head), str(head))
+    @abstractmethod
+    def answers(self, rows: list[Row], spec: TaskSpec, head: Checkpoint) -> Sequence[Answer]: ...
 
-    def scorer(self, spec: TaskSpec) -> Scorer:
-        return Scorer()
+    @abstractmethod
+    def scorer(self, spec: TaskSpec, head: Checkpoint) -> Scorer: ...
+
+    def text(self, row: Row, spec: TaskSpec) -> str:
+        """Return what the report shows of a row."""
+        return "\n".join(filter(None, map(row.get, (spec.columns.text, spec.columns.text_pair))))
+
+    def examples(
+        self, sources: TaskSources, source: DataSource, rows: list[Row], spec: TaskSpec
+    ) -> list[Example]:
+        """Turn rows into examples that have no answers yet."""
+        return [Example(tokens, None) for tokens in self.encode(sources, source, rows, spec)]
 
     def encode(
         self, sources: TaskSources, source: DataSource, rows: list[Row], spec: TaskSpec
     ) -> list[Tokens]:
         """Turn rows into the model's inputs."""
         columns, tokenizer = spec.columns, sources.tokenizer
-        # An encoder's config (RoBERTa's) overstates its context.
-        context = min(sources.base.positions, tokenizer.model_max_length)
-        limit = min(spec.max_length or context, context)
+        limit = token_limit(sources, spec.max_length)
         pair_is_named = columns.text_pair != Columns().text_pair
         encoded, cut = [], 0
         for row in rows:
@@ -63,15 +70,13 @@ class KindWithHead(TaskKind):
                     *texts, return_attention_mask=False, truncation=True, max_length=limit
                 )
             encoded.append(dict(tokens))
-        if cut:
-            notice = f"{source}: {cut} of {len(rows)} rows are cut to {limit} tokens."
-            sources.separation.notices.append(notice)
+        notice_cut_rows(sources, source, cut, len(rows), limit)
         return encoded
 
     def head(self, sources: TaskSources, index: int, expert: Checkpoint | None) -> Checkpoint:
         file, place = sources.file, ("tasks", index)
         spec = file.job.tasks[index]
-        if expert is None and not is_classifier(sources.base):
+        if expert is None and not has_head(sources.base):
             message = f"a {spec.kind} task takes its head from an `expert`. Name one."
             raise file.error(place, message)
         head = expert or sources.base
@@ -81,7 +86,8 @@ class KindWithHead(TaskKind):
         if not self.suits_head(head):
             fitting = default_kind(sources.layout.family, head)
             fix = f"Use `kind: {fitting}`." if fitting != spec.kind else "Name another `expert`."
-            raise file.error((*place, "kind"), f"the head of {head} has {count} outputs. {fix}")
+            message = f"the head of {head} has {count} outputs, and isn't for {spec.kind}. {fix}"
+            raise file.error((*place, "kind"), message)
         if spec.classes and len(spec.classes) != count:
             message = f"the head of {head} has {count} classes. List that many, in its order."
             raise file.error((*place, "classes"), message)
@@ -101,21 +107,15 @@ class KindWithHead(TaskKind):
             with file.blaming("tasks", index, split):
                 examples[split] = self._read(sources, split, source, spec, limit, labels_of_head)
         stop = ("\n",) if spec.stop is None else tuple(spec.stop)
-        return Task(spec, expert, head, examples, stop, self.scorer(spec))
+        with file.blaming("tasks", index):
+            return Task(spec, expert, head, examples, stop, self.scorer(spec, head))
 
     def calibration_examples(
         self, sources: TaskSources, path: DataSource | None, spec: TaskSpec | None, limit: int
     ) -> list[Example]:
         assert path, "Only a generation task has calibration rows without a file."
-        spec = spec or TaskSpec(name="any", kind=default_kind(sources.layout.family, sources.base))
+        spec = spec or TaskSpec(name="any", kind=self.name)
         return self._read(sources, "calibration", path, spec, limit, None)
-
-    def proxy_scorer(
-        self, references: Collection[Prediction]
-    ) -> Callable[[Example, Prediction, Prediction], float]:
-        return lambda _, given, expert: class_proxy_score(
-            given.log_probabilities, expert.log_probabilities
-        )
 
     def _read(
         self,
@@ -128,8 +128,32 @@ class KindWithHead(TaskKind):
     ) -> list[Example]:
         """Read the rows of one use. With no `head`, any labels are left unread."""
         rows = self.read_rows(source, spec)
-        answers = self.answers(rows, spec, head) if head else [None] * len(rows)
+        if head and not rows.stream:
+            # So that a wrong label shows whichever rows are drawn.
+            self.answers(list(rows), spec, head)
         if not (chosen := sources.separation.choose_rows(use, source, spec, limit, rows)):
             return []
-        inputs = self.encode(sources, source, [rows[index] for index in chosen], spec)
-        return list(map(Example, inputs, (answers[index] for index in chosen)))
+        examples = self.examples(sources, source, chosen, spec)
+        answers = self.answers(chosen, spec, head) if head else [None] * len(chosen)
+        texts = ["" if use == "calibration" else self.text(row, spec) for row in chosen]
+        return [
+            replace(example, answer=answer, text=text)
+            for example, answer, text in zip(examples, answers, texts, strict=True)
+        ]
+
+
+def token_limit(sources: TaskSources, asked: int | None) -> int:
+    # An encoder's config (RoBERTa's) overstates its context.
+    context: int = min(sources.base.positions, sources.tokenizer.model_max_length)
+    return min(asked or context, context)
+
+
+def notice_cut_rows(sources: TaskSources, source: object, cut: int, rows: int, limit: int) -> None:
+    if cut:
+        sources.separation.notices.append(
+            f"{source}: {cut} of {rows} rows are cut to {limit} tokens."
+        )
+
+
+def class_names(spec: TaskSpec, head: Checkpoint | None) -> list[str]:
+    return spec.classes or (labels_of(head) if head else [])

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import ClassVar, Self
 
-from raymerge.config.tasks import Columns, ScorerSpec
+from raymerge.config.scorers import ScorerSpec
+from raymerge.config.tasks import Columns
 from raymerge.errors import RaymergeError
 from raymerge.models.checkpoint import Checkpoint
-from raymerge.tasks.data.files import Row
+from raymerge.tasks.data.row import Row
 from raymerge.tasks.example import Example, Prediction
 from raymerge.tasks.prompts import Prompter
 from raymerge.tasks.scorers.sandbox import Sandbox

@@ -9,11 +9,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, ClassVar, Self, SupportsFloat
 
-from raymerge.config.tasks import Columns, ScorerSpec
+from raymerge.config.scorers import ScorerSpec
+from raymerge.config.tasks import Columns
 from raymerge.errors import RaymergeError, choices_hint
 from raymerge.models.checkpoint import Checkpoint
-from raymerge.storage.files import read_text
-from raymerge.tasks.data.files import Row
+from raymerge.storage.text import read_text
+from raymerge.tasks.data.row import Row
 from raymerge.tasks.example import Example, Prediction
 from raymerge.tasks.prompts import Prompter
 from raymerge.tasks.scorers.scorer import Scorer

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from raymerge.config.tasks import Columns
 from raymerge.errors import RaymergeError, choices_hint
-from raymerge.tasks.data.files import Row
+from raymerge.tasks.data.row import Row
 from raymerge.tasks.example import Example, Prediction
 from raymerge.tasks.prompts import Prompter
 from raymerge.tasks.scorers.libraries import library, lm_eval_contained

@@ -1,22 +1,28 @@
 """Scoring a row of an lm-eval task with that task's own filters and metric."""
 
 import math
+import warnings
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any, ClassVar, SupportsFloat
+from typing import Any, ClassVar, NamedTuple, SupportsFloat
 
 from raymerge.config.tasks import LmEval
 from raymerge.errors import RaymergeError, choices_hint
 from raymerge.storage.driver import localize
 from raymerge.storage.hub_limit import patiently
 from raymerge.tasks.example import Example, Prediction
+from raymerge.tasks.metrics.jackknife import grouped_jackknife
+from raymerge.tasks.metrics.metric import Metric
 from raymerge.tasks.proxy_scores import token_probability
 from raymerge.tasks.scorers.libraries import library, lm_eval_contained
 from raymerge.tasks.scorers.scorer import Scorer, before_stop
 
 _PERPLEXITIES = ("perplexity", "word_perplexity", "byte_perplexity", "bits_per_byte")
+_IN_PERCENT = ("bleu", "chrf", "chrfpp")
 _RUNS_CODE = (
     "lm-eval would run this task's generated code unconfined. "
     "Save its rows to a file, and use `scorer: code`."
@@ -40,11 +46,11 @@ class LmEvalScorer(Scorer):
 
     def statistics(
         self, examples: Sequence[Example], predictions: Sequence[Prediction]
-    ) -> list[float]:
+    ) -> list[Any]:
         with lm_eval_contained():
             return super().statistics(examples, predictions)
 
-    def statistic(self, example: Example, prediction: Prediction) -> float:
+    def statistic(self, example: Example, prediction: Prediction) -> "float | _CorpusItem":
         task = load_tasks(self._spec.task)[example.details["task"]]
         values = self._values(task, example, prediction)
         metric = self._spec.metric or next(iter(_metrics(task, values)), "")
@@ -52,12 +58,14 @@ class LmEvalScorer(Scorer):
             raise RaymergeError(
                 f"{task.task_name} has no metric '{metric}'. {choices_hint(metric, values)}"
             )
+        if _is_of_a_corpus(task, metric):
+            return _CorpusItem(task.task_name, metric, values[metric])
         if (row_score := _as_row_score(task, metric, values[metric], example)) is None:
             usable = [m for m in values if _as_row_score(task, m, values[m], example) is not None]
             fix = f"Set `metric` to {' or '.join(usable)}" if usable else "Use `scorer: python`"
             raise RaymergeError(
-                f"{task.task_name}'s {metric} isn't a mean of marks for single rows, with higher "
-                f"better, which a search needs. {fix}."
+                f"{task.task_name}'s {metric} isn't a number for which higher is better, which "
+                f"a search needs. {fix}."
             )
         return row_score
 
@@ -68,6 +76,11 @@ class LmEvalScorer(Scorer):
         return [
             [setting.get(key) for key in ("metric_list", "filter_list")] for setting in settings
         ]
+
+    @property
+    def reads_whole_reply(self) -> bool:
+        """Say no, since the task's own limit on length is a part of its definition."""
+        return False
 
     def _values(self, task: Any, example: Example, prediction: Prediction) -> dict[str, Any]:
         document, output_type = example.details["document"], task.OUTPUT_TYPE
@@ -89,6 +102,46 @@ class LmEvalScorer(Scorer):
             )
         filters[name].apply(requests)
         return dict(task.process_results(document, [r.filtered_resps[name] for r in requests]))
+
+
+class _CorpusItem(NamedTuple):
+    task: str
+    metric: str
+    value: Any
+
+
+@dataclass(frozen=True)
+class LmEvalMetric(Metric):
+    """A mean of rows, or a metric of the whole corpus such as BLEU."""
+
+    spec: LmEval
+
+    @property
+    def is_additive(self) -> bool:
+        with lm_eval_contained():
+            return not any(
+                _is_of_a_corpus(task, self.spec.metric or next(iter(task.aggregation()), ""))
+                for task in load_tasks(self.spec.task).values()
+            )
+
+    def row_scores(self, statistics: Sequence[Any]) -> list[float]:
+        scores, by_task = list(statistics), defaultdict(list)
+        for at, item in enumerate(statistics):
+            if isinstance(item, _CorpusItem):
+                by_task[item.task, item.metric].append(at)
+        for (name, metric), rows in by_task.items():
+            with lm_eval_contained(), warnings.catch_warnings(action="ignore"):
+                aggregate = load_tasks(self.spec.task)[name].aggregation()[metric]
+                found = grouped_jackknife(aggregate, [statistics[at].value for at in rows])
+            for at, score in zip(rows, found, strict=True):
+                scores[at] = score / (100 if aggregate.__name__ in _IN_PERCENT else 1)
+        return scores
+
+
+def _is_of_a_corpus(task: Any, metric: str) -> bool:
+    aggregate = getattr(task.aggregation().get(metric), "__name__", "mean")
+    is_listed = aggregate in ("mean", "nanmean", "agg_inst_level_acc") or metric in _PERPLEXITIES
+    return not is_listed and task.higher_is_better().get(metric) is not False
 
 
 @cache

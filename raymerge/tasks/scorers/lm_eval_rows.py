@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache, cached_property
 from itertools import islice
@@ -60,8 +60,10 @@ class LmEvalRows:
         settings = [_settings(task) for task in self._tasks if task.OUTPUT_TYPE == "generate_until"]
         if not settings:
             return None, []
-        if any(setting["do_sample"] for setting in settings):
-            self.notices.append(f"{self._source.task} asks for sampling, but decoding is greedy.")
+        if any(setting["do_sample"] for setting in settings) and not self._spec.sampling:
+            self.notices.append(
+                f"{self._source.task} asks for sampling, but decoding is greedy. Set `sampling`."
+            )
         shared = [
             s for s in settings[0]["until"] if all(s in setting["until"] for setting in settings)
         ]
@@ -97,8 +99,11 @@ class LmEvalRows:
         ]
 
     def _chosen(self, use: Use, documents: list[Document], limit: int | None) -> list[Document]:
-        name, choose = self._source.task, self._separation.choose
-        return [documents[at] for at in choose(use, name, documents, lambda x: x.question, limit)]
+        def take(indices: Sequence[int]) -> list[Document]:
+            return [documents[index] for index in indices]
+
+        name, count = self._source.task, len(documents)
+        return self._separation.choose(use, name, count, take, lambda x: x.question, limit)
 
     def _requests_of(self, document: Document) -> Requests:
         """Build a whole split's at once, since a row's shots follow from those before it."""

@@ -10,8 +10,8 @@ from typing import Any
 
 from raymerge.config.tasks import TaskSpec
 from raymerge.errors import RaymergeError
-from raymerge.tasks.data.files import fold_text
 from raymerge.tasks.data.questions import Question, Questions, as_detail
+from raymerge.tasks.data.row import fold_text
 from raymerge.tasks.scorers.libraries import lm_eval_contained
 from raymerge.tasks.scorers.lm_eval import load_tasks
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from raymerge.config.tasks import Columns
 from raymerge.errors import RaymergeError
-from raymerge.tasks.data.files import Row
+from raymerge.tasks.data.row import Row
 from raymerge.tasks.example import Answer, Example, Prediction
 from raymerge.tasks.scorers.libraries import library
 from raymerge.tasks.scorers.scorer import Scorer

@@ -1,15 +1,27 @@
 """The interface of a task's `scorer`: how its rows are read, and its predictions judged."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from raymerge.config.tasks import Columns, Judge, ScorerSpec
+import torch
+
+from raymerge.config.scorers import Judge, ScorerSpec
+from raymerge.config.tasks import Columns, Split
+from raymerge.errors import RaymergeError
 from raymerge.models.checkpoint import Checkpoint
-from raymerge.tasks.data.files import Row
-from raymerge.tasks.example import Answer, Example, Prediction
+from raymerge.tasks.data.row import Row
+from raymerge.tasks.example import Answer, Example, Prediction, Tokens
 from raymerge.tasks.metrics.metric import Metric
 from raymerge.tasks.prompts import BETWEEN_SHOTS, Prompter
+
+#: Gives the rows' embeddings. Those with a key are kept for as long as the model is.
+Embed = Callable[[Sequence[Tokens], str | None], torch.Tensor]
+
+
+class JudgeError(RaymergeError):
+    """A judge's failure, which says nothing of the model that it was asked about."""
 
 
 @dataclass(frozen=True)
@@ -19,10 +31,22 @@ class Judging:
     model: Checkpoint
     spec: Judge
     question: str
+    #: The judge's possible answers, from the one that counts as 1 to the one that counts as 0.
+    verdicts: tuple[str, ...]
 
     @property
     def settings(self) -> object:
-        return self.question, self.spec.refused, self.spec.complied, self.spec.chat
+        return self.question, *self.verdicts, self.spec.chat
+
+
+class Predictor(ABC):
+    """Makes a row's prediction from the embeddings of several texts."""
+
+    @abstractmethod
+    def predict(
+        self, embed: Embed, split: Split, rows: Sequence[Example], is_screening: bool
+    ) -> list[Prediction]:
+        """Predict these rows. While screening, a cheaper prediction will do."""
 
 
 class Scorer:
@@ -34,6 +58,7 @@ class Scorer:
     detail_column: ClassVar[str | None] = None
     metric: Metric = Metric()
     judging: Judging | None = None
+    predictor: Predictor | None = None
 
     @classmethod
     def of(cls, spec: ScorerSpec, judge: Checkpoint | None) -> Self:
@@ -77,6 +102,11 @@ class Scorer:
     def identity(self) -> object:
         """Return what row scores depend on, besides the rows and the job's keys."""
         return None
+
+    @property
+    def reads_whole_reply(self) -> bool:
+        """Whether a reply's score can turn on what lies past a limit of our choosing."""
+        return not self.is_exact
 
     @property
     def is_exact(self) -> bool:

@@ -1,0 +1,87 @@
+"""A BEIR folder: corpus.jsonl, queries.jsonl, and a table of judgements in qrels/ for each use."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from raymerge.config.tasks import USES
+from raymerge.config.values import DataPart, DataSource
+from raymerge.errors import RaymergeError
+from raymerge.tasks.data.files import read_rows
+from raymerge.tasks.data.row import Row, text_key, whole_number
+from raymerge.tasks.data.rows import Rows
+from raymerge.tasks.data.splitting import rows_in
+
+_FILES = {"calibration": ("train",), "validation": ("dev", "validation"), "test": ("test",)}
+# The share of train.tsv that calibrates, where the rest has to stand in for dev.tsv.
+_CALIBRATION_SHARE = 2 / 3
+
+
+def beir_folder(source: DataSource) -> Path | None:
+    """Return the BEIR folder that a source is, or is one of the tables of."""
+    path = source.whole if isinstance(source, DataPart) else source
+    if isinstance(path, Path) and path.parent.name == "qrels":
+        path = path.parent.parent
+    return path if isinstance(path, Path) and (path / "qrels").is_dir() else None
+
+
+def read_queries(source: DataSource, folder: Path, query: str, positive: str) -> Rows:
+    """Read a row for each judged query, with the ids of its relevant documents."""
+    table, part = _table_for(source, folder)
+    relevant, places = defaultdict(list), dict[str, str]()
+    for row in read_rows(table, "query-id"):
+        if whole_number(row.require("score").strip()):
+            relevant[name := row.require("query-id").strip()].append(
+                row.require("corpus-id").strip()
+            )
+            places.setdefault(name, row.place)
+    texts = {
+        name: row
+        for row in read_rows(_file(folder, "queries"), "_id")
+        if (name := row.require("_id").strip()) in relevant
+    }
+    for name in (name for name in relevant if name not in texts):
+        raise RaymergeError(
+            f"{places[name]}: no query has the id '{name}'. Add it, or remove this."
+        )
+    if not relevant:
+        raise RaymergeError(f"{table} has no row with a score above 0. Add some.")
+    rows = Rows.of(
+        Row(texts[name].place, {query: texts[name].require("text"), positive: ids})
+        for name, ids in relevant.items()
+    )
+    return rows_in(part, rows, lambda row: text_key(row, query)) if part else rows
+
+
+def read_documents(folder: Path) -> Iterator[tuple[str, str]]:
+    """Yield each document's id, and its title and text."""
+    for row in read_rows(_file(folder, "corpus"), "_id"):
+        yield row.require("_id").strip(), " ".join(filter(None, map(row.get, ("title", "text"))))
+
+
+def _file(folder: Path, name: str) -> Path:
+    return min(folder.glob(f"{name}*"), default=folder / f"{name}.jsonl")
+
+
+def _table_for(source: DataSource, folder: Path) -> tuple[Path, DataPart | None]:
+    """Return a use's judgements, and the part of them that it takes if it has to share."""
+    part = source if isinstance(source, DataPart) else None
+    if isinstance(whole := part.whole if part else source, Path) and whole != folder:
+        return whole, part
+    assert part, "The job's check has said which use a folder is for."
+    paths = ((use, folder / "qrels" / f"{name}.tsv") for use in USES for name in _FILES[use])
+    tables = {use: path for use, path in paths if path.is_file()}
+    if not tables:
+        raise RaymergeError(f"{folder / 'qrels'} has no train.tsv, dev.tsv or test.tsv. Add one.")
+    if len(tables) == 1:
+        shared = replace(part, cuts=(0.5, 0.75), index=USES.index(part.use))
+        return next(iter(tables.values())), part if part.cuts else shared
+    sharing = [use for use in USES if len(tables) == 2 and use != "test"]
+    if "test" not in tables:
+        sharing = list(USES[1:])
+    if part.use not in sharing:
+        return tables[part.use], None
+    cut = _CALIBRATION_SHARE if "test" in tables else 0.5
+    table = next(tables[use] for use in sharing if use in tables)
+    return table, replace(part, cuts=(cut,), index=sharing.index(part.use))

@@ -1,0 +1,137 @@
+"""Rows in the usual forms of chat data, as a prompt and the reference answer to it."""
+
+import json
+from typing import Any, Literal
+
+from raymerge.config.tasks import Columns
+from raymerge.errors import RaymergeError, choices_hint
+from raymerge.tasks.data.row import Conversation, Row
+
+Form = Literal["plain", "turns", "alpaca"]
+Message = dict[str, Any]
+#: The cell that marks a row whose answer is a list of tool calls, as JSON.
+CALLS_TOOLS = " calls tools"
+#: A table's header has one of these, if not the task's `prompt` or `messages` column.
+OTHER_KEY_COLUMNS = ("conversations", "instruction")
+_ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
+    **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
+    **dict.fromkeys(("function", "observation", "ipython"), "tool"),
+    "human": "user",
+}
+
+
+def form_of(row: Row, columns: Columns) -> Form:
+    if _turn_columns(row, columns):
+        return "turns"
+    return "alpaca" if row.has("instruction") and not row.has(columns.prompt) else "plain"
+
+
+def as_exchange(row: Row, columns: Columns) -> Row:
+    """Return the row with its prompt and its answer under the task's columns for those."""
+    if sources := _turn_columns(row, columns):
+        turns = [turn for column in sources for turn in _turns(row, column)]
+        return _with_turns(row, turns, columns)
+    if form_of(row, columns) == "plain":
+        return row.with_aliases({columns.answer: ("completion",)})
+    asked = "\n\n".join(filter(None, map(row.get, ("instruction", "input"))))
+    turns = [{"role": "user", "content": asked}]
+    return _with_turns(row.with_aliases({columns.answer: ("output", "response")}), turns, columns)
+
+
+def _turn_columns(row: Row, columns: Columns) -> list[str]:
+    if _lists_turns(row, columns.prompt):
+        return [columns.prompt, *filter(row.has, ["completion"])]
+    # A row with a prompt and an answer of its own may list its turns as well.
+    is_whole = row.has(columns.prompt) and row.has(columns.answer)
+    names = () if is_whole else (columns.messages, "conversations", "conversation")
+    return [name for name in names if row.has(name)][:1]
+
+
+def _lists_turns(row: Row, column: str) -> bool:
+    cell = row.cell(column)
+    if not isinstance(cell, list | str) or not cell or (isinstance(cell, str) and cell[0] != "["):
+        return False
+    listed = row.structure(column)
+    return isinstance(listed, list) and all(isinstance(x, dict) and "role" in x for x in listed)
+
+
+def _turns(row: Row, column: str) -> list[Message]:
+    listed = row.structure(column)
+    if column == "completion" and not _lists_turns(row, column):
+        return [{"role": "assistant", "content": row.require(column)}]
+    if not isinstance(listed, list) or not all(isinstance(turn, dict) for turn in listed):
+        raise RaymergeError(
+            f"{row.place}: '{column}' isn't a list of turns. "
+            'Write [{"role": "user", "content": "…"}, …].'
+        )
+    return [_message(turn, f"{row.place}, turn {at}") for at, turn in enumerate(listed, 1)]
+
+
+def _message(turn: Message, place: str) -> Message:
+    # Arrow gives every turn the keys that any turn has.
+    given = {key: value for key, value in turn.items() if value is not None}
+    role = str(given.pop("role", None) or given.pop("from", "")).strip().lower()
+    if role not in _ROLES:
+        hint = choices_hint(role, dict.fromkeys(_ROLES.values()))
+        raise RaymergeError(f"{place}: there is no role '{role:.40}'. {hint}")
+    content = given.pop("content", given.pop("value", ""))
+    if isinstance(content, list):
+        if not all(isinstance(part, dict) and part.get("text") is not None for part in content):
+            raise RaymergeError(f"{place}: it has a part that isn't text. Remove the row.")
+        content = "".join(part["text"] for part in content)
+    content = Row(place, {"content": content}).get("content") or ""
+    calls = given.pop("tool_calls", None) or given.pop("function_call", None)
+    if role == "function_call":
+        calls, content = content, ""
+    message = given | {"role": _ROLES[role], "content": content}
+    return message | {"tool_calls": _calls(calls, place)} if calls else message
+
+
+def _calls(given: Any, place: str) -> list[Message]:
+    """Return tool calls as chat templates take them, with their arguments as objects."""
+
+    def parsed(value: Any) -> Any:
+        return json.loads(value) if isinstance(value, str) else value
+
+    try:
+        listed = calls if isinstance(calls := parsed(given), list) else [calls]
+        return [
+            ({"id": call["id"]} if call.get("id") else {})
+            | {"type": "function", "function": {"name": x["name"], "arguments": arguments}}
+            for call in listed
+            for x in [call.get("function") or call]
+            for arguments in [parsed(x.get("arguments") or {})]
+        ]
+    except (ValueError, KeyError, AttributeError):
+        raise RaymergeError(
+            f"{place}: a tool call needs a `name`, and `arguments` as JSON. Correct it."
+        ) from None
+
+
+def _with_turns(row: Row, turns: list[Message], columns: Columns) -> Row:
+    if (system := row.get("system")) and turns[0]["role"] != "system":
+        turns = [{"role": "system", "content": system}, *turns]
+    answered = [at for at, turn in enumerate(turns) if turn["role"] == "assistant"]
+    # A row that ends with a question has no reference among its turns.
+    is_open = not answered or (turns[-1]["role"] != "assistant" and row.has(columns.answer))
+    asked, cells = turns if is_open else turns[: answered[-1]], dict[str, Any]()
+    if not any(turn["role"] == "user" and turn["content"] for turn in asked):
+        raise RaymergeError(f"{row.place}: no user's turn precedes the answer. Add one.")
+    if not is_open:
+        last = turns[answered[-1]]
+        cells = {columns.answer: _text(last), CALLS_TOOLS: "tool_calls" in last}
+    lines = (f"{turn['role']}: {_text(turn)}" for turn in asked)
+    prompt = Conversation("\n\n".join(lines) if asked[1:] else asked[0]["content"])
+    prompt.messages, prompt.tools = asked, None
+    if row.has("tools") and not isinstance(tools := row.structure("tools"), list):
+        raise RaymergeError(f"{row.place}: 'tools' isn't a list. Write one, as JSON.")
+    if row.has("tools"):
+        prompt.tools = tools or None
+    return row.with_cells(cells | {columns.prompt: prompt})
+
+
+def _text(turn: Message) -> str:
+    if calls := turn.get("tool_calls"):
+        return json.dumps([call["function"] for call in calls], ensure_ascii=False)
+    return str(turn["content"])

@@ -1,0 +1,134 @@
+"""One row of a data file, and reading its cells however they were typed."""
+
+import ast
+import json
+import math
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from raymerge.errors import RaymergeError
+from raymerge.tasks.data.tables import fold
+
+
+class Conversation(str):
+    """A prompt of several turns. As text it is their transcript."""
+
+    messages: list[dict[str, Any]]
+    tools: list[Any] | None
+
+
+class Numeral(str):
+    """A JSON number, as it was typed."""
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str
+    cells: Mapping[str, Any]
+    #: For each column of class indices, their names, where the data set gives them.
+    categories: Mapping[str, list[str]] = field(default_factory=dict)
+
+    def with_cells(self, cells: Mapping[str, Any]) -> Self:
+        return type(self)(self.place, {**self.cells, **cells}, self.categories)
+
+    def with_aliases(self, aliases: Mapping[str, tuple[str, ...]]) -> Self:
+        """Return the row with each column that it lacks taken from the first alias that it has."""
+        found = {
+            column: alias
+            for column, names in aliases.items()
+            if column not in self.cells and fold(column) not in self.cells
+            for alias in names[::-1]
+            if alias in self.cells
+        }
+        cells = {column: self.cells[alias] for column, alias in found.items()}
+        names = {column: self.class_names(alias) for column, alias in found.items()}
+        return type(self)(self.place, {**self.cells, **cells}, {**self.categories, **names})
+
+    def class_names(self, column: str) -> list[str]:
+        return next(
+            (names for key, names in self.categories.items() if fold(key) == fold(column)), []
+        )
+
+    def has(self, column: str) -> bool:
+        value = self.cell(column)
+        return bool(value) if isinstance(value, dict | list) else self.get(column) is not None
+
+    def structure(self, column: str) -> Any:
+        """Read a cell that may be a list or an object, which a table holds as JSON or Python."""
+        value = self.cell(column)
+        if isinstance(value, dict | list) and value:
+            return _with_numbers(value)
+        if value == []:
+            raise RaymergeError(f"{self.place}: '{column}' is empty. Fill it in or remove the row.")
+        text = self.require(column)
+        if text.lstrip().startswith(("[", "{")):
+            for parse in (json.loads, ast.literal_eval):
+                with suppress(ValueError, SyntaxError, RecursionError):
+                    return parse(text.strip())
+        return text
+
+    def texts(self, column: str) -> list[str]:
+        """Read a cell as a list of texts. One text counts, and so does ARC's `{"text": […]}`."""
+        value = self.cell(column)
+        value = value if isinstance(value, list) and value else self.structure(column)
+        value = value.get("text", value) if isinstance(value, dict) else value
+        items = value if isinstance(value, list) else [value]
+        return [Row(self.place, {column: item}).get(column) or "" for item in items]
+
+    def record(self) -> dict[str, Any]:
+        """Return each column under its own name, and under that name in lower case."""
+        return {name: _with_numbers(value) for name, value in self.cells.items()}
+
+    def cell(self, column: str) -> Any:
+        return self.cells.get(column, self.cells.get(fold(column)))
+
+    def get(self, column: str) -> str | None:
+        """Return a cell as text, or None if it is absent or blank."""
+        value = self.cell(column)
+        if isinstance(value, Conversation):
+            return value
+        if isinstance(value, dict | list | bytes):
+            raise RaymergeError(f"{self.place}: '{column}' isn't text. Give one string or number.")
+        if value is None or (isinstance(value, float) and math.isnan(value)):
+            return None
+        # A lone surrogate, half of an emoji that was cut in two, would crash the tokenizer.
+        text = str(value).encode("utf-8", "replace").decode("utf-8")
+        return text if text.strip() else None
+
+    def require(self, column: str) -> str:
+        if (text := self.get(column)) is not None:
+            return text
+        if fold(column) in self.cells:
+            raise RaymergeError(f"{self.place}: '{column}' is empty. Fill it in or remove the row.")
+        raise RaymergeError(
+            f"{self.place}: no column '{column}' among {', '.join(self.cells):.200}. "
+            "Rename the column, or name it under the task's `columns`."
+        )
+
+
+def whole_number(text: str) -> int | None:
+    """Parse a number from 0 up, however a spreadsheet wrote it: `1`, `1.00` or `1e+00`."""
+    is_numeral = re.fullmatch(r"\d{1,9}(\.\d*)?([eE]\+?0*\d)?", text)
+    return int(float(text)) if is_numeral and float(text).is_integer() else None
+
+
+def text_key(row: Row, column: str) -> str:
+    is_text = not isinstance(row.cell(column), dict | list)
+    text = row.require(column) if is_text else json.dumps(row.cell(column), default=str)
+    return fold_text(text)
+
+
+def fold_text(text: str) -> str:
+    """Return the text in a form that ignores letter case and spaces."""
+    return " ".join(text.casefold().split())
+
+
+def _with_numbers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_numbers, value))
+    return json.loads(value) if isinstance(value, Numeral) else value

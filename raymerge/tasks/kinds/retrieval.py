@@ -1,0 +1,174 @@
+"""A query, and the documents of a corpus that answer it."""
+
+import hashlib
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from raymerge.config.tasks import SPLITS, Split, TaskSpec
+from raymerge.config.values import DataSource, HubData
+from raymerge.models.checkpoint import Checkpoint
+from raymerge.tasks.data.beir import beir_folder, read_documents, read_queries
+from raymerge.tasks.data.files import read_rows
+from raymerge.tasks.data.questions import Question
+from raymerge.tasks.data.row import Row, text_key
+from raymerge.tasks.data.rows import Rows
+from raymerge.tasks.data.separation import Use
+from raymerge.tasks.data.splitting import sample
+from raymerge.tasks.example import Answer, Example, Prediction, as_list
+from raymerge.tasks.kinds.embedding import EmbeddingKind, embedder_of, encode_texts
+from raymerge.tasks.kinds.kind import TaskSources
+from raymerge.tasks.metrics.metric import Metric, WholeSetMetric
+from raymerge.tasks.proxy_scores import value_proxy_score
+from raymerge.tasks.ranking import Corpus, Ranking
+from raymerge.tasks.task import Task
+
+# Every candidate embeds the validation corpus.
+_VALIDATION_DOCUMENTS = 10_000
+_OPENING_LETTERS, _DOCUMENTS_SHOWN = 120, 3
+
+
+class Retrieval(EmbeddingKind):
+    columns_hint = "`query` and `positive`, or a BEIR folder"
+
+    def label_column(self, spec: TaskSpec) -> None:
+        """Name none, since a row without its documents has no use."""
+
+    def metric(self, spec: TaskSpec) -> Metric:
+        # The early rungs rank only a part of the corpus.
+        return WholeSetMetric()
+
+    def read_rows(self, source: DataSource, spec: TaskSpec) -> Rows:
+        if folder := beir_folder(source):
+            return read_queries(source, folder, spec.columns.query, spec.columns.positive)
+        return super().read_rows(source, spec)
+
+    def read_whole(self, source: Path | HubData, spec: TaskSpec) -> Rows:
+        aliases = {
+            spec.columns.query: ("anchor", "question"),
+            spec.columns.positive: ("pos", "answer", "document", "passage"),
+        }
+        rows = read_rows(source, spec.columns.query, *aliases[spec.columns.query])
+        return rows.map(partial(Row.with_aliases, aliases=aliases | {"negative": ("neg",)}))
+
+    def split_key(self, spec: TaskSpec) -> Callable[[Row], str]:
+        return partial(text_key, column=spec.columns.query)
+
+    def question(self, row: Row, source: DataSource, spec: TaskSpec) -> Question:
+        return Question(f"{text_key(row, spec.columns.query)}\n")
+
+    def load(self, sources: TaskSources, index: int, expert: Checkpoint | None) -> Task:
+        job, head = sources.file.job, self.head(sources, index, expert)
+        spec, examples, corpora = job.tasks[index], {}, dict[Split, Corpus]()
+        for split in filter(spec.has_rows, SPLITS):
+            source = getattr(spec, split)
+            limit = spec.documents or (_VALIDATION_DOCUMENTS if split == "validation" else None)
+            with sources.file.blaming("tasks", index, split):
+                relevant = self._relevant(sources, split, source, spec, getattr(job.rows, split))
+                texts, total = self._corpus(source, spec, relevant, limit)
+            if len(texts) < total:
+                sources.separation.notices.append(
+                    f"{source}: its queries rank {len(texts)} of {total} documents. "
+                    "The task's `documents` sets that."
+                )
+            places, all_texts = {name: at for at, name in enumerate(texts)}, tuple(texts.values())
+            corpora[split] = sources.once(
+                (spec.name, all_texts), partial(_encoded, sources, spec, all_texts)
+            )
+            queries = zip(encode_texts(sources, spec, relevant, "query"), relevant, strict=True)
+            examples[split] = [
+                Example(
+                    tokens,
+                    sorted(places[name] for name in relevant[text] if name in places),
+                    details={"split": split, "judged": len(relevant[text])},
+                    text=text,
+                )
+                for tokens, text in queries
+            ]
+        similarity = embedder_of(sources).settings.get("similarity_fn_name") or "cosine"
+        return Task(spec, expert, head, examples, (), Ranking(corpora, similarity))
+
+    def calibration_examples(
+        self, sources: TaskSources, path: DataSource | None, spec: TaskSpec | None, limit: int
+    ) -> list[Example]:
+        """Read queries and their documents, half of each."""
+        assert path and spec, "An expert's own file is read as single texts."
+        relevant = self._relevant(sources, "calibration", path, spec, max(1, limit // 2))
+        documents = list(self._corpus(path, spec, relevant, 0)[0].values())
+        rows = encode_texts(sources, spec, relevant, "query")
+        rows += encode_texts(sources, spec, sample(documents, limit - len(rows)), "document")
+        return [Example(tokens, None) for tokens in rows]
+
+    def describe(self, task: Task, example: Example, answer: Answer) -> Any:
+        assert isinstance(task.scorer, Ranking)
+        openings = task.scorer.corpora[example.details["split"]].openings
+        return [openings[index] for index in as_list(answer)[:_DOCUMENTS_SHOWN]]
+
+    def proxy_scorer(
+        self, references: Collection[Prediction]
+    ) -> Callable[[Example, Prediction, Prediction], float]:
+        spread = float(np.std([prediction.similarity or 0 for prediction in references]))
+        return lambda _, given, expert: value_proxy_score(
+            given.similarity or 0, expert.similarity or 0, spread
+        )
+
+    def _relevant(
+        self, sources: TaskSources, use: Use, source: DataSource, spec: TaskSpec, limit: int | None
+    ) -> dict[str, set[str]]:
+        """Return the ids of each chosen query's documents. In pairs, a text is its own id."""
+        rows, columns, relevant = self.read_rows(source, spec), spec.columns, defaultdict(set)
+        chosen = sources.separation.choose_rows(use, source, spec, limit, rows)
+        queries = {row.require(columns.query) for row in chosen}
+        for row in rows if len(chosen) < len(rows) else chosen:
+            if (query := row.require(columns.query)) in queries:
+                relevant[query].update(_texts(row, columns.positive))
+        return relevant
+
+    def _corpus(
+        self,
+        source: DataSource,
+        spec: TaskSpec,
+        relevant: Mapping[str, set[str]],
+        limit: int | None,
+    ) -> tuple[dict[str, str], int]:
+        """Return the relevant documents and a fixed sample of the rest, and the number of all."""
+        wanted, found, total = set().union(*relevant.values()), dict[str, str](), 0
+
+        def others() -> Iterator[tuple[str, str]]:
+            nonlocal total
+            for name, text in self._documents(source, spec):
+                total += 1
+                if name in wanted or limit is None:
+                    found[name] = text
+                else:
+                    yield name, text
+
+        room = max((limit or 0) - len(wanted), 0)
+        drawn = heapq.nsmallest(room + 1, others(), lambda x: hashlib.sha1(x[0].encode()).digest())
+        found |= drawn[:room]
+        return dict(sorted(found.items())), total if len(drawn) > room else len(found)
+
+    def _documents(self, source: DataSource, spec: TaskSpec) -> Iterator[tuple[str, str]]:
+        if folder := beir_folder(source):
+            yield from read_documents(folder)
+            return
+        for row in self.read_rows(source, spec):
+            negatives = _texts(row, "negative") if row.has("negative") else []
+            yield from ((text, text) for text in (*_texts(row, spec.columns.positive), *negatives))
+
+
+def _texts(row: Row, column: str) -> list[str]:
+    return row.texts(column) if isinstance(row.cell(column), list) else [row.require(column)]
+
+
+def _encoded(sources: TaskSources, spec: TaskSpec, texts: tuple[str, ...]) -> Corpus:
+    openings = [text[:_OPENING_LETTERS] for text in texts]
+    return Corpus(encode_texts(sources, spec, texts, "document"), openings)
+
+
+KIND = Retrieval()

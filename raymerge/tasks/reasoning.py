@@ -1,0 +1,60 @@
+"""Telling a reasoning model's thoughts from its answer, and a loop from a long reply."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from raymerge.tasks.example import Limits
+
+#: What opens the reasoning and what closes it: in most models, Mistral's, Gemma's and gpt-oss's.
+MARKERS = (
+    ("<think>", "</think>"),
+    ("[THINK]", "[/THINK]"),
+    ("<|channel>thought", "<channel|>"),
+    ("<|channel|>analysis<|message|>", "<|channel|>final<|message|>"),
+)
+#: A model with no such tokens may still have learnt to write them as text.
+USUAL_LIMITS = Limits(answer=4096, reasoning=4096)
+_REASONING_TOKENS = 32_768
+_MIN_REPEATS, _MIN_LOOP_TOKENS = 3, 32
+
+
+def split_reasoning(text: str) -> tuple[str, str]:
+    """Return a reply's reasoning, with its markers, and the answer after it."""
+    for opening, closing in MARKERS:
+        if closing in text:
+            answer = text.rpartition(closing)[2].lstrip()
+            return text[: len(text) - len(answer)], answer
+        if text.lstrip().startswith(opening):
+            return text, ""
+    return "", text
+
+
+def left_open(prompt: str) -> str:
+    """Return the marker with which a prompt ends, as some chat templates have it."""
+    return next((opening for opening, _ in MARKERS if prompt.rstrip().endswith(opening)), "")
+
+
+def asks_for_reasoning(tokenizer: Any, prompt: str) -> bool:
+    """Whether the chat template knows of reasoning, and hasn't closed it in this prompt."""
+    template, end = str(tokenizer.chat_template or ""), prompt.rstrip()
+    return any(closing in template and not end.endswith(closing) for _, closing in MARKERS)
+
+
+def is_marker(token: str) -> bool:
+    return any(token in marker for pair in MARKERS for marker in pair)
+
+
+def limits_for(tokenizer: Any) -> Limits:
+    has_tokens = any(is_marker(x) and len(x) > 3 for x in tokenizer.get_added_vocab())
+    return USUAL_LIMITS._replace(reasoning=_REASONING_TOKENS) if has_tokens else USUAL_LIMITS
+
+
+def is_looping(ids: Sequence[int]) -> bool:
+    """Whether these tokens end in a run that repeats itself."""
+    for period in range(1, len(ids) // _MIN_REPEATS + 1):
+        span = max(_MIN_REPEATS * period, _MIN_LOOP_TOKENS)
+        if span <= len(ids) and all(
+            ids[-at] == ids[-at - period] for at in range(1, span - period + 1)
+        ):
+            return True
+    return False
