@@ -74,7 +74,7 @@ def node(gpus: int) -> Machine:
 def minutes_by_stage(memory: MemoryPlan) -> dict[str, float]:
     rates, minutes = Rates(_FLOAT32_RATE, _BFLOAT16_RATE), defaultdict[str, float](float)
     for stage, estimate in zip(stages_of(memory.plan), memory.estimates, strict=True):
-        minutes[stage.id] += stage_seconds(memory, rates, estimate) / 60
+        minutes[stage.id] += stage_seconds(memory.sizes, rates, estimate) / 60
     return {name: spent for name, spent in minutes.items() if spent}
 
 

@@ -33,7 +33,7 @@ from raymerge.runtime.tune.scheduler import StrictAsha
 from raymerge.searching.journal import Trial
 from raymerge.searching.rungs import rung_rows
 from raymerge.searching.searcher import BayesianSearcher
-from raymerge.searching.selection import Choice, choose_winner, score_finalists
+from raymerge.searching.selection import choose_winner, score_finalists
 from raymerge.tasks.proxy_scores import class_proxy_score
 
 ANCHOR = Candidate("tsv", 1.2)
@@ -98,8 +98,7 @@ class Simulation:
         finalists = score_finalists(
             ANCHOR, trials, self._space, search.finalists, len(rungs), score, self._objective
         )
-        hopeless = Choice(ANCHOR, RowMetrics({task: [0] for task in self._seen}))
-        winner = choose_winner(hopeless, finalists, self._objective)
+        winner = choose_winner(finalists, self._objective)
         top = max(finalists, key=lambda choice: self._objective.value(choice.row_scores))
         assert winner.trial and top.trial
         return winner.trial.point, top.trial.point

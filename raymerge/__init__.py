@@ -5,6 +5,7 @@ so that a mistake in a job file is reported before torch has loaded.
 """
 
 import os
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -24,17 +25,19 @@ def search(
     overrides: _Keys | None = None,
     address: str | None = None,
     smoke: bool = False,
+    finish: bool = False,
 ) -> dict[str, Any]:
     """Search for the best merge and write it to `out`, or resume the search that is there.
 
     `job` is a YAML file or a mapping, `overrides` maps dotted job keys to values, and `address`
     names a Ray cluster to join. `out` is a folder or a bucket URI. `smoke` takes a few rows and two
-    trials through every stage, into `out`/smoke. Returns the content of result.json.
+    trials through every stage, into `out`/smoke. `finish` exports the best model of a stopped
+    search, with no more searching. Returns the content of result.json.
     """
-    file, place = _load(job, overrides), _place(out)
+    started, file, place = time.monotonic(), _load(job, overrides), _place(out)
     from raymerge.pipeline import commands
 
-    return commands.search(file, place, address, smoke)
+    return commands.search(file, place, address, smoke, started=started, finishes=finish)
 
 
 def merge(
@@ -49,10 +52,10 @@ def merge(
 
     `overwrite` allows it to replace a model that another job made in `out`.
     """
-    file, place = _load(job, overrides), _place(out)
+    started, file, place = time.monotonic(), _load(job, overrides), _place(out)
     from raymerge.pipeline import commands
 
-    return commands.merge(file, place, address, overwrite)
+    return commands.merge(file, place, address, overwrite, started)
 
 
 def evaluate(

@@ -29,6 +29,9 @@ Overrides = Annotated[
 Address = Annotated[
     str | None, typer.Option(help="Join the Ray cluster at this host:port, or `auto`.")
 ]
+Budget = Annotated[
+    str | None, typer.Option(metavar="TIME", help="End the whole run in this time, such as 10m.")
+]
 
 
 def _on_verbose(is_verbose: bool) -> bool:
@@ -92,11 +95,23 @@ def search(
     smoke: Annotated[
         bool, typer.Option("--smoke", help="Try every stage on a few rows, into DIR/smoke.")
     ] = False,
+    budget: Budget = None,
+    finish: Annotated[
+        bool, typer.Option("--finish", help="Export the best model of a stopped search now.")
+    ] = False,
     verbose: Verbose = False,
 ) -> None:
     """Search for the best merge. The same command again resumes or extends the search."""
-    keys = _keys(overrides)
-    result = raymerge.search(job, out, overrides=keys, address=address, smoke=smoke)
+    keys = _keys(overrides, budget)
+    try:
+        result = raymerge.search(
+            job, out, overrides=keys, address=address, smoke=smoke, finish=finish
+        )
+    except KeyboardInterrupt:
+        print(
+            "The same command goes on. With --finish, it exports the best so far.", file=sys.stderr
+        )
+        raise
     _show(result, as_storage_path(out) / "smoke" if smoke else as_storage_path(out))
     if smoke:
         print("Every stage ran. These scores mean nothing: run the command without --smoke.")
@@ -111,10 +126,11 @@ def merge(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a model that another job made in DIR.")
     ] = False,
+    budget: Budget = None,
     verbose: Verbose = False,
 ) -> None:
     """Make one merge, with no search. A run's recipe.yaml is such a job."""
-    keys = _keys(overrides)
+    keys = _keys(overrides, budget)
     result = raymerge.merge(job, out, overrides=keys, address=address, overwrite=overwrite)
     _show(result, as_storage_path(out))
 
@@ -207,11 +223,12 @@ def check(
     gpu_gb: Annotated[float | None, typer.Option(min=1, help="Of this size each.")] = None,
     memory_gb: Annotated[float | None, typer.Option(min=1, help="Plan for this memory.")] = None,
     disk_gb: Annotated[float | None, typer.Option(min=1, help="Plan for this free disk.")] = None,
+    budget: Budget = None,
 ) -> None:
     """Plan a job's memory and disk, refuse it if it can't fit, and validate it."""
     from raymerge.config.job_file import load_job
 
-    file = load_job(job, _keys(overrides))
+    file = load_job(job, _keys(overrides, budget))
     from raymerge.pipeline.check import check_job
 
     given = {"gpus": gpus, "gpu_gb": gpu_gb, "memory_gb": memory_gb, "disk_gb": disk_gb}
@@ -227,7 +244,7 @@ def demo(
     overrides: Overrides = None,
     verbose: Verbose = False,
 ) -> None:
-    """Train four small experts, and search for their best merge."""
+    """Train six small experts, and search for their best merge."""
     keys = _keys(overrides)
     from raymerge.cli.demo.preparation import prepare_demo
 
@@ -248,10 +265,10 @@ def doctor(
         raise typer.Exit(1)
 
 
-def _keys(overrides: list[str] | None) -> dict[str, Any]:
+def _keys(overrides: list[str] | None, budget: str | None = None) -> dict[str, Any]:
     from raymerge.config.job_file import parse_overrides
 
-    return parse_overrides(overrides or [])
+    return parse_overrides(overrides or []) | ({"budget": budget} if budget else {})
 
 
 def _show(result: dict[str, Any], out: StoragePath | None = None) -> None:

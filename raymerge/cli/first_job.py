@@ -25,7 +25,7 @@ from raymerge.tasks.kinds import default_kind, kind_named
 
 SCHEMA_FILE = "raymerge.schema.json"
 _OPTIONS = """\
-# search: {time: 30m}       # or trials: 50
+# budget: 30m               # for the whole run
 # objective: {floor: 0.95}  # each task keeps 95% of its expert's score
 # trackers: [tensorboard]   # or wandb, mlflow"""
 

@@ -113,7 +113,7 @@ class Method(Section):
 
 
 class Search(Section):
-    trials: PositiveInt | None = None
+    trials: NonNegativeInt | None = None
     time: Seconds | None = None
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     blocks: PositiveInt | None = None
@@ -151,6 +151,8 @@ class Polish(Section):
     #: 0 trains whole weights. None does so if they fit.
     rank: NonNegativeInt | None = None
     keep: Literal["if-better", "always"] = "if-better"
+    #: Whether it starts from the rounds' own solution, and scale, reach and emphasis follow it.
+    first: bool | None = None
 
     @classmethod
     def expand_shorthand(cls, value: Any) -> Any:
@@ -231,6 +233,7 @@ class Trackers(Section):
 class Job(Section):
     format: int = JOB_FORMAT
     base: Source
+    budget: Seconds | None = None
     tokenizer: Source | None = None
     engine: Literal["auto", "transformers", "vllm"] = "auto"
     precision: Precision = "auto"

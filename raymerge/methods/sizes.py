@@ -1,6 +1,7 @@
 """The bytes and operations of a plan's tensors and passes, from which stages estimate their own."""
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
 from statistics import fmean
 
@@ -12,7 +13,9 @@ from raymerge.models.device import DeviceSettings
 from raymerge.models.export import SHARD_BYTES
 from raymerge.models.layout import Layer, Layout
 from raymerge.tasks.batches import token_count
-from raymerge.tasks.plan import Plan
+from raymerge.tasks.example import Answer, Example
+from raymerge.tasks.plan import CalibrationSet, Plan
+from raymerge.tasks.task import Task
 from raymerge.training.trainable import student_dtype
 
 _LOGIT_COPIES = 7
@@ -106,7 +109,11 @@ class Sizes:
         """The operations of a forward pass on the mean row of each calibration set."""
         return [
             self.token_operations
-            * fmean(token_count(row.tokens) + len(str(row.answer or "")) / 4 for row in each.rows)
+            * fmean(
+                token_count(row.tokens)
+                + self.layout.generates * _written_tokens(each, row.answer, True)
+                for row in each.rows
+            )
             for each in self.plan.calibration_sets
         ]
 
@@ -116,12 +123,26 @@ class Sizes:
         return {split: self.token_operations * self._tokens(split) for split in SPLITS}
 
     def _tokens(self, split: Split) -> float:
-        rows = [row for task in self.plan.tasks_with(split) for row in task.examples[split]]
-        tokens = sum(token_count(row.tokens) for row in rows if not row.loglikelihood_requests)
-        tokens += sum(len(request.ids) for row in rows for request in row.loglikelihood_requests)
-        # An answer's tokens, at about four characters each, cost three times a prompt's.
-        answers = sum(len(str(row.answer)) / 4 + 1 for row in rows) if self.layout.generates else 0
-        return tokens + 3 * answers
+        return sum(scoring_tokens(x, x.examples[split]) for x in self.plan.tasks_with(split))
+
+
+def scoring_tokens(task: Task, rows: Sequence[Example]) -> float:
+    """Count the tokens that scoring these rows takes, with three for each that is generated."""
+    read = sum(len(request.ids) for row in rows for request in row.loglikelihood_requests)
+    rows = [row for row in rows if not row.loglikelihood_requests]
+    tokens = read + sum(token_count(row.tokens) for row in rows)
+    if predictor := task.scorer.predictor:
+        return tokens + predictor.other_tokens(rows)
+    if not task.kind.generates:
+        return tokens
+    written = (_written_tokens(task, row.answer, task.scorer.is_exact) for row in rows)
+    return tokens + 3 * sum(written) * (task.sampling.samples if task.sampling else 1)
+
+
+def _written_tokens(writer: Task | CalibrationSet, answer: Answer | None, is_all: bool) -> float:
+    """Guess a reply's tokens, at about four characters each where the answer shows its length."""
+    known = len(str(answer)) / 4 + 1 if answer is not None else 0
+    return known if known and is_all else max(known, writer.max_new_tokens / 2)
 
 
 def gram_widths(layout: Layout, kind: str) -> list[int]:

@@ -1,6 +1,8 @@
 """The interface of a solver, which improves on the anchor. As it stands, it is a plain merge."""
 
+from raymerge.methods.assembly.anchors import AnchorBuilder
 from raymerge.methods.assembly.candidate import Params
+from raymerge.methods.lattice import Point
 from raymerge.methods.sizes import Sizes
 from raymerge.methods.space import Space
 from raymerge.tasks.plan import Plan
@@ -15,7 +17,8 @@ class Solver:
         """The number of trials to run, or None if only time limits them."""
         return 0
 
-    def space(self) -> Space:
+    def space(self, builder: AnchorBuilder | None = None, tried: Point | None = None) -> Space:
+        """Return what trials vary, given the chosen anchor's builder and an earlier trial."""
         return Space(self.plan.job, self.plan.layout.generates, self.plan.layout.depth)
 
     def given_change(self) -> Params | None:
@@ -31,4 +34,4 @@ class Solver:
 
     def _trials_or(self, default: int) -> int | None:
         search = self.plan.job.search
-        return search.trials or (None if search.time else default)
+        return (None if search.time else default) if search.trials is None else search.trials

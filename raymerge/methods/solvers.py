@@ -3,6 +3,7 @@
 from raymerge.methods.bmm.solver import BmmSolver
 from raymerge.methods.solver import Solver
 from raymerge.methods.two_sided.solver import TwoSidedSolver
+from raymerge.methods.weight_search import WeightSolver
 from raymerge.tasks.plan import Plan
 
 SOLVERS: dict[str, type[Solver]] = {
@@ -12,4 +13,4 @@ SOLVERS: dict[str, type[Solver]] = {
 
 
 def solver_of(plan: Plan) -> Solver:
-    return SOLVERS.get(plan.job.method.name, Solver)(plan)
+    return SOLVERS.get(plan.job.method.name, WeightSolver)(plan)

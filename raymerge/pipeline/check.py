@@ -5,10 +5,11 @@ from typing import Any
 
 from raymerge.config.job_file import JobFile
 from raymerge.config.tasks import SPLITS
-from raymerge.config.units import gb
+from raymerge.config.units import duration, gb
 from raymerge.errors import RaymergeError
 from raymerge.methods.solvers import solver_of
-from raymerge.pipeline.estimate import Rates, estimate_seconds
+from raymerge.pipeline.budgeting import Forecast, budget_seconds
+from raymerge.pipeline.estimate import START_SECONDS
 from raymerge.pipeline.memory_plan import MemoryPlan
 from raymerge.pipeline.planning.sketch import sketch_plan
 from raymerge.pipeline.setting_up import checked_plan
@@ -43,9 +44,9 @@ def check_job(
     for task in memory.plan.tasks:
         counts = [f"{len(task.examples.get(split, []))} {split}" for split in SPLITS]
         yield f"Task {task.name}: {' and '.join(counts)} rows"
-    if here.gpus or not memory.workers.gpus:
-        seconds = estimate_seconds(memory, Rates.measure(memory))
-        yield f"Time: roughly {max(1, round(seconds / 60))} min, if nothing is stored yet"
+    if here.gpus or not memory.workers.gpus or file.job.budget:
+        with file.blaming("budget"):
+            yield from _describe_time(memory)
     yield f"{name} is ready to {command}."
 
 
@@ -79,6 +80,21 @@ def describe(memory: MemoryPlan) -> Iterator[str]:
         f"{Store(plan.job.store).place}, {gb(memory.spilled + memory.scratch)} spilled, and "
         f"{gb(memory.sizes.model)} for model/"
     )
+
+
+def _describe_time(memory: MemoryPlan) -> Iterator[str]:
+    plan = memory.plan
+    forecast = Forecast(plan, memory.settings, memory.workers, START_SECONDS)
+    if not (budget := budget_seconds(plan.job, memory.machine.gpus)):
+        seconds = sum(forecast.seconds(plan).values())
+        yield f"Time: roughly {max(1, round(seconds / 60))} min, if nothing is stored yet"
+        return
+    allowance = forecast.fit(budget)
+    yield f"Budget: {duration(budget)}. {allowance.describe(plan)}"
+    for stage, seconds in forecast.allowed(allowance).items():
+        if seconds >= 0.5:
+            yield f"  {stage.replace('_', ' ').capitalize():<16}{duration(seconds):>14}"
+    yield "The polish and the trials take whatever time the other stages leave."
 
 
 def _describe_polish(plan: Plan) -> str:

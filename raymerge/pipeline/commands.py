@@ -33,16 +33,23 @@ def search(
     where: Executor | str | None,
     smoke: bool = False,
     heard: set[str] | None = None,
+    started: float | None = None,
+    finishes: bool = False,
 ) -> Result:
     """Search on an executor, or at an address. Notices that were `heard` aren't repeated."""
-    with open_run(file, "search", out, Progress(heard), where, smoke) as run:
+    progress = Progress(heard, started)
+    with open_run(file, "search", out, progress, where, smoke, finishes=finishes) as run:
         return run_stages(*run, {"smoke": True} if smoke else {})
 
 
 def merge(
-    file: JobFile, out: StoragePath, where: Executor | str | None, overwrite: bool = False
+    file: JobFile,
+    out: StoragePath,
+    where: Executor | str | None,
+    overwrite: bool = False,
+    started: float | None = None,
 ) -> Result:
-    with open_run(file, "merge", out, Progress(), where, overwrite=overwrite) as run:
+    with open_run(file, "merge", out, Progress(started=started), where, overwrite=overwrite) as run:
         return run_stages(*run, {})
 
 
@@ -76,6 +83,7 @@ def run_stages(context: Context, run_log: RunLog, extras: Result) -> Result:
         "workers": {"count": workers.count, "cpus": workers.cpus, "gpus": workers.gpus},
         "seconds": progress.seconds,
         "stage_seconds": progress.stage_seconds,
+        "budget": plan.job.budget,
         "gpu_hours": context.budget.hours,
         "wall_seconds": progress.wall_seconds,
     }
@@ -83,7 +91,9 @@ def run_stages(context: Context, run_log: RunLog, extras: Result) -> Result:
     write_result(context.output.folder / "result.json", result)
     context.output.publish("result.json")
     write_report(context.output.place)
-    if state.scratch and not plan.job.resources.keep_rounds:
+    # A larger budget, or the rest of a run that was finished early, goes on from them.
+    keeps = plan.job.resources.keep_rounds or plan.job.budget or context.budget.is_finishing
+    if state.scratch and not keeps:
         context.hold.drop(state.scratch)
     return result
 

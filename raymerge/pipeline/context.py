@@ -14,9 +14,13 @@ from raymerge.evaluation.evaluator import Evaluator
 from raymerge.evaluation.grading import Grader, Predictions, ScoreRequest
 from raymerge.evaluation.objective import Objective
 from raymerge.evaluation.prediction_cache import PredictionCache
+from raymerge.evaluation.row_metrics import RowMetrics, join_row_metrics
 from raymerge.methods.assembly.candidate import Candidate, Model
 from raymerge.methods.assembly.narrowing import narrows_layers
 from raymerge.methods.assembly.preparation import Preparation
+from raymerge.methods.sizes import scoring_tokens
+from raymerge.methods.solvers import solver_of
+from raymerge.methods.space import Space
 from raymerge.methods.two_sided.rounds import Iterate, Round
 from raymerge.models.checkpoint import Checkpoint
 from raymerge.models.device import DeviceSettings
@@ -24,7 +28,7 @@ from raymerge.report.progress import Progress
 from raymerge.report.result import Result
 from raymerge.runtime.budget import Budget
 from raymerge.runtime.executor import Executor, Item, Value
-from raymerge.runtime.worker import Work, Worker
+from raymerge.runtime.worker import Outcome, Work, Worker
 from raymerge.searching.journal import Journal
 from raymerge.searching.rungs import row_sets
 from raymerge.searching.selection import Choice
@@ -46,12 +50,15 @@ class Solution:
     last_round: Round
     #: Tells apart two makings of that round, which may differ by more than rounding.
     making: str | None
+    #: How many rounds were run.
+    count: int
 
 
 @dataclass(frozen=True)
 class Polished:
     model: Checkpoint
     distiller: Distiller
+    #: Whether the model that the run gives is this one, or is made from it.
     is_kept: bool = False
 
 
@@ -64,6 +71,8 @@ class State:
     solution: Solution | None = None
     chosen_winner: Choice | None = None
     polished: Polished | None = None
+    #: Whether the polish came first and was kept, so that trials change the polished solution.
+    searches_polished: bool = False
     #: The models to report on, by their names in result.json, with their validation scores.
     models: Mapping[str, tuple[Model, RowScores]] = field(default_factory=dict)
     #: The rounds and the polish, whose keys no other job is likely to share.
@@ -79,6 +88,17 @@ class State:
     def winner(self) -> Choice:
         assert self.chosen_winner, "An earlier stage chooses the winner."
         return self.chosen_winner
+
+    @property
+    def start(self) -> Candidate:
+        """What trials change: the anchor, with the polished solution if that was kept."""
+        return replace(self.anchor.candidate, is_polished=self.searches_polished)
+
+    def as_run(self, plan: Plan) -> Plan:
+        """Return the plan with the number of rounds that it came to, for a recipe."""
+        method = plan.job.method
+        method = method.with_defaults(rounds=self.solution.count) if self.solution else method
+        return replace(plan, job=plan.job.with_defaults(method=method))
 
     def reporting(self, **entries: Any) -> Self:
         """Return the state with these entries added to result.json."""
@@ -136,7 +156,12 @@ class Workbench:
     def _predict(
         self, title: str, requests: Sequence[ScoreRequest]
     ) -> Iterator[tuple[int, Predictions]]:
-        return self.each(title, _predictions, requests, Work.ENGINE)
+        for index, outcome in self.each(title, Worker.score, requests, Work.ENGINE):
+            self._note_pace(requests[index], outcome)
+            yield index, outcome.predictions
+
+    def _note_pace(self, request: ScoreRequest, outcome: Outcome) -> None:
+        """Do nothing, since only a run has a budget."""
 
     def _cache(self, state: State) -> PredictionCache | None:
         return None
@@ -179,6 +204,8 @@ class Context(Workbench):
             sources = [artifact.key for artifact in self.preparation.moment_artifacts.values()]
         elif model.change and (solution := state.solution):
             sources = [solution.last_round.path.key, *filter(None, [solution.making])]
+        if model.is_polished and state.polished:
+            sources.append(self.store.fingerprint(state.polished.model))
         if (layout := self.plan.layout).dtype != layout.base_dtype:
             sources.append(str(layout.dtype))
         if model.change and narrows_layers(layout, True):
@@ -199,6 +226,20 @@ class Context(Workbench):
             return choice.row_scores
         return self.evaluator(state).whole(title, choice.candidate, "validation")
 
+    def scored(self, state: State, title: str, model: Model) -> RowMetrics:
+        """Score a model on all validation rows, with its proxy scores."""
+        evaluator = self.evaluator(state)
+        rungs = [(model, rung) for rung in range(len(evaluator.row_sets["validation"]))]
+        by_rung = join_row_metrics(evaluator.rungs(title, rungs))
+        if self.plan.has_additive_metrics:
+            return by_rung
+        return replace(by_rung, row_scores=evaluator.whole(title, model, "validation"))
+
+    def space(self, state: State) -> Space:
+        builder = self.preparation.anchors[state.anchor.candidate.anchor]
+        tried = next((trial.point for trial in self.journal.trials.values()), None)
+        return solver_of(self.plan).space(builder, tried)
+
     def layer_weights(self, candidate: Candidate, position: int) -> dict[str, torch.Tensor]:
         """Return a layer of a candidate, from the same code and device that score it."""
         ((_, tensors),) = self.executor.map(_layer_weights, [(candidate, position)], Work.ENGINE)
@@ -216,12 +257,17 @@ class Context(Workbench):
         with locked(self.store.place / LOCKS / artifacts[-1].key, on_waiting):
             yield
 
+    def _note_pace(self, request: ScoreRequest, outcome: Outcome) -> None:
+        tasks, asked = {task.name: task for task in self.plan.tasks}, request.asked
+        tokens = sum(
+            scoring_tokens(tasks[name], [tasks[name].examples[asked.split][row] for row in rows])
+            for name, rows in asked.rows.items()
+        )
+        seconds = sum(cost for name, cost in outcome.costs.items() if name.endswith("_seconds"))
+        self.budget.note_scoring(2 * self.plan.layout.solved_count * tokens, seconds)
+
     def _cache(self, state: State) -> PredictionCache:
         return PredictionCache(self.plan, self.settings, self.store, partial(self.key_of, state))
-
-
-def _predictions(worker: Worker, request: ScoreRequest) -> Predictions:
-    return worker.score(request).predictions
 
 
 def _layer_weights(worker: Worker, item: tuple[Candidate, int]) -> dict[str, torch.Tensor]:

@@ -1,17 +1,23 @@
 """How long a plan will take, by counting its operations."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Self
 
 import torch
 
-from raymerge.pipeline.memory_plan import MemoryPlan
+from raymerge.methods.sizes import Sizes
+from raymerge.models.device import DeviceSettings, accelerator
 from raymerge.pipeline.stages.stage import StageEstimate
+from raymerge.runtime.sizing import Workers
 
 # Roughly the share of the matrix-product rate that whole stages reach on a CPU.
 _EFFICIENCY = 0.5
-_START_SECONDS = 25.0
+#: What precedes the first stage and follows the last: imports, and the start and the end of Ray.
+START_SECONDS, END_SECONDS = 25.0, 4.0
+# For GPUs that this process can't time, as on a cluster's head. An A100 is about this fast.
+_USUAL_GPU_RATES = 17e12, 200e12
 # A shorter product would mostly time its own launch.
 _SECONDS_TO_MEASURE = 0.002
 # An eigendecomposition in float64 takes about the time of this many `n³` in float32 products.
@@ -29,19 +35,20 @@ class Rates:
     model: float
 
     @classmethod
-    def measure(cls, memory: MemoryPlan) -> Self:
-        return cls(
-            *(_product_rate(memory, dtype) for dtype in (torch.float32, memory.settings.dtype))
-        )
+    @cache
+    def measure(cls, settings: DeviceSettings, workers: Workers) -> Self:
+        if settings.on_gpu and not accelerator().is_available():
+            return cls(*_USUAL_GPU_RATES)
+        return cls(*(_product_rate(settings, workers, x) for x in (torch.float32, settings.dtype)))
+
+    def with_scoring(self, rate: float | None) -> Self:
+        """Return the rates that give the pace at which rows were really scored."""
+        return replace(self, model=rate / _EFFICIENCY) if rate else self
 
 
-def estimate_seconds(memory: MemoryPlan, rates: Rates) -> float:
-    return _START_SECONDS + sum(stage_seconds(memory, rates, x) for x in memory.estimates)
-
-
-def stage_seconds(memory: MemoryPlan, rates: Rates, stage: StageEstimate) -> float:
+def stage_seconds(sizes: Sizes, rates: Rates, stage: StageEstimate) -> float:
     """Return a stage's time, on the workers that it can use."""
-    on_gpu, present = memory.settings.on_gpu, memory.sizes.workers
+    on_gpu, present = sizes.settings.on_gpu, sizes.workers
     workers = min(present, stage.max_workers or present)
     exact = stage.operations + _EIGEN_COST * stage.eigen_operations
     arithmetic = (exact / rates.float32 + stage.model_operations / rates.model) / _EFFICIENCY
@@ -50,16 +57,14 @@ def stage_seconds(memory: MemoryPlan, rates: Rates, stage: StageEstimate) -> flo
     return shared / workers + stage.disk / _DISK_RATE + exchanges + stage.seconds
 
 
-def _product_rate(memory: MemoryPlan, dtype: torch.dtype) -> float:
-    workers = memory.workers
-
+def _product_rate(settings: DeviceSettings, workers: Workers, dtype: torch.dtype) -> float:
     def seconds(matrix: torch.Tensor) -> float:
         started = time.perf_counter()
         float((matrix @ matrix)[0, 0])
         return time.perf_counter() - started
 
     for size in (768, 2048, 8192):
-        matrix = torch.randn(size, size, dtype=dtype, device=memory.settings.device)
+        matrix = torch.randn(size, size, dtype=dtype, device=settings.device)
         if (fastest := min(seconds(matrix) for _ in range(4))) > _SECONDS_TO_MEASURE:
             break
     # This process has a whole GPU, or all the cores.

@@ -11,8 +11,9 @@ from raymerge.tasks.plan import Plan
 from raymerge.tasks.task import Task
 from raymerge.training.distiller import polish_steps
 
+EARLY_POLISH = "polish before its trials"
 # Keys that an identity has only if the job sets them.
-_IF_SET = (".scorer", ".sampling", "only", "search.options", ".head")
+_IF_SET = (EARLY_POLISH, ".scorer", ".sampling", "only", "search.options", ".head")
 Identity = dict[str, str]
 
 
@@ -68,7 +69,9 @@ def identity_of(plan: Plan, command: str, engine: str, store: Store) -> Identity
         parts["tokenizer or end token"] = decoding_fingerprint(store, plan.base, plan.tokenizer)
     if command == "merge":
         # A search may change these as it goes on, since its trials don't depend on them.
-        parts["polish"] = plan.polish and plan.polish.model_dump()
+        parts["polish"] = plan.polish and plan.polish.model_dump(
+            exclude=None if plan.polish.first else {"first"}
+        )
         parts["polish.steps"] = plan.polish and polish_steps(plan)
         parts["tokenizer"] = plan.tokenizer and store.tokenizer_fingerprint(plan.tokenizer)
         parts["set of rows for the polish"] = [
@@ -76,6 +79,10 @@ def identity_of(plan: Plan, command: str, engine: str, store: Store) -> Identity
             for calibration_set in plan.calibration_sets
             if plan.polish
         ]
+    elif plan.polish and plan.polish.first:
+        parts[EARLY_POLISH] = plan.polish.model_dump(), polish_steps(plan)
+    if plan.stops_rounds_early:
+        parts["method.rounds"] = "at most", method.rounds
     if job.search.options is not None:
         parts["search.options"] = job.search.options
     if job.only:

@@ -1,8 +1,10 @@
 """Whether a run may go on in its folder: never over others' files, or another job's trials."""
 
-from dataclasses import replace
+import math
+from dataclasses import asdict, replace
 from pathlib import Path
 
+from raymerge.config.job import Job
 from raymerge.config.job_file import JobFile
 from raymerge.config.migration import with_first_defaults
 from raymerge.config.tasks import SPLITS
@@ -10,7 +12,8 @@ from raymerge.errors import RaymergeError
 from raymerge.evaluation.row_metrics import PROXY_SCORE_VERSION
 from raymerge.models.adapter import Adapter
 from raymerge.models.device import DeviceSettings
-from raymerge.pipeline.identity import Identity, changed_keys, identity_of
+from raymerge.pipeline.budgeting import Allowance
+from raymerge.pipeline.identity import EARLY_POLISH, Identity, changed_keys, identity_of
 from raymerge.pipeline.planning.planner import ResumeState
 from raymerge.report.result import read_result
 from raymerge.searching.journal import JOURNAL_FORMAT, Journal, Record
@@ -53,7 +56,28 @@ def as_begun(file: JobFile, journal: Journal) -> JobFile:
 def settled_in(journal: Journal) -> ResumeState:
     if (header := journal.header) is None or header["command"] != "search":
         return ResumeState()
-    return ResumeState(header["revisions"], header["identity"]["choice of anchor"] == digest(True))
+    has_several = header["identity"]["choice of anchor"] == digest(True)
+    return ResumeState(
+        header["revisions"], has_several, header["format"] == 1 and _has_work(journal)
+    )
+
+
+def allowance_in(journal: Journal, job: Job) -> tuple[bool, Allowance | None]:
+    """Return whether the job's budget is to be planned anew, and otherwise what it chose before."""
+    if not journal.header or not _has_work(journal):
+        return True, None
+    if not (earlier := journal.header.get("budget")):
+        return False, None
+    return _is_larger(job, earlier), Allowance(**earlier["allowance"])
+
+
+def _is_larger(job: Job, earlier: Record) -> bool:
+    pairs = zip(_limits(job), earlier["limits"], strict=True)
+    return any(now > (before or math.inf) for now, before in pairs if now)
+
+
+def _limits(job: Job) -> list[float | None]:
+    return [job.budget, job.resources.gpu_hours]
 
 
 def require_inputs_elsewhere(out: StoragePath, plan: Plan) -> None:
@@ -96,18 +120,34 @@ def begin(
     settings: DeviceSettings,
     smoke: bool = False,
     overwrite: bool = False,
+    budgeted: tuple[Plan, Allowance] | None = None,
 ) -> None:
-    """Start the journal, unless that would cost another job its trials or its model."""
-    identity = identity_of(plan, command, settings.engine, Store(plan.job.store))
+    """Start the journal, unless that would cost another job its trials or its model.
+
+    `budgeted` has the plan as the job asked for it, and what its budget made of that.
+    """
+    store, budget = Store(plan.job.store), None
+    identity = identity_of(plan, command, settings.engine, store)
+    if budgeted:
+        asked = digest(identity_of(budgeted[0], command, settings.engine, store))
+        budget = {"limits": _limits(plan.job), "asked": asked, "allowance": asdict(budgeted[1])}
     if journal.header and not overwrite:
-        changed = _changes(journal, identity, plan)
-        if changed and _has_work(journal):
+        changed, earlier = _changes(journal, identity, plan), journal.header.get("budget")
+        is_rebudgeted = budget and earlier and earlier["asked"] == budget["asked"]
+        # With no trials, nothing rests on the polish.
+        is_free = is_rebudgeted or (changed == [EARLY_POLISH] and not journal.reports)
+        if changed and _has_work(journal) and not is_free:
             remedy = "add --overwrite to replace its model"
             raise RaymergeError(
                 f"{journal.path.parent} holds a {command} with another {', '.join(changed[:6])}. "
                 f"Choose another --out, or {remedy if command == 'merge' else 'undo the change'}."
             )
-        if _search_to_resume(journal) or (journal.trials and not changed):
+        is_larger = budget and (not earlier or _is_larger(plan.job, earlier))
+        is_kept = journal.reports or not is_larger
+        has_begun = (
+            (command == "search" and _has_work(journal)) or journal.trials or journal.choices
+        )
+        if not changed and is_kept and has_begun:
             return
     journal.append(
         "started",
@@ -119,6 +159,7 @@ def begin(
         engine=settings.engine,
         precision=settings.precision,
         smoke=smoke,
+        budget=budget,
     )
 
 

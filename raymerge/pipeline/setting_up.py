@@ -12,14 +12,17 @@ from typing import get_args
 
 from raymerge.config.job import Precision
 from raymerge.config.job_file import JobFile
-from raymerge.config.units import gb
+from raymerge.config.units import duration, gb
+from raymerge.errors import RaymergeError
 from raymerge.methods.rules import collects_grams
 from raymerge.methods.sizes import Sizes
 from raymerge.models.device import DeviceSettings
+from raymerge.pipeline.budgeting import Forecast, budget_seconds
 from raymerge.pipeline.context import Context, Workbench
 from raymerge.pipeline.memory_plan import MemoryPlan, cpu_worker_bytes, fit_workers
 from raymerge.pipeline.planning.planner import ResumeState, make_plan
 from raymerge.pipeline.resuming import (
+    allowance_in,
     as_begun,
     begin,
     forget_smoke_run,
@@ -48,6 +51,7 @@ from raymerge.storage.store import Store, store_root
 from raymerge.tasks.plan import Command, Plan
 
 log = logging.getLogger(__name__)
+_WORKER_START_SECONDS = 12
 
 
 def checked_plan(
@@ -66,9 +70,9 @@ def open_workbench(
     plan: Plan,
     progress: Progress,
     where: Executor | str | None,
-    settle: Callable[[DeviceSettings], Plan] | None = None,
+    settle: Callable[[DeviceSettings, Workers, int], Plan] | None = None,
 ) -> Iterator[Workbench]:
-    """Fit workers to the executor or the address. `settle` gives the plan that they get."""
+    """Fit workers to the executor or the address. `settle` gives their plan, from the GPUs too."""
     asked = plan.job.resources
     with ExitStack() as stack:
         if not isinstance(executor := where, Executor):
@@ -84,7 +88,7 @@ def open_workbench(
         if notice:
             log.info(notice)
         bytes_each = None if asked.workers else cpu_worker_bytes(plan, settings)
-        plan = settle(settings) if settle else plan
+        plan = settle(settings, workers, executor.gpus()) if settle else plan
         sizes = Sizes(plan, settings)
         if executor.is_a_cluster and plan.command != "eval":
             _warn_of_small_stores(sizes, workers, executor.nodes(), progress)
@@ -103,6 +107,7 @@ def open_run(
     where: Executor | str | None,
     smoke: bool = False,
     overwrite: bool = False,
+    finishes: bool = False,
 ) -> Iterator[tuple[Context, RunLog]]:
     # Statistics on the head's disk would be lost with the head.
     root = store_root(file.job.store, None if isinstance(out, Path) else out / "store")
@@ -112,24 +117,46 @@ def open_run(
         file = with_few_rows(file)
     file, store = replace(file, job=file.job.model_copy(update={"store": root})), Store(root)
     earlier = inspect_folder(out, command)
+    if finishes and not earlier.header:
+        raise RaymergeError(f"{out} holds no search. Give the --out of one that was stopped.")
     with ExitStack() as stack:
         run_log = stack.enter_context(RunLog())
         if smoke:
             stack.callback(paths.remove, root)
         hold = stack.enter_context(Hold(store, out).living())
-        if smoke:
-            plan = with_few_steps(checked_plan(file, command, progress))
-        else:
-            plan = checked_plan(as_begun(file, earlier), command, progress, settled_in(earlier))
+        if not smoke:
+            file = as_begun(file, earlier)
+        resumed = None if smoke else settled_in(earlier)
+        plan = checked_plan(file, command, progress, resumed)
+        plan = with_few_steps(plan) if smoke else plan
         require_inputs_elsewhere(out, plan)
         output = stack.enter_context(claim(out))
         if smoke and earlier.header:
             forget_smoke_run(output, earlier.header)
         journal = Journal(out / JOURNAL)
 
-        def settle(settings: DeviceSettings) -> Plan:
+        def settle(settings: DeviceSettings, workers: Workers, gpus: int) -> Plan:
+            nonlocal plan, finishes
             store.hash_ahead([plan.base, *(expert.checkpoint for expert in plan.experts)])
-            begin(journal, command, plan, settings, smoke, overwrite)
+            (is_open, allowance), asked = allowance_in(journal, plan.job), plan
+            if is_open and not finishes and (seconds := budget_seconds(plan.job, gpus)):
+                start = progress.wall_seconds + _WORKER_START_SECONDS
+                with file.blaming(*(["budget"] if plan.job.budget else ["resources", "gpu_hours"])):
+                    allowance = Forecast(plan, settings, workers, start).fit(seconds)
+                log.info("Budget: %s. %s", duration(seconds), allowance.describe(plan))
+            if allowance:
+                limited = replace(file, job=allowance.limit_rows(file.job))
+                plan = allowance.apply(checked_plan(limited, command, progress, resumed))
+                finishes |= allowance.is_short
+            begin(
+                journal,
+                command,
+                plan,
+                settings,
+                smoke,
+                overwrite,
+                (asked, allowance) if allowance else None,
+            )
             # Only now, so that a run that is refused leaves the folder as it was.
             stack.enter_context(run_log.writing_to(output))
             if settings.precision not in get_args(Precision):
@@ -140,7 +167,11 @@ def open_run(
         pinned = with_engine_as_begun(plan, journal)
         bench = stack.enter_context(open_workbench(pinned, progress, where, settle))
         limit, executor = plan.job.resources.gpu_hours, bench.executor
-        budget = stack.enter_context(Budget(out / BUDGET, limit, executor.gpus, progress.started))
+        budget = Budget(
+            out / BUDGET, limit, executor.gpus, progress.started, seconds=plan.job.budget,
+            is_finishing=finishes,
+        )  # fmt: skip
+        stack.enter_context(budget)
         executor.on_wait = budget.update
         yield Context.of(bench, output, journal, hold, budget), run_log
 

@@ -17,7 +17,9 @@ def with_few_rows(file: JobFile) -> JobFile:
     rows = RowLimits(**{use: min(limit or _ROWS, _ROWS) for use, limit in job.rows})
     workers = job.resources.workers and min(job.resources.workers, SMOKE_STEPS)
     resources = job.resources.model_copy(update={"workers": workers})
-    return replace(file, job=job.model_copy(update={"rows": rows, "resources": resources}))
+    return replace(
+        file, job=job.model_copy(update={"rows": rows, "resources": resources, "budget": None})
+    )
 
 
 def with_few_steps(plan: Plan) -> Plan:

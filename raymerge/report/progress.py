@@ -46,13 +46,13 @@ class Pace:
 
 
 class Progress:
-    def __init__(self, heard: set[str] | None = None) -> None:
+    def __init__(self, heard: set[str] | None = None, started: float | None = None) -> None:
         """Start the clock. `heard` has the notices that were given already, and gains ours."""
         self._heard = set() if heard is None else heard
         #: Wall time by the title of each bar, and by the id of each stage.
         self.seconds: dict[str, float] = {}
         self.stage_seconds: dict[str, float] = {}
-        self.started = time.monotonic()
+        self.started = started or time.monotonic()
         log_to_console()
 
     @property

@@ -50,7 +50,7 @@ def recipe_of(plan: Plan, candidate: Candidate, distiller: Distiller | None) -> 
         "export": {"dtype": "base" if dtype == "float64" else dtype}
         | job.export.model_dump(exclude={"dtype"}, exclude_defaults=True),
         "method": method,
-        "polish": _polish(distiller),
+        "polish": _polish(distiller, candidate.is_polished),
         "objective": job.objective.model_dump(exclude_none=True),
         "experts": experts,
         "rows": job.rows.model_dump(exclude_none=True) | {"calibration": plan.calibration_rows},
@@ -104,11 +104,12 @@ def _merged_source(checkpoint: Checkpoint, plan: Plan) -> dict[str, Any]:
     return _source(checkpoint) | {"trained_on": "ancestor" if checkpoint.ancestor else "fine-tune"}
 
 
-def _polish(distiller: Distiller | None) -> dict[str, Any] | bool:
+def _polish(distiller: Distiller | None, is_first: bool) -> dict[str, Any] | bool:
     if distiller is None:
         return False
     rate = {"learning_rate": distiller.learning_rate} if distiller.learning_rate else {}
-    return {"steps": distiller.steps, **rate, "rank": distiller.rank, "keep": "always"}
+    order = {"first": True} if is_first else {}
+    return {"steps": distiller.steps, **rate, "rank": distiller.rank, "keep": "always", **order}
 
 
 def method_keys(plan: Plan, candidate: Candidate) -> dict[str, Any]:

@@ -54,7 +54,7 @@ def search_summary(journal: Journal, winner: Choice, space: Space, objective: Ob
     on_its_rows = {task: winner.row_scores[task][: len(scores)] for task, scores in first.items()}
     return {
         "gain": gain(on_its_rows, first, objective),
-        "winner": winner.trial.number if winner.trial else "anchor",
+        "winner": winner.trial.number if winner.trial else _untried(winner),
         "at_bounds": space.at_bounds(winner.trial.point) if winner.trial else [],
         "trials": len(trials),
         "statuses": dict(Counter(trial.status for trial in trials)),
@@ -63,6 +63,10 @@ def search_summary(journal: Journal, winner: Choice, space: Space, objective: Ob
         "seconds": journal.search_seconds,
         "costs": dict(costs),
     }
+
+
+def _untried(winner: Choice) -> str:
+    return "solution" if winner.candidate.change else "anchor"
 
 
 def score_table(scores: Mapping[str, Result], split: Split) -> Table | None:

@@ -46,10 +46,10 @@ def loading_lines(result: Result, out: StoragePath) -> list[str]:
 
 def _remarks(result: Result, out: StoragePath | None) -> Iterator[str]:
     if summary := result.get("search"):
-        if summary["winner"] != "anchor":
+        if isinstance(summary["winner"], int):
             yield f"Trial {summary['winner']} won, of {summary['trials']}."
         elif summary["trials"]:
-            yield "No trial beat the anchor on validation rows, so it is the result."
+            yield f"No trial beat the {summary['winner']} on validation rows, so it is the result."
         if summary["at_bounds"]:
             keys = sorted({f"`search.{name.partition('.')[0]}`" for name in summary["at_bounds"]})
             yield (

@@ -1,6 +1,7 @@
-"""The GPU-hours that a run has used over all its starts, and the limit on them."""
+"""The time that a command has left, by its `budget` and by the GPU-hours of all its starts."""
 
 import json
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,9 +13,8 @@ from raymerge.storage.paths import read_bytes, write_bytes
 from raymerge.storage.records import parse_record
 
 BUDGET_FORMAT = 1
-#: Past these shares of the limit, no trial starts and a polish is given up. The rest is for the
-#: final choice, the export and the test rows.
-TRIALS_SHARE, POLISH_SHARE = 0.7, 0.9
+# GPU-hours end a run at their limit, so it aims short of that. A `budget` may be passed by this.
+_GPU_HOURS_AIMED_AT, _OVERRUN = 0.95, 0.05
 _SECONDS_BETWEEN_SAVES = 15
 
 
@@ -28,7 +28,13 @@ class Budget:
         count_gpus: Callable[[], int],
         started: float,
         clock: Callable[[], float] = time.monotonic,
+        seconds: float | None = None,
+        is_finishing: bool = False,
     ) -> None:
+        self._seconds, self._started = seconds, started
+        #: Whether to make the best model of what is stored, and start no round, polish or trial.
+        self.is_finishing = is_finishing
+        self._scored = self._scoring_seconds = 0.0
         self._file, self._limit, self._count_gpus, self._clock = file, limit, count_gpus, clock
         self.hours = self._saved_hours = _read(file)
         self._gpus, self._counted_at, self._saved_at = count_gpus(), started, started
@@ -42,8 +48,38 @@ class Budget:
             with suppress(RaymergeError):
                 self.save()
 
-    def is_past(self, share: float) -> bool:
-        return self._limit is not None and self.hours >= share * self._limit
+    @property
+    def is_limited(self) -> bool:
+        return bool(self._seconds or self._limit)
+
+    @property
+    def elapsed(self) -> float:
+        return self._clock() - self._started
+
+    @property
+    def seconds_left(self) -> float:
+        return min((self._seconds or math.inf) - self.elapsed, self._gpu_seconds_left)
+
+    def is_overrun(self, reserve: float) -> bool:
+        """Whether work of this many seconds would now end too late."""
+        allowed = (self._seconds or math.inf) * (1 + _OVERRUN) - self.elapsed
+        return reserve > min(allowed, self._gpu_seconds_left)
+
+    @property
+    def scoring_rate(self) -> float | None:
+        """The operations a second at which one worker has scored rows, if any has."""
+        return self._scored / self._scoring_seconds if self._scoring_seconds else None
+
+    def note_scoring(self, operations: float, seconds: float) -> None:
+        self._scored += operations
+        self._scoring_seconds += seconds
+
+    @property
+    def _gpu_seconds_left(self) -> float:
+        if not (self._limit and self._gpus):
+            return math.inf
+        self._count()
+        return (_GPU_HOURS_AIMED_AT * self._limit - self.hours) * 3600 / self._gpus
 
     def update(self) -> None:
         """Raises once the limit is reached."""
@@ -51,7 +87,7 @@ class Budget:
         self._gpus = self._count_gpus()
         if self._counted_at - self._saved_at >= _SECONDS_BETWEEN_SAVES:
             self.save()
-        if self.is_past(1):
+        if self._limit and self.hours >= self._limit:
             raise RaymergeError(
                 f"The run has used its {self._limit:g} GPU-hours. Its work is kept: raise "
                 "`resources.gpu_hours`, and run the command again."

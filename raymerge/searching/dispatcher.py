@@ -16,12 +16,12 @@ _FAILURES_AT_THE_START, _FAILURES_IN_A_ROW = 4, 10
 class TrialBudget:
     trials: int | None
     seconds: float | None
-    is_out_of_money: Callable[[], bool] = lambda: False
+    is_out_of_budget: Callable[[], bool] = lambda: False
 
     def is_spent(self, trials: int, seconds: float) -> bool:
         """Whether no more trials may start. However short the time, there is one."""
         out_of_time = self.seconds is not None and seconds >= self.seconds
-        is_cut_short = trials > 0 and (out_of_time or self.is_out_of_money())
+        is_cut_short = trials > 0 and (out_of_time or self.is_out_of_budget())
         return is_cut_short or (self.trials is not None and trials >= self.trials)
 
 

@@ -10,7 +10,8 @@ from raymerge.storage.appending import append_at, read_whole
 from raymerge.storage.bucket import StoragePath
 from raymerge.tasks.metrics.metric import RowScores
 
-JOURNAL_FORMAT = 1
+#: The second added `chose`, and its trials may follow the polish.
+JOURNAL_FORMAT = 2
 Record = dict[str, Any]
 
 
@@ -46,6 +47,8 @@ class Journal:
         self.header: Record | None = None
         self.anchor: Record | None = None
         self.trials: dict[int, Trial] = {}
+        #: What a budget has chosen since the run began.
+        self.choices: Record = {}
         self.search_seconds = 0.0
         self.test_scorings = 0
         #: Each rung's trial, and the rungs that it had then reached, in the order of their results.
@@ -78,13 +81,15 @@ class Journal:
     def _apply(self, record: Record) -> None:
         match record["event"]:
             case "started":
-                if record["format"] != JOURNAL_FORMAT:
+                if record["format"] not in (1, JOURNAL_FORMAT):
                     raise RaymergeError(
                         f"{self.path} has format {record['format']}, and this release reads "
                         f"format {JOURNAL_FORMAT}. Upgrade raymerge."
                     )
-                # A run starts over only while no trial has a score.
+                self.choices, self.reports = {}, []
                 self.header, self.anchor, self.trials, self.search_seconds = record, None, {}, 0.0
+            case "chose":
+                self.choices |= record["choices"]
             case "anchor":
                 self.anchor = record
             case "suggested":

@@ -1,5 +1,6 @@
-"""The two choices around the search: the anchor before it, and the winner after."""
+"""The choices around the search: the anchor before it, and the winner after."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,6 +13,8 @@ from raymerge.tasks.metrics.metric import RowScores
 
 #: Scores each candidate on the rows that the given rung adds. It has no way to reach test rows.
 ScoreRungs = Callable[[Sequence[tuple[Candidate, int]]], list[RowMetrics]]
+# How far a difference in proxy score is taken to lie from the true difference in score.
+_PROXY_ERROR = 0.003
 
 
 @dataclass(frozen=True)
@@ -27,16 +30,11 @@ class Choice:
 
 
 def choose_anchor(
-    candidates: Sequence[Candidate],
-    rung_count: int,
-    score: ScoreRungs,
-    objective: Objective,
-    is_only_a_start: bool = False,
+    candidates: Sequence[Candidate], rung_count: int, score: ScoreRungs, objective: Objective
 ) -> Choice:
     """Choose a candidate by successive halving. Ties go to the earlier one.
 
-    The first runs to the end, so that the choice is never worse. A start for the two-sided rounds
-    matters too little for that, and is chosen on the first rungs.
+    The first runs to the end, so that the choice is never worse.
     """
     row_metrics = {candidate: RowMetrics({}) for candidate in candidates}
     for rung in range(rung_count):
@@ -47,10 +45,7 @@ def choose_anchor(
             ranked = sorted(
                 row_metrics, key=lambda candidate: -objective.standing(row_metrics[candidate])
             )
-            if is_only_a_start:
-                kept = set(ranked[: 1 if rung == rung_count - 2 else max(2, len(ranked) // 4)])
-            else:
-                kept = {candidates[0], *ranked[: max(2, len(ranked) // 2)]}
+            kept = {candidates[0], *ranked[: max(2, len(ranked) // 2)]}
             row_metrics = {
                 candidate: row_metrics[candidate] for candidate in row_metrics if candidate in kept
             }
@@ -98,24 +93,23 @@ def merit(row_scores: RowScores, objective: Objective) -> tuple[bool, float]:
     return not objective.broken_floors(row_scores), objective.value(row_scores)
 
 
-def choose_winner(anchor: Choice, finalists: Sequence[Choice], objective: Objective) -> Choice:
-    """Choose the best finalist, telling those near it apart by proxy score, since luck counts.
+def choose_winner(choices: Sequence[Choice], objective: Objective) -> Choice:
+    """Choose the best, or one within two standard errors of it that the proxy score favours.
 
-    Near is within two standard errors of the paired difference. A trial has to beat the anchor, not
-    equal it.
+    The noisier a difference in score is, the more the proxy score counts. With none, a tie goes to
+    the earlier choice.
     """
-    bar = merit(anchor.row_scores, objective)
-    contenders = [choice for choice in finalists if merit(choice.row_scores, objective) > bar]
-    if not contenders:
-        return anchor
-    best = max(contenders, key=lambda choice: merit(choice.row_scores, objective))
-    if not all(choice.row_metrics.proxy_score for choice in contenders):
-        return best
+    best = max(choices, key=lambda choice: merit(choice.row_scores, objective))
     keeps_floors, top = merit(best.row_scores, objective)
-    level = [
-        choice
-        for choice in contenders
-        if merit(choice.row_scores, objective)
-        >= (keeps_floors, top - 2 * objective.paired_error(best.row_scores, choice.row_scores))
-    ]
-    return max(level, key=lambda choice: objective.proxy_score(choice.row_metrics))
+
+    def lead(choice: Choice) -> tuple[float, float]:
+        keeps, value = merit(choice.row_scores, objective)
+        error = objective.paired_error(best.row_scores, choice.row_scores)
+        has_proxies = choice.row_metrics.proxy_score and best.row_metrics.proxy_score
+        if not has_proxies or (keeps, value) < (keeps_floors, top - 2 * error):
+            return (0 if choice is best else -math.inf), 0
+        proxy = objective.proxy_score(choice.row_metrics) - objective.proxy_score(best.row_metrics)
+        trust = error**2 / (error**2 + _PROXY_ERROR**2)
+        return trust * proxy + (1 - trust) * (value - top), proxy
+
+    return max(choices, key=lead)

@@ -71,6 +71,8 @@ class Plan:
     named_experts: dict[str, Checkpoint]
     #: The sources of sentence-transformers' modules, if the experts have those.
     embedders: list[Checkpoint]
+    #: Whether `method.rounds` is only the most, since the job didn't set it.
+    stops_rounds_early: bool = False
 
     def tasks_with(self, split: Split) -> list[Task]:
         return [task for task in self.tasks if split in task.examples]

@@ -10,6 +10,7 @@ from torch.nn.functional import normalize
 
 from raymerge.config.tasks import Split
 from raymerge.storage.store import digest
+from raymerge.tasks.batches import token_count
 from raymerge.tasks.example import Example, Prediction, Tokens, as_list
 from raymerge.tasks.scorers.scorer import Embed, Predictor, Scorer
 
@@ -64,6 +65,14 @@ class Ranking(Scorer, Predictor):
                 similarity = float(found[relevant].mean()) if relevant else 0.0
                 predictions.append(Prediction([indices[at] for at in best], similarity=similarity))
         return predictions
+
+    def other_tokens(self, rows: Sequence[Example]) -> int:
+        if not rows:
+            return 0
+        corpus = self.corpora[rows[0].details["split"]]
+        return (
+            sum(map(token_count, corpus.documents)) * len(rows) // int(rows[0].details["queries"])
+        )
 
     def statistic(self, example: Example, prediction: Prediction) -> float:
         gains = [1 / math.log2(rank + 2) for rank in range(_DEPTH)]

@@ -33,12 +33,12 @@ from raymerge.training.parallel import (
     parallel_student,
     whole,
 )
-from raymerge.training.step_batches import STEP_ROWS, Batch, deal_batches, step_rows
+from raymerge.training.step_batches import STEP_ROWS, Batch, deal_batches, step_rows, step_size
 from raymerge.training.trainable import TrainableModel
 from raymerge.training.training_state import SavedStep, TrainingState
 from raymerge.training.whitened_descent import Sides, WhitenedDescent
 
-_MIN_STEPS, _MAX_STEPS = 32, 256
+_MIN_STEPS, _MAX_STEPS, _MOST_EPOCHS = 32, 256, 4
 # Experts are nearly certain on the rows that they were tuned on. This brings out the rest.
 _TEMPERATURE = 2.0
 # The default step for a tensor, as a share of the root mean square of the experts' changes to it.
@@ -140,7 +140,8 @@ class Distiller:
             if saves := step + 1 < self.steps and timer.is_due():
                 state.save(SavedStep(checkpoints.artifact, step + 1, group.size), group)
                 timer.restart()
-            yield Step(step + 1, f"Loss {loss:.4f}.", saves, group.size)
+            size = step_size(teachers, rows)
+            yield Step(step + 1, f"Loss {loss:.4f}.", saves, group.size, size=size)
 
     def _pace(self, step: int) -> float:
         warm_up = max(1.0, _WARM_UP * self.steps)
@@ -201,6 +202,12 @@ def polish_steps(plan: Plan) -> int:
         max(len(calibration_set.rows) for calibration_set in plan.calibration_sets) / STEP_ROWS
     )
     return min(max(passes, _MIN_STEPS), _MAX_STEPS)
+
+
+def most_steps(plan: Plan) -> int:
+    """Return the number of steps past which a budget's time would gain nothing."""
+    rows = max(len(calibration_set.rows) for calibration_set in plan.calibration_sets)
+    return max(_MOST_EPOCHS * rows // STEP_ROWS, polish_steps(plan))
 
 
 def _optimizers(groups: Collection[ParameterGroup], shares_out: bool) -> list[Optimizer]:

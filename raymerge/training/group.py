@@ -23,6 +23,9 @@ class Step(NamedTuple):
     #: Whether all that was done is now in the store, so that another group could go on from it.
     is_saved: bool = False
     workers: int = 1
+    is_last: bool = False
+    #: Its work, as a share of the mean step's.
+    size: float = 1.0
 
 
 @dataclass(frozen=True)

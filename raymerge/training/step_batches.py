@@ -24,6 +24,13 @@ def step_rows(teachers: Sequence[TeacherOutputs], seed: int) -> Iterator[tuple[l
     return zip(*[_epochs(teacher, rng) for teacher in teachers], strict=True)
 
 
+def step_size(teachers: Sequence[TeacherOutputs], rows: Sequence[list[int]]) -> float:
+    """Return a step's tokens, as a share of the mean step's."""
+    pairs = list(zip(teachers, rows, strict=True))
+    tokens = sum(token_count(x.examples[row].tokens) for x, some in pairs for row in some)
+    return tokens / sum(x.mean_tokens * min(STEP_ROWS, len(x.examples)) for x in teachers)
+
+
 def deal_batches(
     teachers: Sequence[TeacherOutputs], rows: Sequence[list[int]], workers: int, token_budget: int
 ) -> list[list[Batch]]:

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
 from typing import Self
 
 import torch
 
 from raymerge.errors import RaymergeError
 from raymerge.storage.store import Artifact
-from raymerge.tasks.batches import length_batches
+from raymerge.tasks.batches import length_batches, token_count
 from raymerge.tasks.example import Tokens
 from raymerge.tasks.outputs import Outputs, Targets
 from raymerge.tasks.plan import CalibrationSet
@@ -44,6 +46,10 @@ class TeacherOutputs:
     @property
     def outputs(self) -> Outputs:
         return self.calibration_set.outputs
+
+    @cached_property
+    def mean_tokens(self) -> float:
+        return fmean(token_count(example.tokens) for example in self.examples)
 
     def batches(
         self, student: TrainableModel, rows: Sequence[int]

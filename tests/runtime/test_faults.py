@@ -161,7 +161,7 @@ def test_the_bill_follows_the_gpus_and_adds_up_over_starts(tmp_path):
     bill.update()
     now[0] = 7200
     bill.update()
-    assert (bill.hours, bill.is_past(0.6), bill.is_past(0.7)) == (6, True, False)
+    assert (bill.hours, bill.seconds_left) == (6, 3.5 * 3600 / 4)
     now[0] = 99_000
     bill = start()
     now[0] += 3600
@@ -186,7 +186,9 @@ def test_gpu_hours_end_the_trials_then_the_polish_then_the_run(text_job, tmp_pat
         return raymerge.search(text_job, tmp_path, overrides=keys)
 
     monkeypatch.setattr(Executor, "gpus", lambda _: 1)
-    monkeypatch.setattr(setting_up, "Budget", lambda *given: Budget(*given[:3], hours(), hours))
+    monkeypatch.setattr(
+        setting_up, "Budget", lambda *given, **keys: Budget(*given[:3], hours(), hours, **keys)
+    )
     with pytest.raises(raymerge.RaymergeError, match="its 1 GPU-hours"):
         search(1)
     assert not (tmp_path / "model").exists()

@@ -190,8 +190,6 @@ def test_the_usual_anchor_scale_survives_an_unlucky_first_rung():
 
     assert choose_anchor(candidates, 2, score, OBJECTIVE).candidate.anchor_scale == 1
     assert choose_anchor(candidates, 1, score, OBJECTIVE).candidate.anchor_scale == 0.5
-    start = choose_anchor(candidates, 2, score, OBJECTIVE, is_only_a_start=True)
-    assert (start.candidate.anchor_scale, start.row_scores) == (0.5, {"t": [0.9, 0, 0, 0]})
 
 
 @pytest.mark.parametrize(("rest", "winner"), [(0.0, None), (0.25, None), (0.5, 1)])
@@ -204,7 +202,7 @@ def test_a_stopped_finalist_is_judged_on_all_rows_and_must_beat_the_anchor(rest,
     finalists = score_finalists(
         ANCHOR, trials, space, 3, 2, lambda asked: [row_metrics(rest) for _ in asked], OBJECTIVE
     )
-    choice = choose_winner(Choice(ANCHOR, row_metrics(0.5, 0.5)), finalists, OBJECTIVE)
+    choice = choose_winner([Choice(ANCHOR, row_metrics(0.5, 0.5)), *finalists], OBJECTIVE)
     assert (choice.trial and choice.trial.number) == winner
 
 
@@ -217,7 +215,15 @@ def test_a_lead_within_the_paired_noise_yields_to_closeness(won, lost, winner):
         "close": Choice(ANCHOR, row_metrics(*[0] * won, *[1] * lost, *[1] * 80, proxy_score=0.9)),
     }
     anchor = Choice(ANCHOR, row_metrics(*[0] * (80 + won + lost)))
-    assert choose_winner(anchor, list(choices.values()), OBJECTIVE) is choices[winner]
+    assert choose_winner([anchor, *choices.values()], OBJECTIVE) is choices[winner]
+
+
+@pytest.mark.parametrize(("rows", "is_kept"), [(320, True), (32_000, False)])
+def test_a_small_loss_yields_to_the_proxy_score_only_on_few_rows(rows, is_kept):
+    won, lost, same = (share * rows // 320 for share in (8, 13, 299))
+    before = Choice(ANCHOR, row_metrics(*[0] * won, *[1] * (lost + same), proxy_score=0.8))
+    after = Choice(ANCHOR, row_metrics(*[1] * won, *[0] * lost, *[1] * same, proxy_score=0.805))
+    assert (choose_winner([before, after], OBJECTIVE) is after) == is_kept
 
 
 def test_a_trial_that_keeps_its_floors_beats_a_better_mean():
@@ -227,8 +233,8 @@ def test_a_trial_that_keeps_its_floors_beats_a_better_mean():
         Choice(ANCHOR, RowMetrics({"t": [each], "guarded": [guarded]}))
         for each, guarded in ((0.1, 0.1), (1, 0.75), (0.5, 0.76))
     )
-    assert choose_winner(anchor, [high, safe], objective) is safe
-    assert choose_winner(anchor, [high], objective) is high
+    assert choose_winner([anchor, high, safe], objective) is safe
+    assert choose_winner([anchor, high], objective) is high
     assert objective.broken_floors(high.row_scores) == ["guarded"]
 
 

@@ -109,7 +109,7 @@ def test_a_judges_failure_stops_a_search_and_fails_no_trial(generation_job, tmp_
         "store": str(tmp_path / "s"),
     }
     server.answer = lambda _: 401 if "suggested" in (out / "journal.jsonl").read_text() else "2"
-    with pytest.raises(raymerge.RaymergeError, match="the judge at .* failed"):
+    with pytest.raises(raymerge.RaymergeError, match=r"the judge at .* failed"):
         raymerge.search(generation_job, out, overrides=keys)
     server.answer = lambda _: "2"
     raymerge.search(generation_job, out, overrides=keys)

@@ -1,4 +1,7 @@
-"""Four small tasks on generated sentences. Each turns on word order, so keywords won't do."""
+"""Six small tasks on generated sentences, in pairs that ask opposite questions of like ones.
+
+Each expert learns to ignore what its partner attends to, so their average does neither well.
+"""
 
 import random
 from collections.abc import Callable, Mapping, Sequence
@@ -22,61 +25,50 @@ _TRADES = {
     "law": ("judge", "lawyer", "sheriff", "detective", "prosecutor", "attorney"),
     "sport": ("coach", "swimmer", "boxer", "cyclist", "runner", "referee"),
 }
-_OPINIONS = {
-    "good": ("good", "lovely", "pleasant", "clean", "excellent", "friendly", "charming", "great"),
-    "bad": ("bad", "awful", "dirty", "noisy", "terrible", "dull", "rude", "poor"),
-}
-_PLACES = ("hotel", "cafe", "museum", "hostel", "bar", "park", "theatre", "market", "bakery")
+#: A sentence, and the labels of the two things in it.
+Sentence = tuple[str, str, str]
 
 
-def _draw_two(rng: random.Random, words: Mapping[str, Sequence[str]]) -> tuple[str, str, str]:
-    """Draw a label, a word that has it, and a word that has another."""
-    label, other = rng.sample(list(words), 2)
-    return label, rng.choice(words[label]), rng.choice(words[other])
+def _draw_two(rng: random.Random, words: Mapping[str, Sequence[str]]) -> list[tuple[str, str]]:
+    """Draw two labels, each with a word that has it."""
+    return [(label, rng.choice(words[label])) for label in rng.sample(list(words), 2)]
 
 
-def _kept_item(rng: random.Random) -> tuple[str, str]:
-    label, kept, other = _draw_two(rng, _PRODUCTS)
-    clauses = [f"kept the {kept}", f"{rng.choice(('returned', 'sold'))} the {other}"]
-    return "I " + " and ".join(rng.sample(clauses, 2)), label
+def _purchase(rng: random.Random) -> Sentence:
+    (first, kept), (second, returned) = _draw_two(rng, _PRODUCTS)
+    clauses = [f"kept the {kept}", f"{rng.choice(('returned', 'sold'))} the {returned}"]
+    return "I " + " and ".join(rng.sample(clauses, 2)), first, second
 
 
-def _destination(rng: random.Random) -> tuple[str, str]:
-    label, end, start = _draw_two(rng, _CITIES)
+def _journey(rng: random.Random) -> Sentence:
+    (first, end), (second, start) = _draw_two(rng, _CITIES)
     legs = " ".join(rng.sample([f"from {start}", f"to {end}"], 2))
-    return f"Book a {rng.choice(('flight', 'seat', 'trip'))} {legs}", label
+    return f"Book a {rng.choice(('flight', 'seat', 'trip'))} {legs}", first, second
 
 
-def _caller(rng: random.Random) -> tuple[str, str]:
-    label, caller, other = _draw_two(rng, _TRADES)
+def _call(rng: random.Random) -> Sentence:
+    (first, caller), (second, other) = _draw_two(rng, _TRADES)
     verb = rng.choice(("called", "phoned", "invited"))
     voices = (f"The {caller} {verb} the {other}", f"The {other} was {verb} by the {caller}")
-    return rng.choice(voices), label
+    return rng.choice(voices), first, second
 
 
-def _verdict(rng: random.Random) -> tuple[str, str]:
-    label, found, expected = _draw_two(rng, _OPINIONS)
-    place = rng.choice(_PLACES)
-    forms = (
-        f"The {place} is {found}, not {expected}",
-        f"The {place} is not {expected} but {found}",
-    )
-    return rng.choice(forms), label
-
-
-TASKS: dict[str, Callable[[random.Random], tuple[str, str]]] = {
-    "kept-item": _kept_item,
-    "destination": _destination,
-    "caller": _caller,
-    "verdict": _verdict,
+#: Each task's sentences, and which of their two labels it asks for.
+TASKS: dict[str, tuple[Callable[[random.Random], Sentence], int]] = {
+    "kept": (_purchase, 0),
+    "returned": (_purchase, 1),
+    "destination": (_journey, 0),
+    "origin": (_journey, 1),
+    "caller": (_call, 0),
+    "called": (_call, 1),
 }
 
 
 def generate(task: str, count: int) -> list[dict[str, str]]:
-    """Return up to 2,000 rows with distinct texts, so that no split leaks into another."""
-    rng = random.Random(task)
-    rows: dict[str, str] = {}
+    """Return up to 2,000 rows with distinct texts. A pair has the same ones in each split."""
+    make, asked = TASKS[task]
+    rng, rows = random.Random(make.__name__), dict[str, str]()
     while len(rows) < count:
-        text, label = TASKS[task](rng)
-        rows[text] = label
+        text, *labels = make(rng)
+        rows[text] = labels[asked]
     return [{"text": text, "label": label} for text, label in rows.items()]

@@ -13,7 +13,7 @@ from raymerge.report.progress import Progress, silence_libraries
 from raymerge.storage.files import write_text
 
 BASE = "sentence-transformers/all-MiniLM-L6-v2"
-_ROWS = {"train": 640, "validation": 128, "test": 256}
+_ROWS = {"train": 512, "validation": 96, "test": 192}
 _MARK = "# Written by `raymerge demo`.\n"
 
 

@@ -1,7 +1,7 @@
 """Building one anchor's task vector, a layer at a time where its rule allows."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -79,6 +79,11 @@ class AnchorBuilder:
         training = self.rule.training_steps(self.inputs.anchor.options)
         return training + len(self.inputs.vectors.layout.layers)
 
+    def with_weights(self, weights: Mapping[str, Any]) -> Self:
+        vectors = self.inputs.vectors
+        vectors = replace(vectors, weighing=replace(vectors.weighing, weights=weights))
+        return replace(self, inputs=replace(self.inputs, vectors=vectors), is_stored=False)
+
     def build_whole(self, model: ResidentModel) -> Iterator[str]:
         """Store all layers of a rule that is built whole, and yield a note after each step."""
         layers = yield from self.rule.build(self.inputs, model, self.survey)
@@ -95,9 +100,9 @@ class AnchorBuilder:
         return self._merged(layer, torch.device("cpu"))
 
     def _merged(self, layer: Layer, device: torch.device) -> dict[str, torch.Tensor]:
-        return {name: self._tensor(layer, name, device).cpu() for name in layer.shapes}
+        return {name: self.tensor(layer, name, device).cpu() for name in layer.shapes}
 
-    def _tensor(self, layer: Layer, name: str, device: torch.device) -> torch.Tensor:
+    def tensor(self, layer: Layer, name: str, device: torch.device) -> torch.Tensor:
         rule, vectors, options = self.rule, self.inputs.vectors, self.inputs.anchor.options
         if name not in self.inputs.served:
             return vectors.unmerged(layer, name, device)

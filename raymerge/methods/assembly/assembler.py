@@ -11,6 +11,7 @@ from types import EllipsisType
 import numpy as np
 import torch
 
+from raymerge.methods.assembly.anchors import AnchorBuilder
 from raymerge.methods.assembly.candidate import Candidate, Setting
 from raymerge.methods.assembly.layer_arrays import LayerArrays, gram_name
 from raymerge.methods.assembly.narrowing import widened
@@ -79,7 +80,22 @@ class Assembler:
     def _assemble(
         self, positions: Iterable[int], candidate: Candidate, previous: Candidate | None
     ) -> Iterator[tuple[str, torch.Tensor]]:
+        if builder := candidate.change and candidate.change.task_vectors():
+            return self._merged_anew(builder, positions, candidate)
+        if previous and previous.change and previous.change.task_vectors():
+            previous = None
         return map(self._weight, one_ahead(self._fetch(positions, candidate, previous)))
+
+    def _merged_anew(
+        self, builder: AnchorBuilder, positions: Iterable[int], candidate: Candidate
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        for position in positions:
+            layer, arrays = self._layout.layers[position], self.layers[position]
+            for name in layer.shapes:
+                base = self._bring(("base", name), arrays.base[name])
+                setting = candidate.setting(self._layout, layer, name)
+                delta = builder.tensor(layer, name, self._device)
+                yield self._weight(_Ingredients(layer, name, setting, base, delta))
 
     def _fetch(
         self, positions: Iterable[int], candidate: Candidate, previous: Candidate | None
@@ -118,10 +134,11 @@ class Assembler:
             # Trials change the matrices, so room for the anchor's would be wasted.
             key = None if name in arrays.base else ("finished", name)
             return _Ingredients(layer, name, setting, bring(key, arrays.finished[name]))
+        solution = arrays.polished if setting.is_polished else arrays.solution
         blend = _Ingredients(
             layer, name, setting, bring(("base", name), arrays.base[name]),
             bring(("anchor", setting.anchor, name), arrays.anchors[setting.anchor][name]),
-            bring(("solution", name), arrays.solution[name]) if setting.reach else None,
+            bring((setting.is_polished, name), solution[name]) if setting.reach else None,
             [
                 (setting.emphasis[index], bring(("response", index, name), responses[name]))
                 for index, responses in enumerate(arrays.responses[: len(setting.emphasis)])
@@ -172,7 +189,11 @@ class Assembler:
             if given.solution is not None:
                 delta.lerp_(widened(given.solution[rows]), setting.reach)
             for emphasis, response in given.responses:
-                delta.add_(widened(response[rows]), alpha=emphasis)
+                if response.shape == weight.shape:
+                    delta.add_(widened(response[rows]), alpha=emphasis)
+                else:
+                    left, right = response[: len(weight)][rows], response[len(weight) :]
+                    delta.addmm_(widened(left), widened(right).T, alpha=emphasis)
             weight[rows] = delta.mul_(setting.scale).add_(given.base[rows])
         return given.name, given.layer.orient(given.name, weight)
 

@@ -2,12 +2,15 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from raymerge.models.checkpoint import Checkpoint
 from raymerge.models.layout import Layer, Layout
 from raymerge.tasks.plan import Plan
+
+if TYPE_CHECKING:
+    from raymerge.methods.assembly.anchors import AnchorBuilder
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Setting:
     emphasis: tuple[float, ...] = ()
     #: The posterior's precision, and the seed of a draw from it.
     draw: tuple[float, int] | None = None
+    #: Whether the polished model takes the solution's place.
+    is_polished: bool = False
 
     @property
     def is_anchor(self) -> bool:
@@ -36,9 +41,13 @@ class Params(ABC):
     #: Whether the weights depend on the rounds' solution, and not on BMM's sums.
     uses_rounds: ClassVar[bool] = False
 
-    @abstractmethod
     def setting(self, anchor: Setting, layout: Layout, layer: Layer, name: str) -> Setting:
         """Return a linear weight's setting, given the anchor's."""
+        return anchor
+
+    def task_vectors(self) -> "AnchorBuilder | None":
+        """Return what merges the experts anew, if the shared anchor has no part in this model."""
+        return None
 
     @abstractmethod
     def to_key(self) -> dict[str, Any]:
@@ -56,14 +65,20 @@ class Candidate:
     anchor: str
     anchor_scale: float
     change: Params | None = None
+    #: Whether the change is made to the polished solution.
+    is_polished: bool = False
 
     def setting(self, layout: Layout, layer: Layer, name: str) -> Setting:
         if name in layer.left_out:
             return Setting(self.anchor, 1.0)
         anchor = Setting(self.anchor, self.anchor_scale)
-        if self.change is None or name not in layer.matrices:
+        if self.change is None or name in layout.token_tables:
             return anchor
-        return self.change.setting(anchor, layout, layer, name)
+        if name not in layer.matrices:
+            return replace(anchor, reach=1.0, is_polished=True) if self.is_polished else anchor
+        return self.change.setting(
+            replace(anchor, is_polished=self.is_polished), layout, layer, name
+        )
 
     def to_key(self) -> dict[str, Any]:
         change = self.change and self.change.to_key()

@@ -28,13 +28,16 @@ class LayerArrays:
     eigenvalues: Arrays = field(default_factory=dict)
     #: The anchor's own weights, where its task vector is narrowed and so wouldn't give them.
     finished: Arrays = field(default_factory=dict)
+    #: The task vector of the polished solution, for every tensor that the polish may train.
+    polished: Arrays = field(default_factory=dict)
 
     @property
     def nbytes(self) -> int:
         return sum(array.nbytes for arrays in self._all() for array in arrays.values())
 
     def _all(self) -> Iterator[Arrays]:
-        yield from (self.base, self.solution, self.eigenvalues, self.finished, *self.responses)
+        yield from (self.base, self.solution, self.eigenvalues, self.finished, self.polished)
+        yield from self.responses
         for by_key in (self.anchors, self.grams, self.residuals):
             yield from by_key.values()
 

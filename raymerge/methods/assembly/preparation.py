@@ -19,6 +19,7 @@ from raymerge.methods.bmm.sums import sum_moments
 from raymerge.methods.grams import collect_grams, forward_dtype
 from raymerge.methods.rules import collects_grams
 from raymerge.methods.two_sided.rounds import Iterate
+from raymerge.models.checkpoint import Checkpoint
 from raymerge.models.layout import Layer, Layout
 from raymerge.models.resident import ResidentModel
 from raymerge.storage.store import Artifact, Store, read_each
@@ -106,6 +107,7 @@ class Preparation:
         chosen: Candidate | None,
         solved: Iterate | None = None,
         device: torch.device = _CPU,
+        polished: Checkpoint | None = None,
     ) -> LayerArrays:
         """Load a layer with every anchor, or with the chosen one and what its solver adds."""
         source = self.vectors.base
@@ -120,14 +122,19 @@ class Preparation:
             scale = replace(chosen, change=None).setting(self.layout, layer, name).anchor_scale
             weight = (scale * anchor[name].to(device)).add_(base[name].to(device))
             finished[name] = as_array(weight.to(self.layout.dtype).cpu())
-        # Only the matrices are ever anything but the anchor's.
-        names = layer.matrices.keys() - layer.left_out if narrows else layer.shapes.keys()
+        trained = layer.shapes.keys() - self.layout.token_tables.keys() - layer.left_out
+        # Only these are ever anything but the anchor's.
+        changed = trained if polished else layer.matrices.keys() - layer.left_out
+        names = changed if narrows else layer.shapes.keys()
         arrays = LayerArrays(
             _arrays({name: base[name] for name in names}),
             {chosen.anchor: pack({name: anchor[name] for name in names})},
             chosen.anchor_scale,
             finished=finished,
         )
+        for name in trained if polished else ():
+            weight = self.vectors.weight(layer, name, polished or source)
+            arrays.polished.update(pack({name: weight - base[name]}))
         if solved:
             for name in layer.matrices:
                 arrays.solution.update(pack({name: solved.delta(layer, name)}))

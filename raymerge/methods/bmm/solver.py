@@ -3,6 +3,7 @@
 from raymerge.config.job import Job
 from raymerge.config.paper import paper_protocol
 from raymerge.config.values import ROLES, grid_value
+from raymerge.methods.assembly.anchors import AnchorBuilder
 from raymerge.methods.assembly.narrowing import narrows_layers
 from raymerge.methods.bmm.factorisation import decomposes, ridge_lattice
 from raymerge.methods.bmm.params import BmmParams
@@ -19,7 +20,7 @@ class BmmSolver(Solver):
     def trials(self) -> int | None:
         return self._trials_or(paper_protocol(self.plan.layout.generates).trials)
 
-    def space(self) -> Space:
+    def space(self, builder: AnchorBuilder | None = None, tried: Point | None = None) -> Space:
         return BmmSpace(self.plan.job, self.plan.layout.generates, self.plan.layout.depth)
 
     def given_change(self) -> BmmParams | None:

@@ -5,7 +5,7 @@ from raymerge.tasks.plan import Plan
 
 # Fixed limits, and not the machine's, so that a job means the same merge wherever it runs.
 _MAX_DENSE_BYTES, _MAX_MOMENT_RANK = 2e9, 512
-_MAX_RESPONSE_BYTES = 4e9
+_MAX_RESPONSE_BYTES, _RESPONSE_RANK = 4e9, 64
 
 
 def moment_rank(plan: Plan) -> int | None:
@@ -25,10 +25,22 @@ def moment_bytes(plan: Plan) -> int:
 
 
 def has_responses(plan: Plan) -> bool:
-    """Whether emphasis can be searched, which takes a copy of the solved weights a teacher."""
-    fits = 4 * len(plan.calibration_sets) * plan.layout.solved_count <= _MAX_RESPONSE_BYTES
-    return (fits and len(plan.calibration_sets) > 1) or bool(plan.job.method.emphasis)
+    """Whether the last round adds each teacher's direction, which an emphasis follows."""
+    is_searched = plan.job.search.trials != 0 if plan.command == "search" else _fit_whole(plan)
+    return (is_searched and len(plan.calibration_sets) > 1) or bool(plan.job.method.emphasis)
+
+
+def response_rank(plan: Plan) -> int | None:
+    """Return the rank of those directions, or None where each is as large as the weights."""
+    return None if _fit_whole(plan) else _RESPONSE_RANK
 
 
 def response_bytes(plan: Plan) -> int:
-    return 4 * plan.layout.solved_count * len(plan.calibration_sets) * has_responses(plan)
+    layers, rank = plan.layout.layers, response_rank(plan)
+    widths = sum(sum(layer.shapes[name]) for layer in layers for name in layer.solved)
+    each = rank * widths if rank else plan.layout.solved_count
+    return 4 * each * len(plan.calibration_sets) * has_responses(plan)
+
+
+def _fit_whole(plan: Plan) -> bool:
+    return 4 * len(plan.calibration_sets) * plan.layout.solved_count <= _MAX_RESPONSE_BYTES

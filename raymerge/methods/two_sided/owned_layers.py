@@ -23,15 +23,18 @@ def kept_bytes(
     itemsize: int,
     rank: int | None,
     with_responses: bool,
+    response_rank: int | None = None,
 ) -> dict[str, int]:
     """Count what the owner of these layers would keep of each kind, with the most used first."""
     every = sum(math.prod(shape) for layer in layers for shape in layer.shapes.values())
     linear = sum(math.prod(layer.shapes[name]) for layer in layers for name in layer.matrices)
     widths = [width for layer in layers for width in moment_widths_of(layer).values()]
+    sides = sum(sum(layer.shapes[name]) for layer in layers for name in layer.matrices)
+    response = response_rank * sides if response_rank else linear
     return {
         "merge": 4 * every,
         "base": itemsize * every,
-        "solution": 4 * linear * (1 + len(teachers) * with_responses),
+        "solution": 4 * (linear + response * len(teachers) * with_responses),
         "moments": 4 * len(teachers) * sum(w * (min(rank or w, w) + 1) for w in widths),
         "experts": itemsize * every * len(set(teachers)),
         "anchor": 4 * linear,
@@ -46,7 +49,8 @@ class OwnedLayers(ExitStack):
         self.layers, self._start, self._data = layers, start, last.distillation
         self._device, self._is_dense = self._data.settings.device, last.rank is None
         caches, itemsize = {}, self._data.layout.read_itemsize
-        sizes = kept_bytes(layers, self._teachers, itemsize, last.rank, last.with_responses)
+        forms = last.rank, last.with_responses, last.response_rank
+        sizes = kept_bytes(layers, self._teachers, itemsize, *forms)
         for kind, size in sizes.items():
             taken, room = room.split(size)
             caches[kind] = self.enter_context(TensorCache(self._device, taken))
@@ -130,7 +134,8 @@ class OwnedLayers(ExitStack):
             system = _system(list(terms.values()), ridge, layer, name, factors)
             solution = system.solve(self._anchor_delta(layer, name), solution, SOLVER_STEPS)
             for index, term in terms.items() if this.with_responses else ():
-                self._solutions[f"response/{index}/{name}"] = system.response(term, solution)
+                response = system.response(term, solution, this.response_rank)
+                self._solutions[f"response/{index}/{name}"] = response
         self._solutions[name] = solution
 
     def _term(self, layer: Layer, name: str, index: int) -> Term:

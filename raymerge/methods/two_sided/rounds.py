@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 
 from raymerge.config.values import ROLES, Grid, grid_value
@@ -20,6 +21,8 @@ ROUND_ROWS, HELD_OUT_ROWS = 128, 32
 PROBED_STEPS = (0.0, 0.4, 0.8)
 # Later steps of conjugate gradients mostly fit the noise in moments from so few rows.
 SOLVER_STEPS = 4
+#: The share of the held-out divergence that a round must remove for another to follow.
+MIN_GAIN = 0.1
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,7 @@ class Round:
     with_responses: bool
     moment_artifacts: list[Artifact]
     path: Artifact
+    response_rank: int | None = None
 
     @property
     def layers(self) -> list[Layer]:
@@ -107,6 +111,8 @@ def plan_rounds(
     rank: int | None,
     ridge: Grid,
     with_responses: bool,
+    stops_early: bool = False,
+    response_rank: int | None = None,
 ) -> list[Round]:
     inputs = (
         distillation.key,
@@ -116,6 +122,8 @@ def plan_rounds(
         rank,
         ridge,
         with_responses,
+        *[MIN_GAIN] * (stops_early and count > 1),
+        *[response_rank] * bool(response_rank and with_responses),
     )
     rounds: list[Round] = []
     for number in range(count):
@@ -125,7 +133,8 @@ def plan_rounds(
         ]
         is_last, path = number == count - 1, store.artifact("solutions", inputs, number)
         responds = with_responses and is_last
-        rounds.append(Round(distillation, number, is_last, rank, ridge, responds, moments, path))
+        forms = rank, ridge, responds, moments, path, response_rank
+        rounds.append(Round(distillation, number, is_last, *forms))
     return rounds
 
 
@@ -147,3 +156,10 @@ def best_step(divergences: Sequence[float]) -> float:
         return min(zip(divergences, PROBED_STEPS, strict=True))[1]
     minimum = PROBED_STEPS[1] * (1 + (at_start - far) / (2 * bend))
     return round(min(max(minimum, 0.0), 1.0), 2)
+
+
+def gain_at(step: float, divergences: Sequence[float]) -> float:
+    """Return the share of the divergence that a step removes, by the same parabola."""
+    if not all(map(math.isfinite, divergences)) or divergences[0] <= 0:
+        return 0.0
+    return 1 - float(np.polyval(np.polyfit(PROBED_STEPS, divergences, 2), step)) / divergences[0]

@@ -4,7 +4,7 @@ A layer's owner sends its weights to the others, and they send their sums for it
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 import torch
@@ -14,10 +14,12 @@ from raymerge.methods.two_sided.measuring import add_to_moments, moment_widths_o
 from raymerge.methods.two_sided.moments import DenseSum, MomentSum, SketchedSum, sketch_probes
 from raymerge.methods.two_sided.owned_layers import OwnedLayers
 from raymerge.methods.two_sided.rounds import (
+    MIN_GAIN,
     PROBED_STEPS,
     Iterate,
     Round,
     best_step,
+    gain_at,
     held_out_rows,
     round_rows,
 )
@@ -39,6 +41,7 @@ class RoundsWork:
     checkpoint_seconds: float
     #: What the passes and the solves take, of the device and of the host. Tensors stay in the rest.
     working_bytes: tuple[float, float]
+    stops_early: bool = False
 
     def run(self, model: ResidentModel, group: Group) -> Iterator[Step]:
         last, timer = self.rounds[-1], CheckpointTimer(group, self.checkpoint_seconds)
@@ -55,12 +58,20 @@ class RoundsWork:
                 owned.solve(this)
                 yield Step(before + 2, "Solved.")
                 divergences = [member.divergence(step) for step in PROBED_STEPS]
-                owned.take_step(step := best_step(divergences))
+                step = best_step(divergences)
+                if self.stops_early and not this.is_last and gain_at(step, divergences) < MIN_GAIN:
+                    # It is stored in the last one's place, with all that only the last one makes.
+                    this = replace(last, number=this.number)
+                    if this.with_responses:
+                        owned.solve(this)
+                owned.take_step(step)
                 if saves := this.is_last or timer.is_due():
                     owned.save(this)
                     timer.restart()
                 note = f"Step {step:g}, from a held-out KL of {divergences[0]:.4f}."
-                yield Step(before + 3, note, saves, group.size)
+                yield Step(before + 3, note, saves, group.size, this.is_last)
+                if this.is_last:
+                    return
 
 
 class _Member:

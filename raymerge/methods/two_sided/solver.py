@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 
 from raymerge.config.job import Job
+from raymerge.config.values import as_grid
+from raymerge.methods.assembly.anchors import AnchorBuilder
 from raymerge.methods.assembly.narrowing import narrows_layers
 from raymerge.methods.lattice import Dimension, Point
 from raymerge.methods.sizes import Sizes
@@ -14,7 +16,7 @@ from raymerge.methods.two_sided.params import TwoSidedParams
 _DEFAULT_TRIALS = 24
 _TWO_SIDED_SCALES = (0.85, 1.15)
 _REACH = Dimension(0.7, 1.3, 30, adjustable=False)
-_EMPHASIS = Dimension(-1.0, 1.0, 20, adjustable=False)
+_EMPHASIS = Dimension(-1.0, 2.0, 30, adjustable=False)
 
 
 class TwoSidedSolver(Solver):
@@ -22,7 +24,7 @@ class TwoSidedSolver(Solver):
     def trials(self) -> int | None:
         return self._trials_or(_DEFAULT_TRIALS)
 
-    def space(self) -> Space:
+    def space(self, builder: AnchorBuilder | None = None, tried: Point | None = None) -> Space:
         plan = self.plan
         names = [each.name for each in plan.calibration_sets] if has_responses(plan) else []
         return TwoSidedSpace(plan.job, plan.layout.generates, plan.layout.depth, names)
@@ -32,13 +34,17 @@ class TwoSidedSolver(Solver):
         emphasis = (method.emphasis.get(each.name, 0.0) for each in self.plan.calibration_sets)
         return TwoSidedParams(method.scale, method.reach, tuple(emphasis))
 
+    def plain_change(self) -> TwoSidedParams:
+        """Return the change that gives the rounds' solution as it is."""
+        return TwoSidedParams(as_grid(1.0), as_grid(1.0), (0.0,) * len(self.plan.calibration_sets))
+
     def describe_statistics(self) -> str:
         rank = moment_rank(self.plan)
-        form = f"compact moments of rank {rank}" if rank else "dense moments"
-        return form if has_responses(self.plan) else f"{form}, and no search of emphasis"
+        return f"compact moments of rank {rank}" if rank else "dense moments"
 
     def shared_bytes(self, sizes: Sizes) -> float:
-        whole = 4 * sizes.solved + response_bytes(self.plan)
+        is_polished = bool(self.plan.polish and self.plan.polish.first)
+        whole = 4 * sizes.solved * (1 + is_polished) + response_bytes(self.plan)
         return whole / (2 if narrows_layers(sizes.layout, True) else 1)
 
 

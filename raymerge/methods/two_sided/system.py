@@ -12,6 +12,7 @@ from raymerge.methods.two_sided.moments import Moment
 
 # The residual's squared size, as a share of the first, at which float32 has no more to give.
 _CONVERGED = 1e-12
+_POWER_STEPS = 2
 
 
 @dataclass(frozen=True)
@@ -69,12 +70,32 @@ class System:
             residual.sub_(image, alpha=length)
         return solution
 
-    def response(self, term: Term, solution: torch.Tensor) -> torch.Tensor:
-        """Return how the solution moves, in one step of descent, if this term's weight doubles."""
+    def response(self, term: Term, solution: torch.Tensor, rank: int | None = None) -> torch.Tensor:
+        """Return how the solution moves, in one step of descent, if this term's weight doubles.
+
+        With a `rank`, it is the left factor of that move with the right one beneath it.
+        """
         pull = term.apply(term.delta() - solution)
-        direction = self.precondition(pull)
+        factors = self._largest_part(pull, rank) if rank else None
+        direction = factors[0] @ factors[1].T if factors else self.precondition(pull)
         curvature = _dot(direction, self.apply(direction) + term.apply(direction))
-        return direction.mul_(_dot(pull, direction) / curvature if curvature > 0 else 0)
+        length = _dot(pull, direction) / curvature if curvature > 0 else 0
+        if not factors or not length:
+            return (torch.cat(factors) if factors else direction).mul_(length)
+        # Of one size, so that both keep their digits in float16.
+        left, right = (float(factor.norm()) for factor in factors)
+        size = (length * left * right) ** 0.5
+        return torch.cat([factors[0] * (size / left), factors[1] * (size / right)])
+
+    def _largest_part(self, pull: torch.Tensor, rank: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Factor the preconditioned pull, keeping what changes the teachers' outputs most."""
+        solve, left, right = torch.linalg.solve_triangular, self.output_factor, self.input_factor
+        white = solve(right.T, solve(left, pull, upper=False), upper=True, left=False)
+        drawn = torch.randn(len(right), rank, generator=torch.Generator().manual_seed(0))
+        basis = torch.linalg.qr(white @ drawn.to(white.device)).Q
+        for _ in range(_POWER_STEPS):
+            basis = torch.linalg.qr(white @ (white.T @ basis)).Q
+        return solve(left.T, basis, upper=True), solve(right.T, white.T @ basis, upper=True)
 
 
 def _dot(first: torch.Tensor, second: torch.Tensor) -> float:

@@ -10,6 +10,7 @@ from raymerge.methods.two_sided.rounds import Round
 from raymerge.models.layout import Layer
 from raymerge.storage.lazy import LazySequence
 from raymerge.storage.store import Artifact
+from raymerge.training.distiller import Distiller
 from raymerge.training.whitened_descent import Sides
 
 _POWER, _DAMPING = 0.5, 0.1
@@ -56,3 +57,15 @@ def _inverse_root(moments: Sequence[Moment]) -> torch.Tensor:
     powers = (values.clamp(min=0) + _DAMPING / len(mean)) ** -_POWER
     root: torch.Tensor = vectors * powers @ vectors.T
     return root
+
+
+def unit_whiteners(distiller: Distiller) -> dict[str, Callable[[], Sides]]:
+    """Return sides that cost a step what the distiller's own do, and take no time to make."""
+    settings, shapes = distiller.distillation.settings, distiller.distillation.layout.shapes
+    dtype = torch.bfloat16 if settings.mixes_precision else torch.float32
+
+    def sides(name: str) -> Sides:
+        left, right = (torch.eye(x, dtype=dtype, device=settings.device) for x in shapes[name])
+        return left, right
+
+    return {name: partial(sides, name) for name in distiller.whiteners()}

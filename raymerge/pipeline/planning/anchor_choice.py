@@ -13,7 +13,7 @@ from raymerge.errors import choices_hint
 from raymerge.methods.rules import rule_of
 from raymerge.models.layout import Layout
 
-_RIVALS = ("tsv", "iso-c", "task-arithmetic")
+_FIRST_RELEASES_RIVALS = ("tsv", "iso-c", "task-arithmetic")
 # Each is a float32 copy of the model, on disk and in the object store.
 _MAX_WEIGHTS_FOR_SEVERAL = 1e9
 
@@ -42,13 +42,13 @@ def rival_anchors(
     """
     method, asked = job.method, job.search.options
     is_small = layout.solved_count <= _MAX_WEIGHTS_FOR_SEVERAL or has_several
-    if method.is_two_sided and "anchor" not in method.model_fields_set and asked is None:
-        if is_small:
-            return {name: Anchor(name=name) for name in _RIVALS}
-        notices.append(
-            f"At this size only one anchor is built, {default.name}. "
-            "Set `method.anchor` for another."
-        )
+    if (
+        has_several
+        and method.is_two_sided
+        and "anchor" not in method.model_fields_set
+        and not asked
+    ):
+        return {name: Anchor(name=name) for name in _FIRST_RELEASES_RIVALS}
     grid: dict[str, Any] = asked or {}
     if asked is None and method.name == default.name:
         searched = rule_of(default).searched

@@ -23,6 +23,7 @@ from raymerge.models.parts import restricted
 from raymerge.pipeline.planning.anchor_choice import rival_anchors, settle_anchor
 from raymerge.pipeline.planning.calibration import read_calibration_sets
 from raymerge.pipeline.planning.checkpoint_check import check_checkpoints, embedders, settle_edits
+from raymerge.pipeline.planning.effort import settle_effort
 from raymerge.pipeline.planning.held_out import separate, without_unlabelled_tests
 from raymerge.pipeline.planning.task_defaults import with_settled_tasks
 from raymerge.pipeline.planning.task_reader import CalibrationFile, TaskReader
@@ -43,6 +44,8 @@ class ResumeState:
     #: The commit of each hub name.
     revisions: Mapping[str, str] = field(default_factory=dict)
     chooses_anchor: bool = False
+    #: Whether it has that release's rounds and trials, and its polish after them.
+    is_first_release: bool = False
 
 
 def make_plan(file: JobFile, command: Command, resumed: ResumeState | None = None) -> Plan:
@@ -94,7 +97,9 @@ class Planner:
         with self.file.blaming("only", "layers"):
             layout = restricted(layout, job.only) if job.only else layout
         job = self.job = job.model_copy(update={"method": self._settle_method(base, layout)})
-        polish = self._settle_polish()
+        effort = self._settle_polish(), self.command, self.resumed.is_first_release
+        job, polish, stops_early = settle_effort(job, *effort)
+        self.job = job
         self._require_blocks_fit(layout.depth)
         self._require_posterior_fits(layout, polish)
         default = settle_anchor(self.file, job.method.anchor, base.config.model_type)
@@ -128,7 +133,7 @@ class Planner:
             self.command, job, base, layout, list(self.experts.values()), tasks, tokenizer,
             anchors, anchor,
             gram_kinds, calibration_sets, limit, polish, list(dict.fromkeys(self.notices)),
-            {name: self.by_name[name] for name in job.experts}, embedding,
+            {name: self.by_name[name] for name in job.experts}, embedding, stops_early,
         )  # fmt: skip
 
     def _layout(self, base: Checkpoint, others: list[Checkpoint]) -> Layout:
@@ -340,6 +345,8 @@ class Planner:
         polish = job.polish or (Polish() if job.method.is_two_sided and can_judge else None)
         if self.command == "eval" or polish is None or polish.steps == 0:
             return None
+        if polish.first and not job.method.is_two_sided:
+            raise self.file.error(("polish", "first"), "it belongs to two-sided. Remove it.")
         if polish.keep == "if-better" and not can_judge:
             raise self.file.error(
                 ("polish",),

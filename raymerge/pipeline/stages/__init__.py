@@ -14,7 +14,14 @@ _PREPARATION = [
     "teacher_outputs",
     "anchors",
 ]
+_SOLUTION = [
+    "rounds",
+    "sharing",
+    "given_merge",
+    "early_polish",
+]
 _DELIVERY = [
+    "polish",
     "verdict",
     "lora",
     "export",
@@ -26,21 +33,17 @@ SEARCH = [
     "references",
     "sharing",
     "anchor_choice",
-    "rounds",
-    "sharing",
+    *_SOLUTION,
     "trials",
     "finalists",
-    "polish",
     *_DELIVERY,
     "front",
 ]
 MERGE = [
     *_PREPARATION,
-    "given_merge",
-    "rounds",
-    "sharing",
-    "polish",
+    "given_anchor",
     "references",
+    *_SOLUTION,
     *_DELIVERY,
 ]
 

@@ -15,14 +15,16 @@ from raymerge.searching.selection import Choice, choose_anchor
 from raymerge.tasks.plan import Plan
 
 log = logging.getLogger(__name__)
-_TYPICAL_CANDIDATES = 8
 
 
 class AnchorChoice(Stage):
     def estimate(self, sizes: Sizes) -> StageEstimate:
+        count = len(_candidates(sizes.plan))
+        # The first is scored on all rows.
+        others = (count - 1) * halving_operations(sizes, 0.5)
         return StageEstimate(
-            model_operations=_TYPICAL_CANDIDATES * halving_operations(sizes, 0.5),
-            uploads=uploaded_bytes(sizes, _TYPICAL_CANDIDATES, anchor_bytes(sizes)),
+            model_operations=sizes.split_operations["validation"] + others,
+            uploads=uploaded_bytes(sizes, count, anchor_bytes(sizes)),
         )
 
     def run(self, context: Context, state: State) -> State:
@@ -35,7 +37,7 @@ class AnchorChoice(Stage):
             len(evaluator.row_sets["validation"]),
             partial(evaluator.rungs, "Anchors"),
         )
-        choice = choose_anchor(candidates, rung_count, score, objective, method.is_two_sided)
+        choice = choose_anchor(candidates, rung_count, score, objective)
         name, scale = choice.candidate.anchor, choice.candidate.anchor_scale
         record = {"objective": objective.value(choice.row_scores), **choice.row_metrics.to_record()}
         context.journal.append("anchor", name=name, scale=scale, **record)
@@ -54,9 +56,9 @@ def _candidates(plan: Plan) -> list[Candidate]:
     for name, anchor in plan.anchors.items():
         default = given_scale(anchor)
         scales = rule_of(anchor).scales if anchor.scale is None else ()
-        if len(plan.anchors) > 1 and plan.job.method.is_two_sided:
-            # The rounds undo most of a poor scale, so a coarse grid will do.
-            scales = scales[1:-1:2]
+        if plan.job.method.is_two_sided:
+            # The rounds undo a poor scale.
+            scales = ()
         ordered = sorted({default, *scales}, key=lambda scale: (abs(scale - default), scale))
         candidates += [Candidate(name, scale) for scale in ordered]
     return candidates

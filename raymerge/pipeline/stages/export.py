@@ -36,14 +36,14 @@ class Exporting(Stage):
         return StageEstimate([memory], 1, disk=2 * sizes.model)
 
     def run(self, context: Context, state: State) -> State:
-        plan, layout, output = context.plan, context.plan.layout, context.output
+        plan, layout, output = state.as_run(context.plan), context.plan.layout, context.output
         candidate, heads = state.winner.candidate, _heads(plan)
         kept = state.polished if state.polished and state.polished.is_kept else None
         distiller = kept.distiller if kept else None
         card = model_card(plan, recipe_of(plan, candidate, distiller), list(heads))
         layers = (context.layer_weights(candidate, at) for at in range(len(layout.layers)))
         weights: Weights = (item for layer in layers for item in layer.items())
-        if kept:
+        if kept and not candidate.is_polished:
             weights = layout.read_all(kept.model, plan.base)
         with context.progress.bar("Export"):
             # The last result describes the last model, so it mustn't outlive it.

@@ -1,5 +1,6 @@
 """Scoring the best trials on all validation rows, and choosing the winner among them."""
 
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -10,32 +11,44 @@ from raymerge.pipeline.stages.scoring_costs import scoring_memory
 from raymerge.pipeline.stages.stage import Stage, StageEstimate
 from raymerge.searching.selection import choose_winner, merit, score_finalists
 
+_UNFINISHED_SHARE = 0.4
+
 
 class Finalists(Stage):
     def estimate(self, sizes: Sizes) -> StageEstimate:
-        return StageEstimate([scoring_memory(sizes)])
+        count = min(sizes.plan.job.search.finalists, solver_of(sizes.plan).trials or math.inf)
+        count *= solver_of(sizes.plan).trials != 0
+        # Those that ASHA let finish need no more, unless a metric is of all rows at once.
+        share = _UNFINISHED_SHARE if sizes.plan.has_additive_metrics else 1
+        operations = count * share * sizes.split_operations["validation"]
+        return StageEstimate([scoring_memory(sizes)], model_operations=operations)
 
     def run(self, context: Context, state: State) -> State:
-        plan, objective, anchor = context.plan, state.objective, state.anchor
+        plan, objective = context.plan, state.objective
         evaluator, count = context.evaluator(state), plan.job.search.finalists
         finalists = score_finalists(
-            anchor.candidate,
+            state.start,
             context.journal.ended,
-            solver_of(plan).space(),
+            context.space(state),
             count,
             len(evaluator.row_sets["validation"]),
             partial(evaluator.rungs, "Finalists"),
             objective,
         )
+        # The first trial has the job's own settings, and so stands in for them.
+        given = state.winner
+        if not given.row_scores and not context.journal.ended:
+            scored = context.scored(state, "Merged on validation rows", given.candidate)
+            given = replace(given, row_metrics=scored)
+        known = [state.anchor, *([given] if given.row_scores and given is not state.anchor else [])]
         if plan.has_additive_metrics:
-            return replace(state, chosen_winner=choose_winner(anchor, finalists, objective))
+            return replace(state, chosen_winner=choose_winner([*known, *finalists], objective))
         finalists.sort(key=lambda choice: merit(choice.row_scores, objective), reverse=True)
-        choices, exact = [anchor, *finalists[:count]], []
+        choices, exact = [*known, *finalists[:count]], []
         for choice in choices:
             whole = replace(choice.row_metrics, row_scores=context.validation_scores(state, choice))
             exact.append(replace(choice, row_metrics=whole))
-        winner = choices[exact.index(choose_winner(exact[0], exact[1:], objective))]
-        return replace(state, chosen_winner=winner)
+        return replace(state, chosen_winner=choices[exact.index(choose_winner(exact, objective))])
 
 
 STAGE = Finalists()

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from raymerge.methods.solvers import solver_of
 from raymerge.pipeline.context import Context, State
 from raymerge.pipeline.stages.stage import Stage
 from raymerge.report.recipe import write_recipe
@@ -13,12 +12,16 @@ from raymerge.searching.selection import Choice
 
 class Front(Stage):
     def run(self, context: Context, state: State) -> State:
-        plan, space, front = context.plan, solver_of(context.plan).space(), []
+        plan, space, front = state.as_run(context.plan), context.space(state), []
+        distiller = state.polished.distiller if state.polished else None
+        start = state.start
         with context.output.replacing("front") as folder:
             for trial in pareto_front(context.journal.ended):
                 name = f"trial-{trial.number}.yaml"
-                candidate = replace(state.anchor.candidate, change=space.change(trial.point))
-                write_recipe(folder / name, plan, candidate, None)
+                candidate = replace(start, change=space.change(trial.point))
+                write_recipe(
+                    folder / name, plan, candidate, distiller if start.is_polished else None
+                )
                 rows = context.validation_scores(state, Choice(candidate, trial.row_metrics))
                 scores = state.objective.summary(rows)
                 front.append(

@@ -1,10 +1,8 @@
-"""Taking the job's own anchor and method as they are, for `raymerge merge`."""
+"""Taking the job's own method as the model, which a search then has to beat."""
 
 from dataclasses import replace
 
 from raymerge.evaluation.row_metrics import RowMetrics
-from raymerge.methods.assembly.candidate import Candidate
-from raymerge.methods.rules import given_scale
 from raymerge.methods.solvers import solver_of
 from raymerge.pipeline.context import Context, State
 from raymerge.pipeline.stages.stage import Stage
@@ -13,13 +11,11 @@ from raymerge.searching.selection import Choice
 
 class GivenMerge(Stage):
     def run(self, context: Context, state: State) -> State:
-        ((name, given),) = context.plan.anchors.items()
-        anchor = Candidate(name, given_scale(given))
-        merged = replace(anchor, change=solver_of(context.plan).given_change())
-        unscored = RowMetrics({})
-        return replace(
-            state, chosen_anchor=Choice(anchor, unscored), chosen_winner=Choice(merged, unscored)
-        )
+        change = solver_of(context.plan).given_change()
+        if change is None or (change.uses_rounds and not state.solution):
+            return replace(state, chosen_winner=state.anchor)
+        merged = replace(state.anchor.candidate, change=change)
+        return replace(state, chosen_winner=Choice(merged, RowMetrics({})))
 
 
 STAGE = GivenMerge()

@@ -1,28 +1,38 @@
 """The polish: distilling the teachers into the winner, on a group of workers."""
 
 import logging
+import math
+import time
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 from raymerge.methods.assembly.assembler import Assembler
 from raymerge.methods.assembly.candidate import Candidate
 from raymerge.methods.factor_cache import FactorCache
 from raymerge.methods.sizes import Sizes, moment_widths
-from raymerge.methods.two_sided.whitening import whiteners
+from raymerge.methods.solvers import solver_of
+from raymerge.methods.two_sided.whitening import unit_whiteners, whiteners
 from raymerge.models.checkpoint import Checkpoint
 from raymerge.pipeline.context import Context, Polished, State
+from raymerge.pipeline.pacing import seconds_after, seconds_of
 from raymerge.pipeline.stages.scoring_costs import assembled_bytes
 from raymerge.pipeline.stages.stage import SMOKE_STEPS, MemoryEstimate, Stage, StageEstimate
-from raymerge.runtime.budget import POLISH_SHARE
 from raymerge.runtime.executor import GroupWork
 from raymerge.runtime.worker import Worker
 from raymerge.storage import paths
 from raymerge.storage.bucket import StoragePath
 from raymerge.storage.store import Artifact, Store
 from raymerge.tasks.plan import Plan
-from raymerge.training.distiller import Checkpoints, Distiller, polish_rank, polish_steps
+from raymerge.training.distiller import (
+    Checkpoints,
+    Distiller,
+    most_steps,
+    polish_rank,
+    polish_steps,
+)
 from raymerge.training.group import Group, Step
 from raymerge.training.parallel import Parallelism, TrainingMemory
 from raymerge.training.step_batches import STEP_ROWS
@@ -33,11 +43,13 @@ log = logging.getLogger(__name__)
 # With fewer of a step's rows, a worker would mostly wait for the others.
 _MIN_ROWS_A_WORKER = 4
 _EIGEN_COPIES = 4
+_TIMED_STEPS, _MIN_STEPS = 2, 4
+_SHARE_BEFORE_TRIALS = 0.6
 
 
 class Polishing(Stage):
     def applies(self, plan: Plan) -> bool:
-        return plan.polish is not None
+        return bool(plan.polish and not plan.polish.first)
 
     def estimate(self, sizes: Sizes) -> StageEstimate:
         plan, steps, rank = sizes.plan, polish_steps(sizes.plan), polish_rank(sizes.plan)
@@ -72,37 +84,86 @@ class Polishing(Stage):
         return replace(plan, polish=shrunk)
 
     def run(self, context: Context, state: State) -> State:
-        plan, start, data = context.plan, state.winner.candidate, context.distillation
+        return self.polish(context, state, state.winner.candidate)
+
+    def polish(self, context: Context, state: State, start: Candidate) -> State:
+        plan, data = context.plan, context.distillation
         assert plan.polish
-        options = (
-            polish_steps(plan),
-            plan.polish.learning_rate,
-            polish_rank(plan),
-            plan.job.search.seed,
-        )
-        distiller, measured = Distiller(data, *options), None
+        rest = plan.polish.learning_rate, polish_rank(plan), plan.job.search.seed
+        distiller, measured = Distiller(data, polish_steps(plan), *rest), None
         # The anchor's recipe has no rounds, and so no moments to whiten the steps with.
         if start.change and (solution := state.solution):
             distiller = replace(distiller, whiteners=partial(whiteners, solution.last_round))
             measured = solution.last_round.path.key
-        key = context.key_of(state, start), data.key, options, measured
+        if not (steps := self._steps(context, distiller, start)):
+            return state
+        distiller = replace(distiller, steps=steps)
+        key = context.key_of(state, start), data.key, (steps, *rest), measured
         artifact = context.store.artifact("polished", *key)
         saved = context.store.artifact("polish-checkpoints", artifact.key)
         state = replace(state, scratch=(*state.scratch, saved, artifact))
         with context.making_alone([saved, artifact], "polish"):
             is_there = paths.size_of(artifact.folder / paths.MODEL_MARK) is not None
             if not (is_there and Checkpoint(paths.readable_model(artifact.folder)).is_whole()):
+                if context.budget.is_finishing:
+                    return state
                 artifact.remove()
-                if not _train(context, distiller, start, artifact.folder, saved):
-                    log.info("The polish was given up: the GPU-hours are nearly spent.")
+                reserve = seconds_after(context, self)
+                if not _train(context, distiller, start, artifact.folder, saved, reserve):
+                    log.info("The polish was given up: the budget is nearly spent.")
                     return state
                 saved.remove()
         model = Checkpoint(paths.readable_model(artifact.folder))
         return replace(state, polished=Polished(model, distiller))
 
+    def _steps(self, context: Context, distiller: Distiller, start: Candidate) -> int:
+        """Return the job's steps, or as many as the budget has time for, which a resume keeps."""
+        plan, budget, journal = context.plan, context.budget, context.journal
+        if plan.polish and "steps" in plan.polish.model_fields_set:
+            return distiller.steps
+        if "steps" in journal.choices or not budget.is_limited or budget.is_finishing:
+            return int(journal.choices.get("steps", distiller.steps))
+        with context.progress.bar("Timing the polish"):
+            setting_up, each = _timed(context, distiller, start)
+        setting_up += _whitening_seconds(context, distiller)
+        spare = budget.seconds_left - seconds_after(context, self) - setting_up
+        has_trials = plan.polish and plan.polish.first and solver_of(plan).trials != 0
+        most = most_steps(plan) if plan.job.budget else distiller.steps
+        steps = min(int(spare * (_SHARE_BEFORE_TRIALS if has_trials else 1) / each), most)
+        if steps < _MIN_STEPS:
+            log.info("The budget leaves no time for the polish.")
+        journal.append("chose", choices={"steps": steps if steps >= _MIN_STEPS else 0})
+        return int(journal.choices["steps"])
+
+
+def _timed(context: Context, distiller: Distiller, start: Candidate) -> tuple[float, float]:
+    """Return the seconds that precede the first step, and those of a mean one, from a few."""
+    plan, started, times, sizes = context.plan, time.monotonic(), list[float](), list[float]()
+    probe = replace(distiller, whiteners=partial(unit_whiteners, distiller), steps=10**6)
+    unsaved = Checkpoints(context.store.artifact("polish-checkpoints", "timing"), math.inf)
+    memory = _training_memory(Sizes(plan, context.settings))
+    work = partial(_polish, probe, start, unsaved.artifact.folder, memory, unsaved)
+    group = context.executor.in_group(lambda: work, _max_workers(plan), not distiller.rank)
+    with closing(group) as steps:
+        for step in islice(steps, 1 + _TIMED_STEPS):
+            times.append(time.monotonic())
+            sizes.append(step.size)
+    each = (times[-1] - times[0]) / sum(sizes[1:])
+    return max(times[0] - started - each * sizes[0], 0), each
+
+
+def _whitening_seconds(context: Context, distiller: Distiller) -> float:
+    widths = moment_widths(context.plan.layout) if not distiller.rank else []
+    return seconds_of(context, StageEstimate(eigen_operations=sum(x**3 for x in widths) / 4))
+
 
 def _train(
-    context: Context, distiller: Distiller, start: Candidate, place: StoragePath, saved: Artifact
+    context: Context,
+    distiller: Distiller,
+    start: Candidate,
+    place: StoragePath,
+    saved: Artifact,
+    reserve: float,
 ) -> bool:
     """Write the polished model to `place`, and return False if it was given up."""
     plan, store = context.plan, context.store
@@ -121,7 +182,7 @@ def _train(
     group = context.executor.in_group(begin, _max_workers(plan), not distiller.rank)
     shown = latest.step if (latest := _latest(store, saved)) else 0
     with context.progress.bar("Polish", distiller.steps, shown) as advance, closing(group) as steps:
-        while not (may_give_up and context.budget.is_past(POLISH_SHARE)):
+        while not (may_give_up and context.budget.is_overrun(reserve)):
             if (step := next(steps, None)) is None:
                 return True
             if step.is_saved:

@@ -16,6 +16,7 @@ from raymerge.methods.two_sided.forms import (
     moment_bytes,
     moment_rank,
     response_bytes,
+    response_rank,
 )
 from raymerge.methods.two_sided.owned_layers import kept_bytes
 from raymerge.methods.two_sided.rounds import (
@@ -44,7 +45,7 @@ from raymerge.tasks.plan import Plan
 from raymerge.training.group import Group, Step
 
 log = logging.getLogger(__name__)
-_SOLVER_COPIES = 8
+_SOLVER_COPIES, _USUAL_ROUNDS = 8, 3
 # Past this, a worker has too few of a set's rows to fill a batch.
 _MAX_WORKERS = ROUND_ROWS // 4
 
@@ -56,6 +57,7 @@ class Rounds(Stage):
     def estimate(self, sizes: Sizes) -> StageEstimate:
         plan, widths, moments = sizes.plan, moment_widths(sizes.layout), moment_bytes(sizes.plan)
         count, teachers = plan.job.method.rounds, len(plan.calibration_sets)
+        count = min(count, _USUAL_ROUNDS) if plan.stops_rounds_early else count
         workers, parts = min(sizes.workers, _MAX_WORKERS), _memory(sizes)
         a_row_of_each = sum(sizes.row_operations)
         summing = ROUND_ROWS * a_row_of_each / sizes.token_operations * moments / teachers
@@ -85,34 +87,42 @@ class Rounds(Stage):
         )
 
     def shrink(self, plan: Plan) -> Plan:
-        return with_job(plan, "method", rounds=min(plan.job.method.rounds, SMOKE_STEPS))
+        rounds = (
+            SMOKE_STEPS if plan.stops_rounds_early else min(plan.job.method.rounds, SMOKE_STEPS)
+        )
+        return replace(with_job(plan, "method", rounds=rounds), stops_rounds_early=False)
 
     def run(self, context: Context, state: State) -> State:
         plan, store, anchor = context.plan, context.store, state.anchor.candidate
         method, rank = plan.job.method, moment_rank(plan)
         log.info("Moments: %s.", f"compact, of rank {rank}" if rank else "dense")
         start = Iterate(context.preparation.anchors[anchor.anchor].artifact, anchor.anchor_scale)
-        options = method.rounds, rank, method.ridge, has_responses(plan)
-        rounds = plan_rounds(context.distillation, store, start, *options)
+        options = method.rounds, rank, method.ridge, has_responses(plan), plan.stops_rounds_early
+        rounds = plan_rounds(context.distillation, store, start, *options, response_rank(plan))
         artifacts = [artifact for each in rounds for artifact in each.artifacts]
         parts = _memory(Sizes(plan, context.settings))
         working = max(part.device for part in parts), max(part.host for part in parts)
 
         def begin() -> GroupWork:
             reached, done = _latest_stored(rounds, start, store)
-            work = RoundsWork(rounds, done, reached, plan.job.resources.checkpoint_every, working)
+            every = plan.job.resources.checkpoint_every
+            work = RoundsWork(rounds, done, reached, every, working, plan.stops_rounds_early)
             return lambda worker, group: work.run(worker.model, group)
 
         with context.making_alone(artifacts, "rounds"):
             if (reused := _latest_stored(rounds, start, store)[1]) < len(rounds):
+                if context.budget.is_finishing:
+                    return state
                 store.remember("makings", rounds[-1].path.key, uuid.uuid4().hex)
                 # The rounds have more use for the memory that the anchors' layers take.
                 context.executor.drop_layers()
                 with closing(context.executor.in_group(begin, _MAX_WORKERS)) as steps:
                     _follow(context, rounds, steps)
             reached, _ = _latest_stored(rounds, start, store)
-            solution = Solution(reached, rounds[-1], store.recall("makings", rounds[-1].path.key))
-        state = state.counting(len(rounds) - reused, len(rounds))
+            key = rounds[-1].path.key
+            count = store.recall("rounds", key) or len(rounds)
+            solution = Solution(reached, rounds[-1], store.recall("makings", key), count)
+        state = state.counting(max(count - reused, 0), count)
         return replace(state, solution=solution, scratch=(*state.scratch, *artifacts))
 
 
@@ -120,7 +130,7 @@ def _memory(sizes: Sizes) -> list[MemoryEstimate]:
     plan, layers, rank = sizes.plan, sizes.layout.layers, moment_rank(sizes.plan)
     workers, widest = min(sizes.workers, _MAX_WORKERS), max(moment_widths(sizes.layout))
     teachers = [each.teacher for each in plan.calibration_sets]
-    options = teachers, sizes.layout.read_itemsize, rank, has_responses(plan)
+    options = teachers, sizes.layout.read_itemsize, rank, has_responses(plan), response_rank(plan)
     # The first member's, since no other has more linear weights.
     owned = kept_bytes(Group(Room(None, 0), 0, workers).owned(layers), *options)
     spills = owned["merge"] + owned["solution"] + owned["moments"]
@@ -166,13 +176,17 @@ def _follow(context: Context, rounds: Sequence[Round], steps: Iterator[Step]) ->
         with context.progress.bar(f"Round {number + 1} of {len(rounds)}", STEPS_A_ROUND) as advance:
             while step.done // STEPS_A_ROUND == number:
                 advance((step := next(steps)).note)
+        if step.is_last:
+            context.store.remember("rounds", rounds[-1].path.key, number + 1)
+            number = len(rounds) - 1
         if step.is_saved:
             context.store.remember("steps", rounds[number].path.key, 1.0)
             # Nothing reads a round once a later one is stored, and each is larger than the model.
             for artifact in (artifact for each in rounds[:number] for artifact in each.artifacts):
                 artifact.remove()
-        if left := len(rounds) - 1 - number:
-            log.info("Rounds: about %s left.", duration(left * (time.monotonic() - started)))
+        if not (left := len(rounds) - 1 - number):
+            break
+        log.info("Rounds: at most %s left.", duration(left * (time.monotonic() - started)))
     deque(steps, maxlen=0)
 
 

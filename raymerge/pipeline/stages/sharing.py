@@ -8,6 +8,7 @@ from raymerge.methods.assembly.preparation import Preparation
 from raymerge.methods.bmm.factorisation import decomposes
 from raymerge.methods.sizes import Sizes, gram_widths
 from raymerge.methods.two_sided.rounds import Iterate
+from raymerge.models.checkpoint import Checkpoint
 from raymerge.models.layout import Layer
 from raymerge.pipeline.context import Context, State
 from raymerge.pipeline.stages.scoring_costs import making_bytes
@@ -36,7 +37,8 @@ class Sharing(Stage):
     def run(self, context: Context, state: State) -> State:
         chosen = state.chosen_anchor.candidate if state.chosen_anchor else None
         solved = state.solution.iterate if state.solution else None
-        make = partial(_make_layer, context.preparation, chosen, solved)
+        polished = state.polished.model if state.polished else None
+        make = partial(_make_layer, context.preparation, chosen, solved, polished)
         context.executor.share_layers(make, context.plan.layout.layers)
         return state
 
@@ -45,12 +47,13 @@ def _make_layer(
     preparation: Preparation,
     chosen: Candidate | None,
     solved: Iterate | None,
+    polished: Checkpoint | None,
     worker: Worker,
     layer: Layer,
 ) -> LayerArrays:
     # A lost layer is made again among the trials, whose resident tensors would leave no room.
     worker.assembler.release()
-    return preparation.load_layer(layer, chosen, solved, worker.device)
+    return preparation.load_layer(layer, chosen, solved, worker.device, polished)
 
 
 STAGE = Sharing()

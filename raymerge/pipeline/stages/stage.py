@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from raymerge.methods.sizes import Sizes
@@ -62,7 +63,7 @@ class StageEstimate:
 
 
 class Stage(ABC):
-    @property
+    @cached_property
     def id(self) -> str:
         return type(self).__module__.rpartition(".")[2]
 

@@ -3,8 +3,10 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping
+from statistics import fmean
 
 from raymerge.evaluation.grading import whole_reply
+from raymerge.methods.rules import rule_of
 from raymerge.methods.sizes import Sizes
 from raymerge.pipeline.context import Context, State
 from raymerge.pipeline.stages.stage import Stage, StageEstimate
@@ -26,10 +28,18 @@ class Teachers(Stage):
     def estimate(self, sizes: Sizes) -> StageEstimate:
         pairs = zip(sizes.row_operations, sizes.plan.calibration_sets, strict=True)
         count, operations = len(sizes.plan.calibration_sets), sum(x * len(y.rows) for x, y in pairs)
+        # An answer that the teacher has to write takes about three passes more.
+        operations *= 1 + 3 * fmean(
+            sizes.layout.generates and row.answer is None
+            for each in sizes.plan.calibration_sets
+            for row in each.rows
+        )
         return StageEstimate([], count, model_operations=operations, disk=sizes.checkpoints(count))
 
     def run(self, context: Context, state: State) -> State:
-        data = context.distillation
+        data, anchors = context.distillation, context.plan.anchors.values()
+        if context.budget.is_finishing and not any(rule_of(x).needs_teachers for x in anchors):
+            return state
         missing = [i for i, artifact in enumerate(data.output_artifacts) if not artifact.has(FILE)]
         pieces = [
             (index, rows[start : start + _ROWS_A_REQUEST])

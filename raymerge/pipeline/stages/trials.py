@@ -2,12 +2,12 @@
 
 import logging
 from contextlib import suppress
-from functools import partial
 
 from raymerge.errors import RaymergeError
 from raymerge.methods.sizes import Sizes
 from raymerge.methods.solvers import solver_of
 from raymerge.pipeline.context import Context, State
+from raymerge.pipeline.pacing import TrialDeadline
 from raymerge.pipeline.stages.scoring_costs import (
     assembled_bytes,
     halving_operations,
@@ -15,7 +15,6 @@ from raymerge.pipeline.stages.scoring_costs import (
 )
 from raymerge.pipeline.stages.stage import SMOKE_STEPS, Stage, StageEstimate, with_job
 from raymerge.report.trials import Refresher, write_trials
-from raymerge.runtime.budget import TRIALS_SHARE
 from raymerge.runtime.problem import Problem
 from raymerge.searching.dispatcher import TrialBudget
 from raymerge.searching.journal import Trial
@@ -46,10 +45,9 @@ class Trials(Stage):
     def run(self, context: Context, state: State) -> State:
         plan, journal, objective = context.plan, context.journal, state.objective
         asked, solver = plan.job.search, solver_of(plan)
-        budget = TrialBudget(
-            solver.trials, asked.time, partial(context.budget.is_past, TRIALS_SHARE)
-        )
-        space, tasks = solver.space(), [task.name for task in plan.tasks_with("validation")]
+        limit = TrialDeadline(context, self)
+        budget = TrialBudget(solver.trials, asked.time, limit.is_near)
+        space, tasks = context.space(state), [task.name for task in plan.tasks_with("validation")]
 
         def write_table() -> None:
             path = context.output.folder / "trials.csv"
@@ -58,14 +56,16 @@ class Trials(Stage):
 
         table = Refresher(write_table)
         table.refresh()
-        if budget.is_spent(len(journal.ended), journal.search_seconds):
+        is_unsolved = plan.job.method.is_two_sided and not state.solution
+        is_over = context.budget.is_finishing or is_unsolved or limit.is_near()
+        if is_over or budget.is_spent(len(journal.ended), journal.search_seconds):
             return state
         # Only a search needs Tune and BoTorch, which take seconds to import.
         from raymerge.runtime.tune.trackers import TrackerRelay
         from raymerge.runtime.tune.trials import run_trials
 
         rungs, trackers = row_sets(plan, "validation"), []
-        problem = Problem(asked, space, state.anchor.candidate, rungs, state.grader, objective)
+        problem = Problem(asked, space, state.start, rungs, state.grader, objective)
         if plan.job.trackers.model_fields_set:
             folder = context.output.folder / TRACKERS
             trackers.append(TrackerRelay(plan.job.trackers, folder, journal, objective))
@@ -78,6 +78,7 @@ class Trials(Stage):
 
             def on_ended(trial: Trial) -> None:
                 table.note_change()
+                limit.note_end(trial)
                 if trial.error:
                     log.info("Trial %d failed: %s", trial.number, trial.error)
                 if trial.status == "completed":
@@ -94,8 +95,8 @@ class Trials(Stage):
                 raise
             table.refresh()
         context.output.add(TRACKERS)
-        if budget.is_out_of_money():
-            log.info("No more trials start: the rest of the GPU-hours is for finishing.")
+        if limit.is_near():
+            log.info("No more trials start: the rest of the budget is for finishing.")
         return state
 
 

@@ -85,7 +85,11 @@ class Retrieval(EmbeddingKind):
                 Example(
                     tokens,
                     sorted(places[name] for name in relevant[text] if name in places),
-                    details={"split": split, "judged": len(relevant[text])},
+                    details={
+                        "split": split,
+                        "judged": len(relevant[text]),
+                        "queries": len(relevant),
+                    },
                     text=text,
                 )
                 for tokens, text in queries

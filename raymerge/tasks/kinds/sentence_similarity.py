@@ -9,6 +9,7 @@ import torch
 from raymerge.config.tasks import Split, TaskSpec
 from raymerge.config.values import DataSource, HubData
 from raymerge.models.checkpoint import Checkpoint
+from raymerge.tasks.batches import token_count
 from raymerge.tasks.data.files import read_rows
 from raymerge.tasks.data.row import Row
 from raymerge.tasks.data.rows import Rows
@@ -30,6 +31,9 @@ class _Cosines(Predictor):
         vectors = embed([*(row.tokens for row in rows), *(row.details for row in rows)], None)
         firsts, seconds = vectors.chunk(2)
         return list(map(Prediction, torch.cosine_similarity(firsts, seconds).tolist()))
+
+    def other_tokens(self, rows: Sequence[Example]) -> int:
+        return sum(token_count(row.details) for row in rows)
 
 
 class SentenceSimilarity(EmbeddingKind, TextRegression):

@@ -32,7 +32,7 @@ Grade:"""
 _REMINDER = "Give the grade alone, as one digit from 1 to 5."
 _GRADES = ("5", "4", "3", "2", "1")
 _GRADE = re.compile(
-    r"\A\W*([1-5])(?: ?(?:/|out of) ?5)?[^\w\n]*(?:\n|\Z)"
+    r"\A\W*([1-5])(?:\W*(?:/|out of) ?5)?[^\w\n]*(?:\n|\Z)"
     r"|(?:grade|score|rating)(?: is)?\W{0,6}([1-5])(?!\d|\.\d)",
     re.IGNORECASE,
 )

@@ -48,6 +48,10 @@ class Predictor(ABC):
     ) -> list[Prediction]:
         """Predict these rows. While screening, a cheaper prediction will do."""
 
+    @abstractmethod
+    def other_tokens(self, rows: Sequence[Example]) -> int:
+        """Count the tokens that these rows take besides their own."""
+
 
 class Scorer:
     """Exact match, which classifiers use too. The other scorers change what differs."""

@@ -1,0 +1,176 @@
+"""A budget for the whole run, on a clock that the tests move, and what a search spends it on."""
+
+import itertools
+import re
+from functools import partial
+
+import pytest
+import torch
+import yaml
+
+import raymerge
+from raymerge.config.job_file import load_job
+from raymerge.methods.two_sided import forms, rounds_member
+from raymerge.pipeline import setting_up
+from raymerge.pipeline.budgeting import Forecast
+from raymerge.pipeline.check import check_job
+from raymerge.pipeline.estimate import Rates
+from raymerge.pipeline.stages import polish
+from raymerge.runtime.budget import Budget
+from raymerge.runtime.sizing import Workers
+from raymerge.searching.dispatcher import Dispatcher
+from tests.helpers import ON_CPU, plan_of, trials_of, weights_of
+
+KEYS = {"method": None, "search.trials": None, "rows": None, "resources.workers": 1}
+#: At this rate the tiny suite's default takes some minutes.
+RATE = 1e8
+
+
+@pytest.fixture
+def slow_machine(monkeypatch):
+    """Plans see this rate, a step of the polish takes 3 s, and no time passes but a trial's 40 s."""
+    now, end = [0.0], Dispatcher.end
+
+    def timed_end(*given):
+        now[0] += 40
+        end(*given)
+
+    def budget(*given, **keys):
+        now[0] = 0
+        return Budget(*given[:3], 0.0, lambda: now[0], **keys)
+
+    monkeypatch.setattr(Rates, "measure", lambda *_: Rates(RATE, RATE))
+    monkeypatch.setattr(Budget, "scoring_rate", None)
+    monkeypatch.setattr(Dispatcher, "end", timed_end)
+    monkeypatch.setattr(setting_up, "Budget", budget)
+    monkeypatch.setattr(polish, "_timed", lambda *_: (0, 3))
+    return now
+
+
+def assert_recipe_gives_the_model(run, out, **keys):
+    raymerge.merge(
+        run / "recipe.yaml",
+        out,
+        overrides={"store": str(out / "store"), "resources.workers": 1} | keys,
+    )
+    torch.testing.assert_close(weights_of(out), weights_of(run), atol=1e-6, rtol=0)
+
+
+def test_a_plan_fits_its_budget_and_grows_with_it(text_job, slow_machine):
+    forecast = Forecast(
+        plan_of(text_job, KEYS | {"budget": 1}, "search"), ON_CPU, Workers(1, 1, 0), 25
+    )
+    with pytest.raises(raymerge.RaymergeError, match="too little") as raised:
+        forecast.fit(20)
+    least = int(re.search(r"about (\d+) s", str(raised.value))[1])
+    allowances = [forecast.fit(budget) for budget in (least, 100, 300, 3000)]
+    assert [allowance.is_short for allowance in allowances] == [True, False, False, False]
+    for budget, allowance in zip((least, 100, 300, 3000), allowances, strict=True):
+        assert sum(forecast.allowed(allowance).values()) <= budget
+    for less, more in itertools.pairwise(allowances[1:]):
+        assert less.steps < more.steps and less.rows["calibration"] <= more.rows["calibration"]
+
+
+def test_check_prints_the_plan_or_the_least_budget(text_job, slow_machine):
+    lines = "\n".join(check_job(load_job(text_job, KEYS | {"budget": "3m"}), "job", False, {}))
+    assert re.search(
+        r"Budget: 3 min. A task's rows: .*\d+ calibration.*\n(.*\n)*  Polish +\d", lines
+    )
+    with pytest.raises(raymerge.RaymergeError, match=r"budget.*The least that would do"):
+        list(check_job(load_job(text_job, KEYS | {"budget": 5}), "job", False, {}))
+
+
+def test_a_larger_budget_goes_on_and_a_smaller_one_loses_nothing(text_job, tmp_path, slow_machine):
+    def search(budget):
+        return raymerge.search(text_job, tmp_path / "run", overrides=KEYS | {"budget": budget})
+
+    small = search(80)
+    assert small["polish"]["steps"] * 3 < 80
+    assert_recipe_gives_the_model(tmp_path / "run", tmp_path / "again")
+    large = search(250)
+    assert small["polish"]["steps"] < large["polish"]["steps"] and not large["anchors_built"]
+    again = search(60)
+    assert (again["scores"], again["statistics"]["computed"]) == (large["scores"], 0)
+    with pytest.raises(raymerge.RaymergeError, match="another objective"):
+        raymerge.search(
+            text_job, tmp_path / "run", overrides=KEYS | {"budget": 900, "objective": "normalised"}
+        )
+
+
+def test_trials_take_the_time_that_is_left(text_job, tmp_path, slow_machine):
+    keys = KEYS | {"budget": 400, "method": "bmm"}
+    assert 6 <= raymerge.search(text_job, tmp_path, overrides=keys)["search"]["trials"] <= 9
+    assert slow_machine[0] < 400
+
+
+@pytest.mark.parametrize(("stage", "winner"), [("Rounds", "anchor"), ("Polishing", "solution")])
+def test_a_stopped_search_exports_its_best_model_so_far(
+    text_job, tmp_path, monkeypatch, stage, winner
+):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    search = partial(
+        raymerge.search, text_job, tmp_path / "run", overrides=KEYS | {"store": str(tmp_path)}
+    )
+    with pytest.raises(raymerge.RaymergeError, match="holds no search"):
+        search(finish=True)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(
+            *((rounds_member, "best_step") if stage == "Rounds" else (polish, "_train")), interrupt
+        )
+        search()
+    early = search(finish=True)
+    assert (early["search"]["winner"], "polish" in early) == (winner, False)
+    assert_recipe_gives_the_model(tmp_path / "run", tmp_path / "again")
+    whole = search()
+    assert whole["polish"]["kept"] and whole["search"]["trials"] == 0
+
+
+def test_rounds_stop_once_one_gains_little(text_job, tmp_path):
+    keys = KEYS | {"polish": False, "search.trials": 3, "method.emphasis.low": 0.5}
+    raymerge.search(text_job, tmp_path / "run", overrides=keys)
+    assert (
+        1 < yaml.safe_load((tmp_path / "run" / "recipe.yaml").read_text())["method"]["rounds"] < 8
+    )
+    assert_recipe_gives_the_model(tmp_path / "run", tmp_path / "again")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_emphasis_is_searched_after_the_polish_at_any_size(text_job, tmp_path, monkeypatch, dtype):
+    monkeypatch.setattr(forms, "_MAX_RESPONSE_BYTES", 0)
+    monkeypatch.setattr(forms, "_RESPONSE_RANK", 4)
+    keys = KEYS | {
+        "objective.floor": 0.9,
+        "search.trials": 6,
+        "polish.steps": 6,
+        "export.dtype": dtype,
+    }
+    result = raymerge.search(
+        text_job, tmp_path / "run", overrides=keys | {"method.emphasis.third": 1}
+    )
+    assert len({trial["emphasis.third"] for trial in trials_of(tmp_path / "run")}) > 2
+    assert list(result["stage_seconds"]).index("polish") < list(result["stage_seconds"]).index(
+        "trials"
+    )
+    assert yaml.safe_load((tmp_path / "run" / "recipe.yaml").read_text())["polish"]["first"]
+    assert_recipe_gives_the_model(tmp_path / "run", tmp_path / "again")
+    with pytest.raises(raymerge.RaymergeError, match="another polish before its trials"):
+        raymerge.search(
+            text_job,
+            tmp_path / "run",
+            overrides=keys | {"method.emphasis.third": 1, "polish.steps": 7},
+        )
+
+
+@pytest.mark.parametrize(
+    "method", ["task-arithmetic", {"name": "ties", "weights": {"low": [1, 2]}}]
+)
+def test_a_plain_methods_weights_are_searched(text_job, tmp_path, method):
+    keys = {"method": method, "search.trials": 14, "search.blocks": 2, "search.options": {}}
+    result = raymerge.search(text_job, tmp_path / "run", overrides=keys | {"resources.workers": 1})
+    assert "weight.pair.1" in trials_of(tmp_path / "run")[0]
+    best = max(result["search"]["front"], key=lambda entry: entry["trial"])
+    merged = raymerge.merge(tmp_path / "run" / best["recipe"], tmp_path / "trial")
+    assert best["trial"] and merged["scores"]["merged"]["validation"] == best["validation"]
+    assert_recipe_gives_the_model(tmp_path / "run", tmp_path / "again")
