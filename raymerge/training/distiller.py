@@ -195,13 +195,11 @@ def polish_rank(plan: Plan) -> int:
 
 
 def polish_steps(plan: Plan) -> int:
-    """Return the number of distillation steps: `polish.steps`, or two epochs within 32 to 256."""
+    """Return the number of distillation steps: `polish.steps`, or one epoch within 32 to 256."""
     if plan.polish and plan.polish.steps:
         return plan.polish.steps
-    passes = 2 * math.ceil(
-        max(len(calibration_set.rows) for calibration_set in plan.calibration_sets) / STEP_ROWS
-    )
-    return min(max(passes, _MIN_STEPS), _MAX_STEPS)
+    rows = max(len(calibration_set.rows) for calibration_set in plan.calibration_sets)
+    return min(max(math.ceil(rows / STEP_ROWS), _MIN_STEPS), _MAX_STEPS)
 
 
 def most_steps(plan: Plan) -> int:

@@ -1,4 +1,4 @@
-"""Reasoning, limits on length, loops, sampling and the charge for length, on a model that thinks."""
+"""Reasoning, limits on length, loops, sampling and the charge for length, with a thinking model."""
 
 import random
 from importlib.util import find_spec

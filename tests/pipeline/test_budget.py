@@ -28,7 +28,7 @@ RATE = 1e8
 
 @pytest.fixture
 def slow_machine(monkeypatch):
-    """Plans see this rate, a step of the polish takes 3 s, and no time passes but a trial's 40 s."""
+    """Plans see this rate, a polish step takes 3 s, and no time passes but a trial's 40 s."""
     now, end = [0.0], Dispatcher.end
 
     def timed_end(*given):

@@ -24,7 +24,8 @@ TEMPLATE = (
     "{% if tools %}[tools {{ tools | tojson }}]{% endif %}"
     "{% for m in messages %}[{{ m.role }} {{ m.content }}"
     "{% for call in m.tool_calls %}{{ call.function.arguments.city }}{% endfor %}]{% endfor %}"
-    "[assistant{% if enable_thinking %} <think>{% elif enable_thinking is false %} </think>{% endif %}"
+    "[assistant{% if enable_thinking %} <think>"
+    "{% elif enable_thinking is false %} </think>{% endif %}"
 )
 ASKED = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Hello"), ("user", "2+2?")]
 MESSAGES = [{"role": role, "content": text} for role, text in (*ASKED, ("assistant", "4"))]
