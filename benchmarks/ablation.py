@@ -1,18 +1,23 @@
-"""The default method, its parts and its rivals on one suite: the tables of docs/benchmarks.md.
+"""The default method, its parts and its rivals on one suite, each as a whole command.
 
-    python -m benchmarks.ablation text8 --arms default paper --seeds 0 1 2
+    python -m benchmarks.ablation text8 --arms default --seeds 0 1 2
+    python -m benchmarks.ablation text8 --arms default distillation --budgets 110 220 660
 
-Runs that have finished are read, not run again. Wall time leaves out the scoring of test rows.
+Each run starts from an empty store and is given no test rows. Its model is scored afterwards.
+Runs that have finished are read, not run again.
 """
 
 import argparse
 import json
-import shutil
+import subprocess
+import sys
+import tempfile
 import time
-from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
-from statistics import fmean
 from typing import Any
+
+import yaml
 
 import raymerge
 from benchmarks.joint_training import train_jointly
@@ -20,123 +25,102 @@ from benchmarks.train_experts import DEFAULT_CACHE, SUITES, WITH_ANSWERS
 from raymerge.config.job_file import load_job, parse_overrides
 from raymerge.models.checkpoint import Checkpoint
 from raymerge.pipeline.planning.planner import make_plan
-from raymerge.report.result import Result
-from raymerge.runtime.session import ray_session
 
-_SOLVE_ONLY = {"search.trials": 1, "polish": False}
-
-
-@dataclass(frozen=True)
-class Arm:
-    keys: dict[str, Any] = field(default_factory=dict)
-    #: A timed arm starts from an empty store on seed 0. The others reuse what is there.
-    timed: bool = True
-    #: One-sided BMM has no expert write the answers, so its Grams would miss their tokens.
-    reads_answers: bool = False
-
-
+Record = dict[str, Any]
+JOINT, OTHER = "joint-training", "other"
 ARMS = {
-    "default": Arm(),
-    "low-rank-polish": Arm({"polish.rank": 16, "search.trials": 1}, timed=False),
-    "no-search": Arm(_SOLVE_ONLY, timed=False),
-    "one-round": Arm({**_SOLVE_ONLY, "method.rounds": 1}),
-    "compact": Arm({**_SOLVE_ONLY, "method.moments": "compact"}, timed=False),
-    # On the 8-task suite, these take a fifth less than the default's time, and a third more.
-    "short-distillation": Arm({"method": "tsv", "polish.steps": 335}),
-    "distillation": Arm({"method": "tsv", "polish.steps": 480}),
-    "paper": Arm({"preset": "paper"}, reads_answers=True),
-    "bmm": Arm({"method": "bmm"}, timed=False, reads_answers=True),
+    "default": [],
+    "tsv": ["method=tsv"],
+    "unpolished": ["polish=false"],
+    "low-rank-polish": ["polish.rank=16"],
+    "distillation": ["method=tsv", "polish=true"],
+    "paper": ["preset=paper"],
+    "bmm": ["method=bmm"],
+    JOINT: ["method=tsv"],
+    OTHER: [],
 }
-JOINT = "joint-training"
+# One-sided BMM has no expert write the answers, so its Grams would miss their tokens.
+_READS_ANSWERS = ("paper", "bmm")
 
 
-def forget_all_but_test_replies(store: Path) -> None:
-    """Those aren't timed. Of a classifier's replies, they alone have no probabilities."""
-    for kind in store.glob("v*/*"):
-        if kind.name != "replies":
-            shutil.rmtree(kind)
-    for path in store.glob("v*/replies/*"):
-        predictions = [
-            prediction for each in json.loads(path.read_text()).values() for prediction in each
-        ]
-        if any(probabilities for _, probabilities, *_ in predictions):
-            path.unlink()
-
-
-def run_arm(job: Path, out: Path, arm: Arm, keys: dict[str, Any]) -> Result:
-    is_timed = arm.timed and keys["search.seed"] == 0 and not out.exists()
-    if is_timed:
-        forget_all_but_test_replies(keys["store"])
-    if arm.reads_answers and job.with_suffix(WITH_ANSWERS).exists():
+def run_arm(name: str, job: Path, out: Path, keys: list[str], checkout: Path) -> float:
+    """Return the seconds from the command's start to its end."""
+    if name in _READS_ANSWERS and job.with_suffix(WITH_ANSWERS).exists():
         job = job.with_suffix(WITH_ANSWERS)
-    started = time.monotonic()
-    result = raymerge.search(job, out, overrides=arm.keys | keys | {"resources.keep_rounds": True})
-    testing = sum(spent for stage, spent in result["seconds"].items() if "test rows" in stage)
-    return result | {"wall": time.monotonic() - started - testing if is_timed else None}
+    untested = [f"tasks.{x['name']}.test=null" for x in yaml.safe_load(job.read_text())["tasks"]]
+    with tempfile.TemporaryDirectory(dir=out.parent) as store:
+        flags = [f"--set={x}" for x in (*ARMS[name], *keys, *untested, f"store={store}")]
+        started = time.monotonic()
+        # `python -m` takes the package from the folder that it runs in.
+        command = [sys.executable, "-m", "raymerge", "search", str(job), f"--out={out}", *flags]
+        subprocess.run(command, cwd=checkout, check=True)
+    if name == JOINT:
+        plan = make_plan(load_job(job, parse_overrides(keys)), "eval")
+        train_jointly(plan, Checkpoint((out / "model").rename(out / "anchor")), out / "model")
+    return time.monotonic() - started
 
 
-def run_joint_training(job: Path, out: Path, keys: dict[str, Any]) -> Result:
-    """From the anchor, on the validation rows: the only labelled rows that a merge is given."""
-    start = run_arm(job, out / "anchor", Arm({"method": "tsv"}), keys)
-    started = time.monotonic()
-    plan = make_plan(load_job(job, keys), "eval")
-    train_jointly(plan, Checkpoint(out / "anchor" / "model"), out / "model")
-    wall = start["wall"] and start["wall"] + time.monotonic() - started
-    scored = raymerge.evaluate(job, out / "model", overrides=keys | {"rows.validation": 1})
-    trained = {"test": scored["scores"]["model"]["test"], "validation": {}}
-    return {"scores": start["scores"] | {"merged": trained}, "wall": wall}
+def scores_on_test(job: Path, model: Path | str, keys: list[str]) -> dict[str, Any]:
+    overrides = parse_overrides([*keys, "rows.validation=1"])
+    return dict(raymerge.evaluate(job, model, overrides=overrides)["scores"]["model"]["test"])
 
 
-def read_results(runs: Path) -> dict[str, list[Result]]:
-    """By arm, in the order of the seeds."""
-    found = {name: sorted(runs.glob(f"{name}-[0-9].json")) for name in (*ARMS, JOINT)}
-    return {name: [json.loads(p.read_text()) for p in each] for name, each in found.items() if each}
-
-
-def mean_score(results: list[Result], model: str, split: str = "test") -> float:
-    return 100 * fmean(result["scores"][model][split]["mean"] for result in results)
-
-
-def print_table(results: dict[str, list[Result]]) -> None:
-    print("| Arm | Model | Test | Share of the experts' | By seed | Validation | Seconds |")
-    for name, found in results.items():
-        for model, scores in found[0]["scores"].items():
-            test = mean_score(found, model)
-            cells = (
-                f"{test:.2f}",
-                f"{test / mean_score(found, 'experts'):.1%}",
-                ", ".join(f"{mean_score([result], model):.2f}" for result in found),
-                f"{mean_score(found, model, 'validation'):.2f}" if scores["validation"] else "",
-                f"{found[0]['wall']:.0f}" if model == "merged" and found[0]["wall"] else "",
+def score_experts(job: Path, keys: list[str]) -> dict[str, float]:
+    """Return each task's test score under its own expert."""
+    whole = yaml.safe_load(job.read_text())
+    with tempfile.TemporaryDirectory() as folder:
+        found = {}
+        for task in whole["tasks"]:
+            (alone := Path(folder, "job.yaml")).write_text(
+                yaml.safe_dump(whole | {"tasks": [task]})
             )
-            print(f"| {name} | {model} | {' | '.join(cells)} |")
+            found[task["name"]] = scores_on_test(alone, task["expert"], keys)["mean"]
+    return found
+
+
+def read_records(runs: Path) -> tuple[float, list[Record]]:
+    """Return the experts' mean test score, and the runs."""
+    experts = json.loads((runs / "experts.json").read_text())
+    records = [json.loads(path.read_text()) for path in sorted(runs.glob("*-[0-9].json"))]
+    return sum(experts.values()) / len(experts), records
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Run the default, its parts and its rivals.")
     parser.add_argument("suite", choices=SUITES)
     parser.add_argument("--cache", type=Path, default=DEFAULT_CACHE)
-    parser.add_argument("--arms", nargs="*", choices=[*ARMS, JOINT], default=[*ARMS, JOINT])
+    parser.add_argument("--arms", nargs="*", choices=ARMS, default=["default"])
+    parser.add_argument("--budgets", nargs="+", type=int, default=[0], metavar="SECONDS")
     parser.add_argument("--seeds", nargs="+", type=int, choices=range(10), default=[0])
+    parser.add_argument("--against", type=Path, help=f"The checkout that the arm `{OTHER}` runs.")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", dest="overrides")
     options = parser.parse_args()
     job, runs = options.cache / f"{options.suite}.yaml", options.cache / "ablation" / options.suite
     if not job.is_file():
         parser.error(f"{job} is missing. Run benchmarks.train_experts first.")
-    shared = {"store": runs / "store", **parse_overrides(options.overrides)}
-    for name in options.arms:
-        for seed in options.seeds:
-            out, keys = runs / f"{name}-{seed}", shared | {"search.seed": seed}
-            if not (record := out.with_suffix(".json")).exists():
-                # Started here, so that its start is in no arm's time.
-                with ray_session():
-                    result = (
-                        run_joint_training(job, out, keys)
-                        if name == JOINT
-                        else run_arm(job, out, ARMS[name], keys)
-                    )
-                record.write_text(json.dumps(result))
-    print_table(read_results(runs))
+    if OTHER in options.arms and not options.against:
+        parser.error(f"The arm `{OTHER}` needs --against.")
+    runs.mkdir(parents=True, exist_ok=True)
+    for name, budget, seed in product(options.arms, options.budgets, options.seeds):
+        if not (file := (out := runs / f"{name}-{budget}-{seed}").with_suffix(".json")).exists():
+            keys = [
+                *options.overrides,
+                f"search.seed={seed}",
+                *[f"budget={budget}s"] * bool(budget),
+            ]
+            checkout = options.against if name == OTHER else Path(__file__).parent.parent
+            record = {"arm": name, "budget": budget, "seed": seed}
+            record["seconds"] = run_arm(name, job, out, keys, checkout)
+            record["test"] = scores_on_test(job, out / "model", options.overrides)
+            file.write_text(json.dumps(record))
+    if not (file := runs / "experts.json").exists():
+        file.write_text(json.dumps(score_experts(job, options.overrides)))
+    experts, records = read_records(runs)
+    print("| Arm | Budget | Seed | Seconds | Test | Share of the experts' |")
+    for each in records:
+        test, cells = each["test"]["mean"], (each["arm"], each["budget"] or "", each["seed"])
+        row = (*cells, f"{each['seconds']:.0f}", f"{100 * test:.2f}", f"{test / experts:.1%}")
+        print(f"| {' | '.join(map(str, row))} |")
 
 
 if __name__ == "__main__":

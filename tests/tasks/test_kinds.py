@@ -318,6 +318,15 @@ def test_a_beir_folder_with_no_dev_table_shares_its_training_queries(job, tmp_pa
     }
 
 
+def test_a_judgement_that_is_no_number_is_refused(job, tmp_path):
+    table = shutil.copytree(job.parent / "beir", tmp_path / "beir") / "qrels" / "test.tsv"
+    table.write_text("query-id\tcorpus-id\tscore\n2\td2\t0.5\n2\td3\t-1\n")
+    assert [len(row.answer) for row in rows_read(job, "search", table)] == [1]
+    table.write_text(table.read_text() + "5\td5\tn/a\n")
+    with pytest.raises(raymerge.RaymergeError, match=r"test.tsv:4: 'n/a' isn't a number"):
+        rows_read(job, "search", table)
+
+
 def test_init_names_each_kind(job, tmp_path):
     names = ("low", "tags", "labels", "pairs")
     experts = {x: ExpertSource(checkpoint=str(job.parent / "experts" / x)) for x in names}

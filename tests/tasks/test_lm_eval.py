@@ -4,9 +4,11 @@ import random
 import subprocess
 import sys
 from contextlib import closing
+from statistics import fmean
 
 import pytest
 import yaml
+from sacrebleu import corpus_bleu
 
 from benchmarks.staging import worker_with
 from raymerge import RaymergeError
@@ -167,7 +169,7 @@ def test_a_long_text_is_read_in_windows_that_score_each_token_once(tmp_path):
     ("keys", "options", "message"),
     [
         ({"unsafe_code": True}, {}, "unconfined.*scorer: code"),
-        ({"metric_list": [{"metric": "bleu"}]}, {}, "isn't a mean of marks for single rows"),
+        ({"metric_list": [{"metric": "ter"}]}, {}, "isn't a number for which higher is better"),
         ({}, {"metric": "exact"}, "no metric 'exact'.*exact_match"),
         ({}, {"filter": "lost"}, "no filter 'lost'.*last"),
         ({"doc_to_text": "{{absent}}"}, {}, "absent"),
@@ -177,6 +179,23 @@ def test_a_task_that_cannot_be_searched_is_refused_at_the_check(tmp_path, keys, 
     file = write_lm_eval_task(tmp_path, "sums", {"test": sums(6)}, **GENERATIVE | keys)
     with pytest.raises(RaymergeError, match=message):
         plan_of(job_of({"lm_eval": {"task": str(file), **options}}), None, "eval")
+
+
+def test_a_metric_of_the_whole_corpus_is_sacrebleus(tmp_path):
+    keys = {
+        "doc_to_target": "The sum of {{a}} and {{b}} is {{a + b}}",
+        "doc_to_text": "{{a}} {{b}}",
+    }
+    file = write_lm_eval_task(
+        tmp_path, "sums", {"test": sums(80)}, **keys, metric_list=[{"metric": "bleu"}]
+    )
+    (task,) = plan_of(job_of({"lm_eval": str(file)}), None, "eval").tasks
+    pairs = documents(task, "validation")
+    references = [f"The sum of {a} and {b} is {a + b}" for a, b in pairs]
+    replies = [f"The sum of {a} and 7" + f" is {a + b}" * (a % 2) for a, b in pairs]
+    scores = row_scores_of(task, replies)
+    assert 100 * fmean(scores) == pytest.approx(corpus_bleu(replies, [references]).score)
+    assert len(set(scores)) > 1
 
 
 def test_a_tasks_identity_is_the_same_in_another_process(tmp_path):

@@ -9,7 +9,7 @@ from raymerge.config.tasks import USES
 from raymerge.config.values import DataPart, DataSource
 from raymerge.errors import RaymergeError
 from raymerge.tasks.data.files import read_rows
-from raymerge.tasks.data.row import Row, text_key, whole_number
+from raymerge.tasks.data.row import Row, text_key
 from raymerge.tasks.data.rows import Rows
 from raymerge.tasks.data.splitting import rows_in
 
@@ -31,7 +31,7 @@ def read_queries(source: DataSource, folder: Path, query: str, positive: str) ->
     table, part = _table_for(source, folder)
     relevant, places = defaultdict(list), dict[str, str]()
     for row in read_rows(table, "query-id"):
-        if whole_number(row.require("score").strip()):
+        if row.number("score") > 0:
             relevant[name := row.require("query-id").strip()].append(
                 row.require("corpus-id").strip()
             )

@@ -4,6 +4,7 @@ import ast
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -107,6 +108,24 @@ class Row:
             f"{self.place}: no column '{column}' among {', '.join(self.cells):.200}. "
             "Rename the column, or name it under the task's `columns`."
         )
+
+    def number(self, column: str) -> float:
+        text = (
+            unicodedata.normalize("NFKC", self.require(column))
+            .strip()
+            .replace("\N{MINUS SIGN}", "-")
+        )
+        # A decimal comma, unless it could as well part thousands.
+        has_comma = re.fullmatch(r"[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,}))", text)
+        try:
+            value = float(text.replace(",", ".") if has_comma else text)
+        except ValueError:
+            value = math.nan
+        if not math.isfinite(value):
+            raise RaymergeError(
+                f"{self.place}: '{text:.60}' isn't a number. Write one, such as 3.5."
+            )
+        return value
 
 
 def whole_number(text: str) -> int | None:

@@ -1,15 +1,11 @@
 """A text, or a pair of texts, with a number. Its score is a correlation."""
 
-import math
-import re
-import unicodedata
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
 from raymerge.config.tasks import TaskSpec
-from raymerge.errors import RaymergeError
 from raymerge.models.checkpoint import Checkpoint
 from raymerge.models.heads import head_kind
 from raymerge.tasks.data.row import Row
@@ -39,7 +35,7 @@ class TextRegression(KindWithHead):
         return head_kind(head) == "value"
 
     def answers(self, rows: list[Row], spec: TaskSpec, head: Checkpoint) -> Sequence[Answer]:
-        return [target(row, spec.columns.label) for row in rows]
+        return [row.number(spec.columns.label) for row in rows]
 
     def scorer(self, spec: TaskSpec, head: Checkpoint) -> Scorer:
         return _Pairs(self.metric(spec).by_rank)
@@ -57,19 +53,6 @@ class TextRegression(KindWithHead):
         return lambda _, given, expert: value_proxy_score(
             as_number(given.answer), as_number(expert.answer), spread
         )
-
-
-def target(row: Row, column: str) -> float:
-    text = unicodedata.normalize("NFKC", row.require(column)).strip().replace("\N{MINUS SIGN}", "-")
-    # A decimal comma, unless it could as well part thousands.
-    has_comma = re.fullmatch(r"[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,}))", text)
-    try:
-        value = float(text.replace(",", ".") if has_comma else text)
-    except ValueError:
-        value = math.nan
-    if not math.isfinite(value):
-        raise RaymergeError(f"{row.place}: '{text:.60}' isn't a number. Write one, such as 3.5.")
-    return value
 
 
 KIND = TextRegression()
