@@ -36,8 +36,7 @@ def extended(text_job, tmp_path_factory):
     save(folder / "base", base := AutoModelForCausalLM.from_config(config))
     nudged(base, folder / "expert")
     ctrl = {"base": str(folder / "base"), "experts": {"one": str(folder / "expert")}}
-    with pytest.raises(raymerge.RaymergeError, match=r"the role of .*Wq is unknown"):
-        plan_of(ctrl)
+    assert plan_of(ctrl).layout.family.name != "ctrl"
     keys = {"method": "median", "tasks.low.kind": "text-ordinal"}
     program = (
         f"import raymerge; raymerge.merge({str(text_job)!r}, 'text', overrides={keys}); "

@@ -18,7 +18,7 @@ from benchmarks.staging import worker_with
 from raymerge.evaluation.engines import vllm_engine
 from raymerge.evaluation.engines.vllm_engine import VllmEngine
 from raymerge.evaluation.engines.vllm_likelihoods import read_likelihoods
-from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.checkpoint import Checkpoint, load_tokenizer
 from raymerge.models.device import DeviceSettings
 from raymerge.models.export import export_model
 from raymerge.tasks.example import LoglikelihoodRequest
@@ -28,11 +28,12 @@ from tests.helpers import candidate_of, plan_of, prepare_layers
 SHOWN = "It is five."
 
 
-def observe(engine, task):
+def observe(engine, plan):
     from vllm import SamplingParams
 
+    task, tokenizer = plan.tasks[0], load_tokenizer(plan.tokenizer or plan.base)
     rows = [example.tokens for example in task.examples["validation"]]
-    shown = [with_answer(engine._tokenizer, row["input_ids"], SHOWN, 10**6) for row in rows]
+    shown = [with_answer(tokenizer, row["input_ids"], SHOWN, 10**6) for row in rows]
     (predictions,), likelihoods = engine.answer([(task, rows)], shown)
     prompts = [{"prompt_token_ids": row["input_ids"]} for row in rows]
     sampling = SamplingParams(temperature=0, max_tokens=4, logprobs=0)
@@ -66,14 +67,14 @@ def main(mode, job, model, device, shards="1"):
         layout = replace(plan.layout, unties=False)
         fresh = replace(plan, base=exported, tokenizer=exported, layout=layout)
         with closing(VllmEngine(settings, fresh)) as engine:
-            return [observe(engine, plan.tasks[0])]
+            return [observe(engine, plan)]
     with closing(worker_with(plan, settings, prepare_layers(plan))) as worker:
         seen, last = [], candidate_of(plan)
         for candidate in (replace(last, change=replace(last.change, scale=((0.2,) * 4,))), last):
             # As between two stages. On a GPU, this drops its weights.
             worker.runner.sleep()
             worker.load(candidate)
-            seen.append(observe(worker.runner.engine, plan.tasks[0]))
+            seen.append(observe(worker.runner.engine, plan))
         layers = (worker.layer_weights(candidate, at) for at in range(len(plan.layout.layers)))
         weights = (item for layer in layers for item in layer.items())
         export_model(Path(model), weights, plan.base, plan.layout, plan.tokenizer, {})

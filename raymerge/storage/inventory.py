@@ -12,7 +12,7 @@ _LARGE_KINDS = (
     "polish-checkpoints", "solutions", "two-sided-moments",
 )  # fmt: skip
 #: Each is listed as one item, and kept while any run lives.
-_SMALL_KINDS = ("hashes", "makings", "replies", "steps")
+_SMALL_KINDS = ("hashes", "makings", "replies", "rounds", "steps", "verdicts")
 # With a dot first, it is what a killed run left half written.
 _ENTRY = re.compile(r"([\w-]+)/(\.?([0-9a-f]{32})(?:\.[^/]*)?)(?:/.*)?")
 

@@ -107,7 +107,7 @@ def test_every_line_that_init_suggests_works_as_written(init):
         shutil.copy(f"{task}/train.jsonl", f"data/{name}.jsonl")
     job.write_text(re.sub(r"# (?=[a-z]+: )", "", job.read_text()))
     plan = plan_of(job, command="search")
-    assert (plan.job.search.time, plan.job.objective.floor) == (1800, 0.95)
+    assert (plan.job.budget, plan.job.objective.floor) == (1800, 0.95)
     assert all(expert.calibration for expert in plan.experts)
 
 

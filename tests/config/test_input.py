@@ -242,7 +242,7 @@ def test_a_workbook_reads_as_it_shows(tmp_path):
         ("NA", "1"), ("007", "0"), ("007", "Yes"), ("x", None),
     ]  # fmt: skip
     with pytest.raises(RaymergeError, match=r"a.xlsx, sheet Rows, row 8: 'label' is empty"):
-        rows[-1].require("label")
+        list(rows)[-1].require("label")
     book.copy_worksheet(sheet)
     book.save(path)
     with pytest.raises(RaymergeError, match="the sheets Rows, Rows Copy all have"):
@@ -250,10 +250,11 @@ def test_a_workbook_reads_as_it_shows(tmp_path):
 
 
 def test_a_file_past_the_limit_is_refused_unread(tmp_path):
-    with (tmp_path / "a.csv").open("wb") as file:
+    with (tmp_path / "a.json").open("wb") as file:
+        file.write(b"[" + b'{"text": "a"},\n' * 10**5)
         file.truncate(2 * 10**9)
     with pytest.raises(RaymergeError, match=r"holds 2,000.0 MB, and the limit is 1,000"):
-        read_rows(tmp_path / "a.csv", "text")
+        read_rows(tmp_path / "a.json", "text")
 
 
 def test_parquet_is_read(tmp_path):

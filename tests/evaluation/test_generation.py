@@ -169,19 +169,18 @@ def test_an_expert_writes_the_answers_that_calibration_rows_lack(generation_job,
     data = run_until(partial, "teacher_outputs", settings)[0].distillation
     decode = AutoTokenizer.from_pretrained(partial.base.folder).decode
     written, untouched = (
-        [
-            decode(example.tokens["input_ids"][len(row.tokens["input_ids"]) :])
-            for example, row in zip(data.teacher_outputs(index).examples, each.rows, strict=True)
-        ]
-        for index, each in enumerate(partial.calibration_sets)
+        [decode(example.tokens["input_ids"]) for example in data.teacher_outputs(index).examples]
+        for index in range(2)
     )
-    assert untouched == [row.answer for row in whole.calibration_sets[1].rows]
-    prompts = [tuple(row.tokens["input_ids"]) for row in partial.calibration_sets[0].rows]
-    by_prompt = dict(zip(prompts, written, strict=True))
-    known = whole.calibration_sets[0].rows
-    right = sum(by_prompt[tuple(row.tokens["input_ids"])] == row.answer for row in known)
-    assert right > 0.9 * len(rows)
-    assert (by_prompt[min(prompts, key=len)], by_prompt[max(prompts, key=len)]) == ("w9 w9", "")
+    first, second = (
+        [f"{decode(row.tokens['input_ids'])} {row.answer}" for row in each.rows]
+        for each in whole.calibration_sets
+    )
+    assert untouched == second
+    assert sum(text in written for text in first) > 0.9 * len(rows)
+    assert min(written, key=len).endswith("w1 w9 w9")
+    # An answer that the context cut off is left out.
+    assert not any(text.count("w2") >= 64 for text in written)
 
 
 def test_an_engine_in_this_process_leaves_it_as_it_was(generation_job):

@@ -40,7 +40,7 @@ def test_llama_weights_match_a_float64_solve(generation_job):
 
 
 def test_a_real_checkpoint_matches_a_float64_solve(tmp_path):
-    rows = {tmp_path / task: generate(task, 32) for task in ("kept-item", "verdict")}
+    rows = {tmp_path / task: generate(task, 32) for task in ("kept", "origin")}
     for folder, found in rows.items():
         train_classifier(BASE, found, folder, epochs=3)
     experts = {

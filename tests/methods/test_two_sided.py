@@ -257,7 +257,7 @@ def test_the_polish_writes_a_model_nearer_to_the_experts(suite, form, on_gpu, re
 
 def test_a_job_with_no_method_falls_back_to_what_its_data_allow(text_job):
     plan = plan_of(text_job, {"method": None}, "search")
-    assert (plan.job.method.name, len(plan.anchors), bool(plan.polish)) == ("two-sided", 3, True)
+    assert (plan.job.method.name, len(plan.anchors), bool(plan.polish)) == ("two-sided", 1, True)
     bare = {f"tasks.{name}.calibration": None for name in ("low", "third", "pair")}
     plan = plan_of(text_job, {"method": None} | bare, "search")
     assert (plan.job.method.name, plan.statistics, plan.polish) == ("bmm", "data-free", None)

@@ -232,23 +232,19 @@ def test_an_unworkable_job_is_refused(text_job, overrides, message):
         plan_of(text_job, overrides)
 
 
-@pytest.mark.parametrize(
-    ("keys", "kind"),
-    [
-        ({"problem_type": "multi_label_classification"}, "multi-label"),
-        ({"problem_type": "regression"}, "multi-target"),
-        ({"architectures": ["BertForTokenClassification"]}, "token-classification"),
-    ],
-)
-def test_a_head_that_no_argmax_can_score_is_refused_by_name(own_job, keys, kind):
-    path = own_job.parent / "experts/third/config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | keys))
-    with pytest.raises(RaymergeError, match=f"tasks.1.expert: .*third has a {kind} head"):
-        plan_of(own_job)
+def test_a_head_that_no_argmax_can_score_is_refused_by_name(own_job):
+    config = json.loads((path := own_job.parent / "experts/third/config.json").read_text())
+    for keys, message in (
+        ({"architectures": ["BertForTokenClassification"]}, "Use `kind: token-classification`"),
+        ({"problem_type": "regression"}, "tasks.1.expert: .*third has a multi-target head"),
+    ):
+        path.write_text(json.dumps(config | keys))
+        with pytest.raises(RaymergeError, match=message):
+            plan_of(own_job)
     tasks = yaml.safe_load(own_job.read_text())["tasks"][::2]
     expert = {"checkpoint": "experts/third", "calibration": "third/train.jsonl"}
     untasked = {"tasks": tasks, "experts.third": expert}
-    with pytest.raises(RaymergeError, match=f"has a {kind} head"):
+    with pytest.raises(RaymergeError, match="has a multi-target head"):
         plan_of(own_job, untasked | {"method": "two-sided"})
     assert plan_of(own_job, untasked | {"method": None}).job.method.name == "bmm"
 

@@ -111,7 +111,9 @@ def test_a_search_scores_with_the_tokens_and_settings_that_it_exports(llama, eng
     result = raymerge.merge(job, llama / "out")
     # The export as a base of its own has nothing to take from any expert.
     alone = {"base": str(llama / "out/model"), "tasks": [task | {"name": "a"}]}
-    again = raymerge.evaluate(alone | {"engine": "transformers"}, llama / "out/model")
+    again = raymerge.evaluate(
+        alone | {"engine": "transformers", "precision": "float32"}, llama / "out/model"
+    )
     assert result["scores"]["merged"]["test"]["perplexity"]["a"] == pytest.approx(
         again["scores"]["model"]["test"]["perplexity"]["a"], rel=1e-3
     )

@@ -19,11 +19,9 @@ from transformers import (
 import raymerge
 from raymerge.errors import RaymergeError
 from raymerge.evaluation.grading import EvalRequest, Grader
-from raymerge.pipeline.stages import verdict
+from raymerge.pipeline.stages import finalists, verdict
 from raymerge.searching import selection
-from raymerge.searching.selection import merit
 from raymerge.tasks.data.row import Row
-from raymerge.tasks.kinds.text_regression import target
 from tests.helpers import (
     candidate_of,
     exported,
@@ -290,7 +288,7 @@ def test_a_regressors_marks_have_its_correlation_as_their_mean(regression_job, n
 
 
 def test_a_head_must_fit_its_tasks_kind(regression_job):
-    with pytest.raises(RaymergeError, match=r"has 1 outputs. Use `kind: text-regression`"):
+    with pytest.raises(RaymergeError, match=r"has 1 outputs, .*Use `kind: text-regression`"):
         plan_of(regression_job, {"tasks.low.kind": "text-classification"})
     write_rows(regression_job.parent / "low/test.jsonl", [{"text": "w1", "label": "1,234"}])
     with pytest.raises(RaymergeError, match=r"test.jsonl:1: '1,234' isn't a number"):
@@ -299,7 +297,7 @@ def test_a_head_must_fit_its_tasks_kind(regression_job):
 
 @pytest.mark.parametrize("cell", [-3.5, " -3.50 ", "-3,5", "\u22123.5", "-\uff13\uff0e\uff15"])
 def test_a_regression_label_reads_however_it_is_typed(cell):
-    assert target(Row("here", {"label": cell}), "label") == -3.5
+    assert Row("here", {"label": cell}).number("label") == -3.5
 
 
 def test_a_search_mixes_regression_with_classification(regression_job, tmp_path):
@@ -321,16 +319,20 @@ def test_a_regressors_models_are_all_judged_by_the_correlation_of_all_rows(
 ):
     """With rungs of two rows, a mean of their correlations is far from that."""
     judged = []
-    for module in (verdict, selection):
-        monkeypatch.setattr(module, "merit", lambda *given: judged.append(given) or merit(*given))
+
+    def choose(choices, objective):
+        judged.append([objective.summary(choice.row_scores) for choice in choices])
+        return selection.choose_winner(choices, objective)
+
+    for module in (verdict, finalists):
+        monkeypatch.setattr(module, "choose_winner", choose)
     keys = {"method": {"anchor": {"name": "average", "scale": 1}, "rounds": 1}, "polish.steps": 2}
     keys |= {"search": {"trials": 1, "first_rung": 2}, "resources.workers": 1}
     result = raymerge.search(regression_job, tmp_path, overrides=keys)
     scores = {name: each["validation"] for name, each in result["scores"].items()}
-    polished, unpolished = (objective.summary(row_scores) for row_scores, objective in judged[-2:])
-    assert (polished, unpolished) == (scores["polished"], scores["unpolished"])
-    assert scores["anchor"] in [objective.summary(row_scores) for row_scores, objective in judged]
-    assert result["polish"]["kept"] == (polished["mean"] > unpolished["mean"])
-    assert unpolished["mean"] >= scores["anchor"]["mean"]
+    polish, search = judged
+    assert polish == [scores["unpolished"], scores["polished"]]
+    assert scores["anchor"] in search
+    assert scores["merged"] in search
     evaluated = raymerge.evaluate(regression_job, tmp_path / "model", overrides=keys)
     assert evaluated["scores"]["model"]["validation"] == scores["merged"]

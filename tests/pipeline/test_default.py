@@ -47,7 +47,7 @@ def test_one_process_loads_the_model_once_and_the_log_has_its_lines(default_run)
     assert (
         timed
         == result["stage_seconds"].keys()
-        == {"check", *SEARCH} - {"grams", "sums", "posterior"}
+        == {"check", *SEARCH} - {"grams", "sums", "early_polish", "lora", "posterior"}
     )
 
 
@@ -60,7 +60,7 @@ def test_the_recipe_gives_the_polished_model_from_an_empty_store(default_run, tm
     resources = {"workers": 1, "cpus": 1, "gpus": 0}
     overrides = {"store": str(tmp_path / "store"), "resources": resources}
     result = raymerge.merge(default_run / "recipe.yaml", tmp_path / "again", overrides=overrides)
-    assert result["statistics"] == {"computed": 3 + 8, "reused": 0}
+    assert result["statistics"] == {"computed": 3 + 1, "reused": 0}
     torch.testing.assert_close(
         weights_of(tmp_path / "again"), weights_of(default_run), atol=0, rtol=0
     )
@@ -73,12 +73,15 @@ def test_a_trial_on_the_front_is_exported_and_a_harmful_polish_is_dropped(defaul
     front = result_of(default_run)["search"]["front"]
     flagged = [int(row["trial"]) for row in trials_of(default_run) if row["on_front"] == "1"]
     assert [entry["trial"] for entry in front] == flagged
-    overrides = {"polish": {"steps": 2, "learning_rate": 1}, "resources.workers": 1}
-    result = raymerge.merge(default_run / front[-1]["recipe"], tmp_path, overrides=overrides)
+    recipe, overrides = default_run / front[-1]["recipe"], {"resources.workers": 1}
+    result = raymerge.merge(recipe, tmp_path / "trial", overrides=overrides)
+    assert result["scores"]["merged"]["validation"] == front[-1]["validation"]
+    overrides["polish"] = {"steps": 2, "learning_rate": 1}
+    result = raymerge.merge(recipe, tmp_path / "harmed", overrides=overrides)
     assert result["statistics"]["computed"] == 0
     assert not result["polish"]["kept"]
-    assert result["scores"]["merged"]["validation"] == front[-1]["validation"]
-    assert yaml.safe_load((tmp_path / "recipe.yaml").read_text())["polish"] is False
+    assert result["scores"]["merged"] == result["scores"]["unpolished"]
+    assert yaml.safe_load((tmp_path / "harmed/recipe.yaml").read_text())["polish"] is False
 
 
 def test_generation_needs_no_labels_and_guards_a_task_with_no_expert(

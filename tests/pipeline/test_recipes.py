@@ -18,7 +18,7 @@ AVERAGE = {"name": "average", "scale": 1}
 @pytest.mark.parametrize(
     ("keys", "name"),
     [
-        ({"method": {"anchor": AVERAGE, "rounds": 1}, **POLISH}, "average"),
+        ({"method": {"anchor": AVERAGE, "rounds": 1, "scale": 40}, **POLISH}, "average"),
         ({"method": {"anchor": {"checkpoint": "experts/low"}, "rounds": 1}, **POLISH}, "bmm"),
         ({"method.anchor": AVERAGE, "posterior": True}, "average"),
     ],

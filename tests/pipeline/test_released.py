@@ -168,7 +168,9 @@ def test_its_job_keys_values_and_defaults_are_all_there(released):
     first, today = json.loads((released / "schema.json").read_text()), json.loads(job_schema())
     promised = set(promises(first, first))
     assert (".search.reduction", "default", "4") in promised
-    assert promised - set(promises(today, today)) == set()
+    # Its default now depends on the task's kind, and is the same for the kind that had it.
+    by_kind = {(".tasks.correlation", "default", "pearson")}
+    assert promised - set(promises(today, today)) == by_kind
 
 
 def own_rule(deltas, grams, floor=0.5):

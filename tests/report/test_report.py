@@ -104,7 +104,7 @@ def invented_run(out, tasks, merged_skill=0.9):
 def test_a_real_runs_page_gives_its_scores_in_order(visit, text_run):
     page, result = visit(text_run / "report.html"), result_of(text_run)
     assert [each.split()[:2] for each in page.locator("h2").all_inner_texts()] == [
-        ["Did", "the"], ["What", "did"], ["Was", "the"], ["Where", "did"],
+        ["Did", "the"], ["What", "did"], ["What", "changed?"], ["Was", "the"], ["Where", "did"],
     ]  # fmt: skip
     for model in ("base", "anchor", "merged", "experts"):
         row = page.locator("#merge tbody tr", has_text=model.title()).inner_text()

@@ -264,7 +264,7 @@ def test_a_journal_cut_at_any_byte_opens_and_goes_on(tmp_path):
 
 @pytest.mark.parametrize(
     ("line", "message"),
-    [("{oops", "jsonl:1: .*damaged"), (json.dumps({"event": "started", "format": 2}), "Upgrade")],
+    [("{oops", "jsonl:1: .*damaged"), (json.dumps({"event": "started", "format": 3}), "Upgrade")],
 )
 def test_an_unreadable_journal_is_refused(tmp_path, line, message):
     (tmp_path / "journal.jsonl").write_text(line + "\n")

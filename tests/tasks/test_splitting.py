@@ -10,7 +10,7 @@ from raymerge.config.tasks import USES
 from raymerge.errors import RaymergeError
 from raymerge.methods.assembly.candidate import Candidate
 from raymerge.report.recipe import as_yaml, recipe_of
-from raymerge.tasks.data.files import read_rows as read
+from raymerge.tasks.kinds import kind_of
 from tests.helpers import anchor_of, plan_of
 from tests.suites import read_rows, write_rows
 
@@ -19,7 +19,8 @@ def parts_of(path, **keys):
     task = {"name": "a", "kind": "text-classification", "data": str(path), **keys}
     (spec,) = load_job({"base": "b", "tasks": [task]}).job.tasks
     sources = {use: source for use in USES if (source := getattr(spec, use))}
-    return {use: sorted(row.get("text") for row in read(s, "text")) for use, s in sources.items()}
+    parts = {use: kind_of(spec).read_rows(source, spec) for use, source in sources.items()}
+    return {use: sorted(row.get("text") for row in rows) for use, rows in parts.items()}
 
 
 @given(st.lists(st.integers(0, 60), min_size=30), st.randoms(use_true_random=False))

@@ -34,7 +34,7 @@ class StageProfile(Progress):
 
     def table(self, context: Context, machine: Machine, total: Counter[Counted]) -> str:
         memory = MemoryPlan.of(context.plan, machine)
-        rates = Rates.measure(memory)
+        rates = Rates.measure(memory.settings, memory.workers)
         lines = [f"float32 products run at {rates.float32 / 1e12:.2f} TFLOP/s"]
         rows = [
             ["Stage", "Seconds", "Peak", "Of the rate", "Read", "Written", "Uploaded", "Factored"]

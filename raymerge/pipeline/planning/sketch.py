@@ -54,6 +54,8 @@ class _TypicalRows(TaskReader):
             scorer = make_scorer(spec.scorer, model)
         splits = filter(spec.has_rows, SPLITS)
         examples = {split: self._rows(getattr(job.rows, split) or ROWS) for split in splits}
+        # lm-eval would fetch the rows to say what kind of metric a task has.
+        spec = spec.model_copy(update={"lm_eval": None})
         return Task(spec, expert, None, examples, (), scorer)
 
     def gram_rows(self, file: CalibrationFile, limit: int) -> list[Tokens]:
