@@ -20,6 +20,7 @@ from typing import Any
 import yaml
 
 import raymerge
+from benchmarks import train_kinds
 from benchmarks.joint_training import train_jointly
 from benchmarks.train_experts import DEFAULT_CACHE, SUITES, WITH_ANSWERS
 from raymerge.config.job_file import load_job, parse_overrides
@@ -30,6 +31,7 @@ Record = dict[str, Any]
 JOINT, OTHER = "joint-training", "other"
 ARMS = {
     "default": [],
+    "anchor": ["method={name: tsv, scale: 1}"],
     "tsv": ["method=tsv"],
     "unpolished": ["polish=false"],
     "low-rank-polish": ["polish.rank=16"],
@@ -87,7 +89,7 @@ def read_records(runs: Path) -> tuple[float, list[Record]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Run the default, its parts and its rivals.")
-    parser.add_argument("suite", choices=SUITES)
+    parser.add_argument("suite", choices=[*SUITES, *train_kinds.SUITES])
     parser.add_argument("--cache", type=Path, default=DEFAULT_CACHE)
     parser.add_argument("--arms", nargs="*", choices=ARMS, default=["default"])
     parser.add_argument("--budgets", nargs="+", type=int, default=[0], metavar="SECONDS")
@@ -97,7 +99,7 @@ def main() -> None:
     options = parser.parse_args()
     job, runs = options.cache / f"{options.suite}.yaml", options.cache / "ablation" / options.suite
     if not job.is_file():
-        parser.error(f"{job} is missing. Run benchmarks.train_experts first.")
+        parser.error(f"{job} is missing. Train the suite's experts first.")
     if OTHER in options.arms and not options.against:
         parser.error(f"The arm `{OTHER}` needs --against.")
     runs.mkdir(parents=True, exist_ok=True)

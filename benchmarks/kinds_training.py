@@ -42,6 +42,9 @@ def train_labeller(base: str, rows: Rows, out: Path) -> None:
     names = sorted({label for row in rows for label in row["label"]})
     tokenizer = AutoTokenizer.from_pretrained(base)
     model = _with_head(AutoModelForSequenceClassification, base, names)
+    # From even odds, the backbone would spend itself on saying that most labels are absent.
+    shares = [sum(name in row["label"] for row in rows) / len(rows) for name in names]
+    model.classifier.bias.data = torch.tensor(shares).logit()
 
     def loss_of(batch: Rows) -> torch.Tensor:
         texts = [row["text"] for row in batch]
@@ -49,7 +52,7 @@ def train_labeller(base: str, rows: Rows, out: Path) -> None:
         labels = torch.tensor([[float(name in row["label"]) for name in names] for row in batch])
         return torch.as_tensor(model(**inputs, labels=labels).loss)
 
-    _train(model, rows, [len(row["text"]) for row in rows], loss_of, 32, 3, 2e-4)
+    _train(model, rows, [len(row["text"]) for row in rows], loss_of, 32, 4, 2e-4)
     model.save_pretrained(out)
     tokenizer.save_pretrained(out)
 

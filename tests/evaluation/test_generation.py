@@ -179,8 +179,8 @@ def test_an_expert_writes_the_answers_that_calibration_rows_lack(generation_job,
     assert untouched == second
     assert sum(text in written for text in first) > 0.9 * len(rows)
     assert min(written, key=len).endswith("w1 w9 w9")
-    # An answer that the context cut off is left out.
-    assert not any(text.count("w2") >= 64 for text in written)
+    # An answer that the context cut off is left out. The row with no room has only its prompt.
+    assert [text.count("w2") for text in written if text.count("w2") >= 62] == [64]
 
 
 def test_an_engine_in_this_process_leaves_it_as_it_was(generation_job):

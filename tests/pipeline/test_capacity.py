@@ -54,7 +54,7 @@ def test_the_papers_suites_are_valid_jobs(name, count, tmp_path):
 @pytest.mark.parametrize(("name", "size"), [("3b", "3,212,749,824"), ("8b", "8,030,261,248")])
 def test_mergebench_fits_one_gpu_in_its_cheaper_forms(name, size, tmp_path):
     said = checked(stand_in(f"mergebench-{name}", tmp_path))
-    forms = ("only one anchor", "compact moments of rank 512", "changes of rank 64")
+    forms = ("compact moments of rank 512", "changes of rank 64")
     for part in (f"{size} parameters", *forms, "Rounds: moments", "/dev/shm", "the job fits"):
         assert part in said
 

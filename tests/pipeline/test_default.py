@@ -73,7 +73,8 @@ def test_a_trial_on_the_front_is_exported_and_a_harmful_polish_is_dropped(defaul
     front = result_of(default_run)["search"]["front"]
     flagged = [int(row["trial"]) for row in trials_of(default_run) if row["on_front"] == "1"]
     assert [entry["trial"] for entry in front] == flagged
-    recipe, overrides = default_run / front[-1]["recipe"], {"resources.workers": 1}
+    recipe = default_run / front[-1]["recipe"]
+    overrides = {"resources.workers": 1, "resources.keep_rounds": True}
     result = raymerge.merge(recipe, tmp_path / "trial", overrides=overrides)
     assert result["scores"]["merged"]["validation"] == front[-1]["validation"]
     overrides["polish"] = {"steps": 2, "learning_rate": 1}

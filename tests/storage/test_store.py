@@ -131,7 +131,7 @@ def test_two_runs_at_once_on_one_store_end_as_one_does_alone(text_job, tmp_path)
     for name in "ab":
         assert outcome_of(tmp_path / name) == outcome_of(tmp_path / "alone")
     kinds = {item.name.split("/")[0] for item in take_inventory(Store(tmp_path / "own").place)}
-    assert kinds == {"anchors", "outputs", "hashes", "makings", "replies", "steps"}
+    assert kinds == {"anchors", "outputs", "hashes", "makings", "replies", "rounds", "steps"}
 
 
 @pytest.mark.parametrize("where", ["tmp_path", "bucket"])
