@@ -53,6 +53,9 @@ def _generator(folder: Path, out: Path, **options: Any) -> None:
 _TAGS = {"kind": "token-classification"}
 _CLASSES = {"kind": "text-classification", "max_length": 64}
 _BY_F1 = _CLASSES | {"metric": "macro-f1"}
+_INSTRUCTIONS = {
+    "kind": "generation", "scorer": "instructions", "chat": True, "max_new_tokens": 384
+}  # fmt: skip
 SUITES = {
     "encoders4": (ENCODER, [
         Task("tokens/crossner-music", partial(_on_rows, train_tagger), _TAGS),
@@ -65,10 +68,10 @@ SUITES = {
         Task("embedding/scifact", _retriever, {"kind": "retrieval"}),
     ]),
     "chat3": (SMOL, [
-        Task("chat/ifeval", None, {"kind": "generation", "scorer": "instructions", "chat": True}),
+        Task("chat/ifeval", None, _INSTRUCTIONS),
         Task(
             "chat/service-calls", partial(_generator, steps=50, chat=INSTRUCT, batch_rows=8),
-            {"kind": "generation"},
+            {"kind": "generation", "max_new_tokens": 128},
         ),
         Task("generation/hwu64-intent", partial(_generator, steps=90), {"kind": "generation"}),
     ]),

@@ -1,10 +1,11 @@
 """Calling the optional libraries that scorers come from."""
 
 import importlib
+import io
 import logging
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from importlib import util
 from typing import Any
 from unittest import mock
@@ -40,6 +41,8 @@ def lm_eval_contained() -> Iterator[None]:
             mock.patch("nltk.download"),
             mock.patch("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False),
             mock.patch("lm_eval.api.task.tqdm", lambda items, **_: items),
+            # IFEval would say that it has downloaded that tokenizer.
+            redirect_stdout(io.StringIO()),
         ):
             yield
     except LookupError as error:
