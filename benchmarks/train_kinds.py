@@ -110,7 +110,10 @@ def main() -> None:
     places = options.data.resolve(), options.cache.resolve() / "experts" / options.suite
     with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool:
         list(pool.map(partial(train_expert, *places), tasks))
-    job = {"base": base, "tasks": [task_keys(*places, task) for task in tasks]}
+    job: dict[str, Any] = {"base": base, "tasks": [task_keys(*places, task) for task in tasks]}
+    if base == SMOL:
+        # As its published expert is. Ours are saved in float32.
+        job["export"] = {"dtype": "base"}
     (path := options.cache / f"{options.suite}.yaml").write_text(
         yaml.safe_dump(job, sort_keys=False)
     )

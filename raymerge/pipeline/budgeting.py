@@ -86,6 +86,9 @@ class Forecast:
         plan = allowance.apply(_resized(self.plan, allowance.rows))
         if solver_of(plan).trials != 0:
             trials = min(solver_of(plan).trials or _MIN_TRIALS, _MIN_TRIALS)
+            if plan.polish:
+                # They give way with the polish, since a round gains far more than they do.
+                trials = min(trials, max(allowance.steps // _MIN_STEPS, 1))
             plan = with_job(plan, "search", trials=trials, time=None)
         skipped = _SKIPPED_WHEN_SHORT if allowance.is_short else ()
         return {stage: x for stage, x in self.seconds(plan).items() if stage not in skipped}

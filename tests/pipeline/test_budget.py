@@ -12,7 +12,7 @@ import raymerge
 from raymerge.config.job_file import load_job
 from raymerge.methods.two_sided import forms, rounds_member
 from raymerge.pipeline import setting_up
-from raymerge.pipeline.budgeting import Forecast
+from raymerge.pipeline.budgeting import Allowance, Forecast
 from raymerge.pipeline.check import check_job
 from raymerge.pipeline.estimate import Rates
 from raymerge.pipeline.stages import polish
@@ -69,6 +69,17 @@ def test_a_plan_fits_its_budget_and_grows_with_it(text_job, slow_machine):
         assert sum(forecast.allowed(allowance).values()) <= budget
     for less, more in itertools.pairwise(allowances[1:]):
         assert less.steps < more.steps and less.rows["calibration"] <= more.rows["calibration"]
+
+
+def test_a_round_and_the_trials_shrink_with_their_allowance(text_job, slow_machine):
+    plan = plan_of(text_job, KEYS | {"budget": 1, "objective.floor": 0.9}, "search")
+    small, large = (
+        Forecast(plan, ON_CPU, Workers(1, 1, 0), 25).allowed(
+            Allowance({"calibration": rows, "validation": None, "test": None}, 1, steps)
+        )
+        for rows, steps in ((16, 4), (256, 32))
+    )
+    assert small["rounds"] < large["rounds"] / 2 and small["trials"] < large["trials"] / 4
 
 
 def test_check_prints_the_plan_or_the_least_budget(text_job, slow_machine):

@@ -20,13 +20,14 @@ from raymerge.methods.two_sided.forms import (
 )
 from raymerge.methods.two_sided.owned_layers import kept_bytes
 from raymerge.methods.two_sided.rounds import (
-    HELD_OUT_ROWS,
     PROBED_STEPS,
     ROUND_ROWS,
     SOLVER_STEPS,
     Iterate,
     Round,
+    held_out_rows,
     plan_rounds,
+    round_rows,
 )
 from raymerge.methods.two_sided.rounds_member import STEPS_A_ROUND, RoundsWork
 from raymerge.models.memory import Room
@@ -59,8 +60,10 @@ class Rounds(Stage):
         count, teachers = plan.job.method.rounds, len(plan.calibration_sets)
         count = min(count, _USUAL_ROUNDS) if plan.stops_rounds_early else count
         workers, parts = min(sizes.workers, _MAX_WORKERS), _memory(sizes)
-        a_row_of_each = sum(sizes.row_operations)
-        summing = ROUND_ROWS * a_row_of_each / sizes.token_operations * moments / teachers
+        sets = list(zip(sizes.row_operations, plan.calibration_sets, strict=True))
+        measured = sum(each * len(round_rows(len(x.rows), 0)) for each, x in sets)
+        held_out = sum(each * len(held_out_rows(len(x.rows))) for each, x in sets)
+        summing = measured / sizes.token_operations * moments / teachers
         # A compact moment's product is two of its rank, and a dense one's sum is half of one.
         summing, products = (summing, 2) if moment_rank(plan) else (summing / 3, 1)
         sides = sum(
@@ -70,7 +73,6 @@ class Rounds(Stage):
         )
         terms = min(products * moments / 4 / sum(width**2 for width in widths), teachers)
         solve = sides * (SOLVER_STEPS + (SOLVER_STEPS + 1) * terms) + sum(w**3 for w in widths) / 3
-        passes = 2 * ROUND_ROWS + HELD_OUT_ROWS * len(PROBED_STEPS)
         loads, saved = teachers + len(PROBED_STEPS), 4 * sizes.solved + moments
         # Each load reads the merge and the base, and an expert or the solution.
         used = loads * (4 * sizes.parameters + sizes.checkpoints(2)) + sizes.checkpoints(teachers)
@@ -79,7 +81,7 @@ class Rounds(Stage):
             parts,
             workers,
             operations=count * (summing + solve),
-            model_operations=count * passes * a_row_of_each,
+            model_operations=count * (2 * measured + len(PROBED_STEPS) * held_out),
             stored=min(count, 2) * saved + response_bytes(plan),
             disk=sizes.checkpoints(teachers + 1) + 8 * sizes.parameters + saved,
             uploads=count * used * max(1 - spare / parts[0].kept, 0),
