@@ -68,6 +68,8 @@ class Distiller:
     seed: int
     #: Gives the matrices that whiten each weight's steps. Adam takes the other weights, and LoRA.
     whiteners: Callable[[], Mapping[str, Callable[[], Sides]]] = dict
+    #: What is left of the default learning rates, after any attempts that diverged.
+    rate_share: float = 1.0
 
     def polish(
         self,
@@ -141,7 +143,7 @@ class Distiller:
                 state.save(SavedStep(checkpoints.artifact, step + 1, group.size), group)
                 timer.restart()
             size = step_size(teachers, rows)
-            yield Step(step + 1, f"Loss {loss:.4f}.", saves, group.size, size=size)
+            yield Step(step + 1, f"Loss {loss:.4f}.", saves, group.size, size=size, loss=loss)
 
     def _pace(self, step: int) -> float:
         warm_up = max(1.0, _WARM_UP * self.steps)
@@ -161,7 +163,7 @@ class Distiller:
                 squares = {x: (read(x, name) - base).square().mean() for x in set(teachers)}
                 if changed := [squares[teacher] for teacher in teachers if squares[teacher] > 0]:
                     size = float(torch.stack(changed).mean().sqrt())
-                    rates[name] = self.learning_rate or _RELATIVE_RATE * size
+                    rates[name] = self.learning_rate or _RELATIVE_RATE * self.rate_share * size
         rates = {name: rate for theirs in group.gather(rates) for name, rate in theirs.items()}
         return {name: rates[name] for name in layout.shapes if name in rates}
 

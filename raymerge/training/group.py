@@ -26,6 +26,7 @@ class Step(NamedTuple):
     is_last: bool = False
     #: Its work, as a share of the mean step's.
     size: float = 1.0
+    loss: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import yaml
 import raymerge
 from raymerge.pipeline.stages import SEARCH
 from raymerge.searching.journal import Journal
+from raymerge.training import distiller
 from tests.helpers import greedy_accuracy, on_ray, result_of, trials_of, weights_of
 from tests.suites import read_rows, write_rows
 
@@ -83,6 +84,21 @@ def test_a_trial_on_the_front_is_exported_and_a_harmful_polish_is_dropped(defaul
     assert not result["polish"]["kept"]
     assert result["scores"]["merged"] == result["scores"]["unpolished"]
     assert yaml.safe_load((tmp_path / "harmed/recipe.yaml").read_text())["polish"] is False
+
+
+def test_a_polish_that_diverges_starts_again_more_slowly(generation_job, tmp_path, monkeypatch):
+    def polished(rate, name):
+        monkeypatch.setattr(distiller, "_RELATIVE_RATE", rate)
+        keys = {"method": {"rounds": 1}, "polish": {"steps": 10, "keep": "always"}}
+        keys |= {"engine": "transformers", "store": str(tmp_path / name / "store")}
+        raymerge.merge(generation_job, tmp_path / name / "run", overrides=keys)
+        log = (tmp_path / name / "run" / "run.log").read_text()
+        return log.count("The polish diverged"), weights_of(tmp_path / name / "run")
+
+    restarts, weights = polished(2.0, "fast")
+    again, expected = polished(2.0 / 4**restarts, "slow")
+    assert restarts and not again
+    torch.testing.assert_close(weights, expected, atol=1e-6, rtol=0)
 
 
 def test_generation_needs_no_labels_and_guards_a_task_with_no_expert(

@@ -24,7 +24,7 @@ from raymerge.runtime.executor import GroupWork
 from raymerge.runtime.worker import Worker
 from raymerge.storage import paths
 from raymerge.storage.bucket import StoragePath
-from raymerge.storage.store import Artifact, Store
+from raymerge.storage.store import Artifact, Store, digest
 from raymerge.tasks.plan import Plan
 from raymerge.training.distiller import (
     Checkpoints,
@@ -45,6 +45,8 @@ _MIN_ROWS_A_WORKER = 4
 _EIGEN_COPIES = 4
 _TIMED_STEPS, _MIN_STEPS = 2, 4
 _SHARE_BEFORE_TRIALS = 0.6
+# The margin is for small losses, which differ many times over from one step's rows to the next.
+_DIVERGED_FACTOR, _DIVERGED_MARGIN, _LEAST_RATE_SHARE = 2, 1, 1 / 64
 
 
 class Polishing(Stage):
@@ -109,7 +111,7 @@ class Polishing(Stage):
                     return state
                 artifact.remove()
                 reserve = seconds_after(context, self)
-                if not _train(context, distiller, start, artifact.folder, saved, reserve):
+                if not _train_stably(context, distiller, start, artifact.folder, saved, reserve):
                     log.info("The polish was given up: the budget is nearly spent.")
                     return state
                 saved.remove()
@@ -157,6 +159,33 @@ def _whitening_seconds(context: Context, distiller: Distiller) -> float:
     return seconds_of(context, StageEstimate(eigen_operations=sum(x**3 for x in widths) / 4))
 
 
+class _DivergedError(Exception):
+    """The loss has risen far above that of the first step."""
+
+
+def _train_stably(
+    context: Context,
+    distiller: Distiller,
+    start: Candidate,
+    place: StoragePath,
+    saved: Artifact,
+    reserve: float,
+) -> bool:
+    """Train, and start again at a lower rate if that diverges, as an expert far from the base can.
+
+    The default rates follow the size of the experts' changes, which long training inflates.
+    """
+    key = digest(saved.key, "rate")
+    while True:
+        slowed = replace(distiller, rate_share=context.store.recall("steps", key) or 1.0)
+        try:
+            return _train(context, slowed, start, place, saved, reserve)
+        except _DivergedError:
+            log.info("The polish diverged, and starts again at a quarter of its learning rate.")
+            saved.remove()
+            context.store.remember("steps", key, slowed.rate_share / 4)
+
+
 def _train(
     context: Context,
     distiller: Distiller,
@@ -181,10 +210,15 @@ def _train(
     # A step's gradients of whole weights would take longer to cross a network than to compute.
     group = context.executor.in_group(begin, _max_workers(plan), not distiller.rank)
     shown = latest.step if (latest := _latest(store, saved)) else 0
+    may_slow = distiller.learning_rate is None and distiller.rate_share > _LEAST_RATE_SHARE
+    first = None
     with context.progress.bar("Polish", distiller.steps, shown) as advance, closing(group) as steps:
         while not (may_give_up and context.budget.is_overrun(reserve)):
             if (step := next(steps, None)) is None:
                 return True
+            first = step.loss if first is None else first
+            if may_slow and step.loss > _DIVERGED_FACTOR * first + _DIVERGED_MARGIN:
+                raise _DivergedError
             if step.is_saved:
                 earlier = _latest(store, saved)
                 store.remember("steps", saved.key, [step.done, step.workers])
