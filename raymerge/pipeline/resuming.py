@@ -62,13 +62,22 @@ def settled_in(journal: Journal) -> ResumeState:
     )
 
 
-def allowance_in(journal: Journal, job: Job) -> tuple[bool, Allowance | None]:
+def allowance_in(
+    journal: Journal, plan: Plan, settings: DeviceSettings
+) -> tuple[bool, Allowance | None]:
     """Return whether the job's budget is to be planned anew, and otherwise what it chose before."""
-    if not journal.header or not _has_work(journal):
-        return True, None
-    if not (earlier := journal.header.get("budget")):
-        return False, None
-    return _is_larger(job, earlier), Allowance(**earlier["allowance"])
+    if not (earlier := (journal.header or {}).get("budget")):
+        return not (journal.header and _has_work(journal)), None
+    if _has_work(journal):
+        return _is_larger(plan.job, earlier), Allowance(**earlier["allowance"])
+    # Another timing of the machine would choose other rows, and so lose what the store holds.
+    if (earlier["limits"], earlier["asked"]) == (_limits(plan.job), _asked(plan, settings)):
+        return False, Allowance(**earlier["allowance"])
+    return True, None
+
+
+def _asked(plan: Plan, settings: DeviceSettings) -> str:
+    return digest(identity_of(plan, plan.command, settings.engine, Store(plan.job.store)))
 
 
 def _is_larger(job: Job, earlier: Record) -> bool:
@@ -129,7 +138,7 @@ def begin(
     store, budget = Store(plan.job.store), None
     identity = identity_of(plan, command, settings.engine, store)
     if budgeted:
-        asked = digest(identity_of(budgeted[0], command, settings.engine, store))
+        asked = _asked(budgeted[0], settings)
         budget = {"limits": _limits(plan.job), "asked": asked, "allowance": asdict(budgeted[1])}
     if journal.header and not overwrite:
         changed, earlier = _changes(journal, identity, plan), journal.header.get("budget")

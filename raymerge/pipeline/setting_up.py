@@ -138,7 +138,7 @@ def open_run(
         def settle(settings: DeviceSettings, workers: Workers, gpus: int) -> Plan:
             nonlocal plan, finishes
             store.hash_ahead([plan.base, *(expert.checkpoint for expert in plan.experts)])
-            (is_open, allowance), asked = allowance_in(journal, plan.job), plan
+            (is_open, allowance), asked = allowance_in(journal, plan, settings), plan
             if is_open and not finishes and (seconds := budget_seconds(plan.job, gpus)):
                 start = progress.wall_seconds + _WORKER_START_SECONDS
                 with file.blaming(*(["budget"] if plan.job.budget else ["resources", "gpu_hours"])):

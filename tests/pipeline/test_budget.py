@@ -3,6 +3,7 @@
 import itertools
 import re
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -106,6 +107,18 @@ def test_a_larger_budget_goes_on_and_a_smaller_one_loses_nothing(text_job, tmp_p
         raymerge.search(
             text_job, tmp_path / "run", overrides=KEYS | {"budget": 900, "objective": "normalised"}
         )
+
+
+def test_a_resume_keeps_its_plan_however_fast_the_machine_now_is(
+    text_job, tmp_path, slow_machine, monkeypatch
+):
+    keys = KEYS | {"budget": 80, "store": str(tmp_path / "store")}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(polish, "_train", mock.Mock(side_effect=KeyboardInterrupt))
+        raymerge.search(text_job, tmp_path / "run", overrides=keys)
+    monkeypatch.setattr(Rates, "measure", lambda *_: Rates(9 * RATE, 9 * RATE))
+    result = raymerge.search(text_job, tmp_path / "run", overrides=keys)
+    assert result["statistics"]["computed"] == 0
 
 
 def test_trials_take_the_time_that_is_left(text_job, tmp_path, slow_machine):
