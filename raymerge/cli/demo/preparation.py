@@ -28,10 +28,11 @@ def prepare_demo(folder: Path) -> Path:
     if not is_ours:
         write_text(job, _MARK + yaml.safe_dump(_job(), sort_keys=False))
     with Progress().bar("Training experts", len(TASKS)) as advance:
-        for task in TASKS:
+        # A pair with one seed would have nearly one head, which can't give two answers to a text.
+        for seed, task in enumerate(TASKS):
             if not (expert := folder / "experts" / task).exists():
                 unfinished = expert.with_suffix(".partial")
-                train_classifier(str(base.folder), _write_data(folder, task), unfinished)
+                train_classifier(str(base.folder), _write_data(folder, task), unfinished, seed=seed)
                 unfinished.rename(expert)
             advance(task)
     return job
@@ -59,4 +60,4 @@ def _job() -> dict[str, object]:
         }
         for task in TASKS
     ]
-    return {"base": BASE, "tasks": tasks}
+    return {"base": BASE, "tasks": tasks, "polish": {"steps": 64}}

@@ -28,7 +28,19 @@ class Auroc(WholeSetMetric):
             beaten, beating = weight_below(odds, negative), weight_below(-odds, positive)
             areas.append(area := float(positive @ beaten))
             influences += len(labels) * (positive * (beaten - area) + negative * (beating - area))
+            influences += sum(_padding(odds, side > 0, area) for side in (positive, negative))
         return around(float(np.mean(areas)), influences / len(classes))
 
     def correctness(self, statistics: Sequence[Any]) -> list[float]:
         return [float(np.argmax(logs) == label) for label, logs in statistics]
+
+
+def _padding(odds: np.ndarray, is_member: np.ndarray, area: float) -> np.ndarray:
+    """Return influences with the spread of one more of these rows, ranked at chance.
+
+    A high area's error comes from the few rows that are ranked badly, which a sample often lacks.
+    The signs alternate along the ranking, so that they cancel between models that rank alike.
+    """
+    signs, count = np.zeros(len(odds)), int(is_member.sum())
+    signs[is_member] = (-1) ** odds[is_member].argsort(kind="stable").argsort()
+    return np.asarray(len(odds) * signs * np.sqrt((area - 0.5) ** 2 + 1 / 12) / count**1.5)
