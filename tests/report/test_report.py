@@ -113,10 +113,11 @@ def test_a_real_runs_page_gives_its_scores_in_order(visit, text_run):
     saved = page.locator("#saved").inner_text()
     assert f"stopped {len(stopped)} of 12" in saved
     assert f"left {sum(192 - int(each['rows']) for each in stopped):,} of 2,304 rows" in saved
-    assert not page.locator("details table").is_visible()
-    page.locator("summary").click()
-    assert page.locator("details tbody tr").count() == 3
-    assert page.locator("details table").is_visible()
+    folded = page.locator("details").first
+    assert not folded.locator("table").is_visible()
+    folded.locator("summary").click()
+    assert folded.locator("tbody tr").count() == 3
+    assert folded.locator("table").is_visible()
 
 
 def test_a_runs_last_lines_load_its_model(text_run):
