@@ -16,7 +16,7 @@ from benchmarks.train_experts import DEFAULT_CACHE, SUITES
 LABELS = {
     "default": "raymerge",
     "distillation": "Distillation from TSV",
-    "tsv": "TSV",
+    "anchor": "TSV",
     JOINT: "Joint training",
     "paper": "BMM, the paper's protocol",
     OTHER: "raymerge ab16878",
