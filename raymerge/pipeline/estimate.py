@@ -20,6 +20,8 @@ START_SECONDS, END_SECONDS = 25.0, 4.0
 _USUAL_GPU_RATES = 17e12, 200e12
 # A shorter product would mostly time its own launch.
 _SECONDS_TO_MEASURE = 0.002
+# The fastest product counts, and a few might all fall in another process's burst of work.
+_SECONDS_OF_PRODUCTS = 0.2
 # An eigendecomposition in float64 takes about the time of this many `n³` in float32 products.
 _EIGEN_COST = 60
 # Bytes a second: of a node's disk, from the host to one GPU, and between a node's workers.
@@ -35,11 +37,13 @@ class Rates:
     model: float
 
     @classmethod
-    @cache
     def measure(cls, settings: DeviceSettings, workers: Workers) -> Self:
         if settings.on_gpu and not accelerator().is_available():
             return cls(*_USUAL_GPU_RATES)
-        return cls(*(_product_rate(settings, workers, x) for x in (torch.float32, settings.dtype)))
+        # This process has a whole GPU, or all the cores.
+        share = min(workers.gpus, 1) or 1 / workers.count
+        dtypes = torch.float32, settings.dtype
+        return cls(*(share * _product_rate(settings.device, dtype) for dtype in dtypes))
 
     def with_scoring(self, rate: float | None) -> Self:
         """Return the rates that give the pace at which rows were really scored."""
@@ -57,16 +61,17 @@ def stage_seconds(sizes: Sizes, rates: Rates, stage: StageEstimate) -> float:
     return shared / workers + stage.disk / _DISK_RATE + exchanges + stage.seconds
 
 
-def _product_rate(settings: DeviceSettings, workers: Workers, dtype: torch.dtype) -> float:
+@cache
+def _product_rate(device: torch.device, dtype: torch.dtype) -> float:
     def seconds(matrix: torch.Tensor) -> float:
         started = time.perf_counter()
         float((matrix @ matrix)[0, 0])
         return time.perf_counter() - started
 
     for size in (768, 2048, 8192):
-        matrix = torch.randn(size, size, dtype=dtype, device=settings.device)
-        if (fastest := min(seconds(matrix) for _ in range(4))) > _SECONDS_TO_MEASURE:
+        matrix, times = torch.randn(size, size, dtype=dtype, device=device), list[float]()
+        while len(times) < 2 or sum(times) < _SECONDS_OF_PRODUCTS:
+            times.append(seconds(matrix))
+        if min(times) > _SECONDS_TO_MEASURE:
             break
-    # This process has a whole GPU, or all the cores.
-    share = min(workers.gpus, 1) or 1 / workers.count
-    return float(2 * size**3 / fastest * share)
+    return 2 * size**3 / min(times)

@@ -19,6 +19,7 @@ from raymerge.methods.sizes import Sizes
 from raymerge.models.device import DeviceSettings
 from raymerge.pipeline.budgeting import Forecast, budget_seconds
 from raymerge.pipeline.context import Context, Workbench
+from raymerge.pipeline.estimate import Rates
 from raymerge.pipeline.memory_plan import MemoryPlan, cpu_worker_bytes, fit_workers
 from raymerge.pipeline.planning.planner import ResumeState, make_plan
 from raymerge.pipeline.resuming import (
@@ -165,6 +166,10 @@ def open_run(
             return replace(plan, job=plan.job.model_copy(update={"precision": settings.precision}))
 
         pinned = with_engine_as_begun(plan, journal)
+        if plan.job.budget:
+            # Kept for the plan. While Ray starts, its processes make the cores seem far slower.
+            here = MemoryPlan.of(pinned, _machine(plan))
+            Rates.measure(here.settings, here.workers)
         bench = stack.enter_context(open_workbench(pinned, progress, where, settle))
         limit, executor = plan.job.resources.gpu_hours, bench.executor
         budget = Budget(
