@@ -54,6 +54,23 @@ _CASES: list[tuple[str, dict[str, Any] | None, list[dict[str, Any]]]] = [
 ]
 
 
+def _sliced() -> dict[str, Any]:
+    slices = [
+        {
+            "sources": [
+                {"model": "base", "layer_range": layers},
+                *(
+                    {"model": f"expert-{at}", "layer_range": layers, "parameters": own}
+                    for at, own in enumerate(_OWN[turn:] + _OWN[:turn])
+                ),
+            ]
+        }
+        for turn, layers in enumerate(([0, 1], [1, 3], [3, 4]))
+    ]
+    keys = {"merge_method": "task_arithmetic", "base_model": "base", "dtype": "float32"}
+    return keys | {"slices": slices}
+
+
 def weights(folder: str) -> torch.Tensor:
     held = {k: x for file in Path(folder).glob("*.safetensors") for k, x in load_file(file).items()}
     return torch.cat([held[key].flatten() for key in sorted(held)])
@@ -95,6 +112,7 @@ def main() -> None:
             config: dict[str, Any] = {"merge_method": method, "models": models, "dtype": "float32"}
             config |= {} if shared is None else {"base_model": "base", "parameters": shared}
             print(f"{method} {'with no base' if shared is None else ''}: {compare(number, config)}")
+        print(f"task_arithmetic in three slices: {compare(len(_CASES), _sliced())}")
 
 
 if __name__ == "__main__":

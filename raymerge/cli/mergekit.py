@@ -8,7 +8,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from raymerge.cli.mergekit_methods import METHODS, SYMMETRIC, Parameters, Translation
+from raymerge.cli.mergekit_methods import METHODS, SYMMETRIC, Translation
+from raymerge.cli.mergekit_slices import Parameters, Slice
 from raymerge.config.anchor import BASE_WEIGHT, Anchor
 from raymerge.config.job import ExpertSource
 from raymerge.config.values import Source
@@ -16,6 +17,7 @@ from raymerge.config.yaml_file import read_yaml
 from raymerge.errors import RaymergeError
 
 _DTYPES = ("float32", "bfloat16", "float16")
+_MAX_DEPTH = 10_000
 _UNTELLING_NAME = re.compile(r"checkpoint-\d+|final|best|last|model|output", re.IGNORECASE)
 _NOT_MERGING = "layers are merged where they are, and never stacked or moved"
 
@@ -27,7 +29,7 @@ class Draft:
     method: dict[str, Any] | None = None
     tokenizer: Source | None = None
     dtype: str | None = None
-    #: The layers that its one slice has, which must be all of them.
+    #: The layers that its slices have, which must be all of them.
     depth: int | None = None
     #: Where the job will differ from what it was made of.
     notices: list[str] = field(default_factory=list)
@@ -64,17 +66,16 @@ def _draft(config: Any, given_base: str | None) -> Draft:
         raise RaymergeError(f"merge_method: {reason}. Use {', '.join(METHODS)}.")
     if config.get("modules"):
         raise RaymergeError("modules: whole models are merged. List them under `models`.")
-    whole, depth = _only_slice(config)
-    place = "slices.0.sources" if whole else "models"
-    if not isinstance(entries := whole.get("sources", config.get("models")), list) or not entries:
-        raise RaymergeError("there is no list of `models`. Add one.")
-    models: dict[ExpertSource, Parameters] = {}
-    for index, entry in enumerate(entries):
-        reference = entry.get("model") if isinstance(entry, dict) else None
-        if (source := _source(reference, f"{place}.{index}.model")) in models:
-            raise RaymergeError(f"{place}.{index}.model: {reference} is given twice. Remove one.")
-        models[source] = _parameters(entry, f"{place}.{index}.")
-    own_base = whole.get("base_model") or config.get("base_model")
+    parts = _slices(config)
+    places = [f"slices.{at}.sources" if parts[0][1] else "models" for at in range(len(parts))]
+    listed = [
+        _models(part.get("sources", config.get("models")), place)
+        for (part, _), place in zip(parts, places, strict=True)
+    ]
+    own_base, *other_bases = (x.get("base_model") or config.get("base_model") for x, _ in parts)
+    models = listed[0]
+    if any(x != own_base for x in other_bases) or any(x.keys() != models.keys() for x in listed):
+        raise RaymergeError("slices: they differ in their models. Give each the same ones.")
     if own_base and given_base and given_base != own_base:
         raise RaymergeError(f"base_model: it is {own_base}, and not {given_base}. Leave BASE out.")
     if not own_base and theirs not in SYMMETRIC and not given_base:
@@ -87,19 +88,24 @@ def _draft(config: Any, given_base: str | None) -> Draft:
     if base.onto:
         raise RaymergeError("base_model: fold its adapter in first, and name the saved model.")
     if not (experts := named([source for source in models if source != base])):
-        raise RaymergeError(f"{place}: there is only the base. Add the experts.")
-    by_name = {
-        name: models[x] for name, x in (experts | {BASE_WEIGHT: base}).items() if x in models
-    }
-    shared = [_parameters(whole, "slices.0."), _parameters(config, "")]
-    method = Translation(shared, by_name, bool(own_base)).method(theirs)
+        raise RaymergeError(f"{places[0]}: there is only the base. Add the experts.")
+    sources = {name: x for name, x in (experts | {BASE_WEIGHT: base}).items() if x in models}
+    slices = [
+        Slice(
+            depth,
+            [_parameters(part, f"slices.{at}."), _parameters(config, "")],
+            {name: listed[at][source] for name, source in sources.items()},
+        )
+        for at, (part, depth) in enumerate(parts)
+    ]
+    method = Translation(slices, bool(own_base)).method(theirs)
     try:
         Anchor.model_validate(method)
     except ValidationError as invalid:
         problem = invalid.errors()[0]
         key = "density" if problem["loc"][0] == "drop" else problem["loc"][0]
         raise RaymergeError(f"parameters.{key}: it is out of range. Correct it.") from None
-    draft = Draft(base, experts, method, depth=depth)
+    draft = Draft(base, experts, method, depth=sum(x.depth or 0 for x in slices) or None)
     draft.notices += ["The random masks won't be mergekit's."] * bool(method.get("drop"))
     for key in filter(config.get, ("dtype", "out_dtype")):
         if (dtype := str(config[key]).removeprefix("torch.")) not in _DTYPES:
@@ -109,17 +115,36 @@ def _draft(config: Any, given_base: str | None) -> Draft:
     return draft
 
 
-def _only_slice(config: dict[str, Any]) -> tuple[dict[str, Any], int | None]:
-    if not (slices := config.get("slices")):
-        return {}, None
+def _slices(config: dict[str, Any]) -> list[tuple[dict[str, Any], int | None]]:
+    """Return each slice with the number of its layers. Each must start where the last one ends."""
+    found: list[tuple[dict[str, Any], int | None]] = []
+    reached = 0
     try:
-        (whole,) = slices
-        ((first, end),) = {tuple(source["layer_range"]) for source in whole["sources"]}
+        for part in config.get("slices") or ():
+            ((first, end),) = {tuple(source["layer_range"]) for source in part["sources"]}
+            if first != reached or not range(first, end):
+                raise ValueError
+            found.append((part, end - first))
+            reached = end
     except (TypeError, ValueError, KeyError):
-        first = None
-    if first != 0:
-        raise RaymergeError(f"slices: {_NOT_MERGING}. Give one slice of all layers, or `models`.")
-    return whole, end
+        raise RaymergeError(
+            f"slices: {_NOT_MERGING}. Give each layer once and in order, or use `models`."
+        ) from None
+    if reached > _MAX_DEPTH:
+        raise RaymergeError(f"slices: no model has {reached} layers. Correct `layer_range`.")
+    return found or [({}, None)]
+
+
+def _models(entries: Any, place: str) -> dict[ExpertSource, Parameters]:
+    if not isinstance(entries, list) or not entries:
+        raise RaymergeError("there is no list of `models`. Add one.")
+    models: dict[ExpertSource, Parameters] = {}
+    for index, entry in enumerate(entries):
+        reference = entry.get("model") if isinstance(entry, dict) else None
+        if (source := _source(reference, f"{place}.{index}.model")) in models:
+            raise RaymergeError(f"{place}.{index}.model: {reference} is given twice. Remove one.")
+        models[source] = _parameters(entry, f"{place}.{index}.")
+    return models
 
 
 def _tokenizer(config: dict[str, Any], draft: Draft) -> Source | None:

@@ -1,15 +1,13 @@
 """A mergekit method and its parameters, as one of our plain methods."""
 
-import glob
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from raymerge.cli.mergekit_slices import Slice, joined
 from raymerge.config.anchor import BASE_WEIGHT
-from raymerge.config.schedule import GRADIENT, REST, mapped
+from raymerge.config.schedule import mapped
 from raymerge.errors import RaymergeError
-
-Parameters = Mapping[str, Any]
 
 #: Our name, and mergekit's defaults for whether it elects signs, normalises and rescales.
 _SUMS = {
@@ -32,12 +30,9 @@ _SCE_THRESHOLD = 1e-6
 class Translation:
     """Reads each parameter as mergekit does, and so ignores those that the method doesn't have."""
 
-    def __init__(
-        self, shared: Sequence[Parameters], models: Mapping[str, Parameters], has_base: bool
-    ) -> None:
-        """`models` are by our names, with `BASE_WEIGHT` for the base if it is listed."""
-        self._shared, self._models, self._has_base = shared, models, has_base
-        self._experts = [name for name in models if name != BASE_WEIGHT]
+    def __init__(self, slices: Sequence[Slice], has_base: bool) -> None:
+        self._slices, self._models, self._has_base = slices, slices[0].models, has_base
+        self._experts = [name for name in self._models if name != BASE_WEIGHT]
 
     def method(self, theirs: str) -> dict[str, Any]:
         return self._sum(*_SUMS[theirs]) if theirs in _SUMS else getattr(self, f"_{theirs}")()
@@ -129,48 +124,7 @@ class Translation:
         return {name: self._schedule(key, name, default) for name in names}
 
     def _schedule(self, key: str, model: str | None, default: float | None) -> Any:
-        """Join a model's filters with the shared ones, to which mergekit falls back."""
-        found: dict[str, Any] = {}
-        scopes = self._models.get(model or "", {}), *self._shared, {key: default}
-        for given in (scope[key] for scope in scopes if scope.get(key) not in (None, [])):
-            for pattern, value in _filters(given, key):
-                if pattern == REST:
-                    return found | {REST: value} if found else value
-                found.setdefault(pattern, value)
-        owner = f" of {model}" if model else ""
-        raise RaymergeError(
-            f"parameters.{key}{owner}: some tensors have none. Add a value for all."
-        )
-
-
-def _filters(given: Any, key: str) -> list[tuple[str, Any]]:
-    entries = given if isinstance(given, list) else [given]
-    if not all(isinstance(entry, dict) for entry in entries):
-        points = [_number(entry, key) for entry in entries]
-        return [(REST, {GRADIENT: points} if len(set(points)) > 1 else points[0])]
-    return [
-        (REST if text in (None, "*") else f"*{glob.escape(str(text))}*", value)
-        for entry in entries
-        for text in [entry.get("filter")]
-        for inner, value in _filters(entry.get("value"), key)
-        if inner == REST or _refuse_nesting(key)
-    ]
-
-
-def _refuse_nesting(key: str) -> bool:
-    raise RaymergeError(
-        f"parameters.{key}: filters within filters can't be imported. Flatten them."
-    )
-
-
-def _number(given: Any, key: str) -> float:
-    try:
-        number = float(given)
-    except (TypeError, ValueError):
-        number = math.nan
-    if not math.isfinite(number):
-        raise RaymergeError(f"parameters.{key}: {given!r} isn't a number. Give one.")
-    return number
+        return joined(self._slices, key, model, default)
 
 
 def _common(by_expert: Mapping[str, Any]) -> Any:

@@ -9,8 +9,8 @@ from pydantic import BeforeValidator, TypeAdapter, ValidationError
 
 from raymerge.config.values import ROLES
 
-COMPONENTS = ("attention", "mlp", *ROLES, "norms", "embeddings")
-GRADIENT, REST = "gradient", "rest"
+GRADIENT, REST, OUTPUT = "gradient", "rest", "output"
+COMPONENTS = ("attention", "mlp", *ROLES, "norms", "embeddings", OUTPUT)
 _FORMS = "give a number, a list with an entry for each block of layers, or a mapping"
 
 
@@ -21,6 +21,7 @@ class Site(NamedTuple):
     component: str
     layer: int
     depth: int
+    follows_layers: bool = False
 
 
 def schedule(number: Any, within: Any = None) -> Any:
@@ -56,12 +57,16 @@ def value_at(given: Any, site: Site) -> float | None:
     if not isinstance(given, dict):
         return None if given is None else float(given)
     if points := given.get(GRADIENT):
-        at = site.layer / (site.depth - 1) if site.depth > 1 else 1
-        return float(np.interp(at, np.linspace(0, 1, len(points)), points))
-    own = (site.component, site.component.partition("_")[0])
+        return along(points, site.layer / (site.depth - 1) if site.depth > 1 else 1)
+    own = (site.component, site.component.partition("_")[0], *[OUTPUT] * site.follows_layers)
     keys = [key for key in given if key in own or fnmatchcase(site.name, key)]
     values = (value_at(given.get(key), site) for key in (*keys, REST))
     return next((value for value in values if value is not None), None)
+
+
+def along(points: list[float], share: float) -> float:
+    """Return a gradient's value at this share of the way from its first point to its last."""
+    return float(np.interp(share, np.linspace(0, 1, len(points)), points))
 
 
 def selectors(given: Any) -> Iterator[str]:

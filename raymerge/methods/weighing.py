@@ -18,7 +18,8 @@ def of_expert(value: ByExpert, expert: int) -> float:
 
 
 def site_of(layout: Layout, layer: Layer, name: str) -> Site:
-    return Site(layout.names.saved(name), component_of(layer, name), layer.index or 0, layout.depth)
+    place = layer.index or 0, layout.depth, name in layer.after_layers
+    return Site(layout.names.saved(name), component_of(layer, name), *place)
 
 
 @dataclass(frozen=True)

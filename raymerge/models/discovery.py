@@ -89,6 +89,9 @@ def _walk(
             continue
         layer = next((layer for layer in layers if name.startswith(f"{layer.module}.")), rest)
         layer.shapes[name] = tuple(parameter.shape)
+        # OPT declares its last norm before its layers.
+        if layer is rest and (any(each.shapes for each in layers) or "final_" in name):
+            rest.after_layers.add(name)
         owner, _, leaf = name.rpartition(".")
         module = model.get_submodule(owner)
         is_matrix = is_linear(module) and leaf == "weight" and module in measured

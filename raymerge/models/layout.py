@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -27,6 +27,8 @@ class Layer:
     module: str = ""
     #: Tensors outside the job's `only`, which no method, scale or polish touches.
     left_out: frozenset[str] = frozenset()
+    #: Of the tensors outside the layers, those that follow them, as the last norm does.
+    after_layers: set[str] = field(default_factory=set)
 
     @property
     def name(self) -> str:

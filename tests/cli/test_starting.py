@@ -185,6 +185,33 @@ def test_a_slerp_of_one_slice_is_imported_with_its_filters_and_gradients(init, v
         init("--mergekit", "theirs.yml", out="other.yaml")
 
 
+def test_slices_as_mergekit_evolve_writes_them_give_each_block_its_weights(init):
+    def part(layers, low, third):
+        own = {"experts/low": low, "experts/third": third}
+        return {
+            "sources": [
+                {"model": name, "layer_range": layers, "parameters": {"weight": weight}}
+                for name, weight in own.items()
+            ]
+        }
+
+    config = {
+        "merge_method": "linear",
+        "slices": [part([0, 1], 1, 0), part([1, 3], [0, 1], [1, 0])],
+    }
+    Path("theirs.yml").write_text(yaml.safe_dump(config))
+    low, third = (load_file(f"experts/{name}/model.safetensors") for name in ("low", "third"))
+    merged, name = merged_weights(init("--mergekit", "theirs.yml")), "encoder.layer.{}.output.dense"
+    sources = {name.format(0): low, name.format(1): third, name.format(2): low}
+    for key, source in (sources | {"embeddings.LayerNorm": low, "pooler.dense": third}).items():
+        assert not torch.allclose(low[f"bert.{key}.weight"], third[f"bert.{key}.weight"])
+        torch.testing.assert_close(merged[f"{key}.weight"], source[f"bert.{key}.weight"])
+    config["slices"].reverse()
+    Path("theirs.yml").write_text(yaml.safe_dump(config))
+    with pytest.raises(RaymergeError, match="each layer once and in order"):
+        import_mergekit(Path("theirs.yml"), None)
+
+
 def test_the_schema_admits_our_jobs_and_recipes(validator, text_job, text_run):
     jobs = [*(Path(__file__).parents[2] / "jobs").glob("*.yaml")]
     assert jobs
