@@ -25,7 +25,7 @@ class Cutoffs(Survey):
         vectors = self._vectors = inputs.vectors
         layers, self._density = vectors.layout.layers, density
         self._served = [(x, name) for x in layers for name in x.shapes if name in inputs.served]
-        model = vectors.layout.architecture, store.fingerprint(vectors.base)
+        model = vectors.layout.key, store.fingerprint(vectors.base)
         asked = density, [name for _, name in self._served]
         weights = map(store.fingerprint, vectors.experts)
         # A rule that takes no weights is given task vectors that have theirs already.

@@ -117,8 +117,9 @@ class Adapter(Checkpoint):
         return found
 
     def shape_of(self, name: str, names: Names) -> Shape | None:
-        key = self._whole_key(name, names)
-        return self.tensors[key].shape if key else self.base.shape_of(name, names)
+        if key := self._whole_key(name, names):
+            return names.own_part(name, self.tensors[key]).shape
+        return self.base.shape_of(name, names)
 
     def dtype_of(self, name: str, names: Names) -> torch.dtype | None:
         return self.base.dtype_of(name, names)
@@ -127,7 +128,9 @@ class Adapter(Checkpoint):
         key, adapted = self._whole_key(name, names), names.find(self.factors, name)
         table = self._trained_table(name, names)
         start = self.ancestor if self.ancestor and (key or adapted or table) else self.base
-        weight = self.read(key) if key else start.tensor(name, names)
+        weight = (
+            names.own_part(name, self.tensors[key]).read() if key else start.tensor(name, names)
+        )
         if table:
             weight = weight.to(torch.float32, copy=True)
             weight[self._trained_indices(table)] = self.trained_rows[table].read().float()

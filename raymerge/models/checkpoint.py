@@ -131,14 +131,14 @@ class Checkpoint:
     def shape_of(self, name: str, names: Names) -> Shape | None:
         """Return the shape of the live model's tensor `name`, or None if it isn't stored here."""
         key = self.key_of(name, names)
-        return self.tensors[key].shape if key else None
+        return names.own_part(name, self.tensors[key]).shape if key else None
 
     def dtype_of(self, name: str, names: Names) -> torch.dtype | None:
         key = self.key_of(name, names)
         return self.tensors[key].dtype if key else None
 
     def tensor(self, name: str, names: Names) -> torch.Tensor:
-        return self.read(self.key_of(name, names) or name)
+        return names.own_part(name, self.tensors[self.key_of(name, names) or name]).read()
 
     def may_untie(self, head: str, names: Names) -> bool:
         """Whether `head` is stored apart from the embeddings, and so may differ from them."""

@@ -15,7 +15,7 @@ from raymerge.models.families import family_of
 from raymerge.models.families.family import ModelFamily
 from raymerge.models.layout import Layer, Layout, is_optional
 from raymerge.models.linear_map import LinearMap, is_linear
-from raymerge.models.names import Names, named_weights, saved_names
+from raymerge.models.names import Names, named_weights, saved_names, stacked_names
 
 # A router's small changes move tokens between experts, which no linear solve foresees.
 _ROUTER = r"(mlp|moe|ffn|feed_forward)\.(gate|router)(\.\w+)?$"
@@ -131,7 +131,8 @@ def _names_of(model: Any, family: ModelFamily, layers: list[str]) -> Names:
         owners = {module: name for name, module in reversed(list(model.named_modules()))}
         head, table = owners[model.get_output_embeddings()], owners[model.get_input_embeddings()]
         tied_to[f"{head}.weight"] = f"{table}.weight"
-    return Names(family.backbone_prefix(model), probe, saved_names(model), tied_to)
+    prefix = family.backbone_prefix(model)
+    return Names(prefix, probe, saved_names(model), tied_to, stacked_names(model))
 
 
 def _has_own_head(checkpoint: Checkpoint, names: Names) -> bool:

@@ -91,12 +91,12 @@ def _flush(folder: Path) -> None:
 
 
 def _as_saved(weights: Weights, layout: Layout) -> Weights:
-    for name, tensor in weights:
+    for name, tensor in layout.names.as_saved(weights):
         if not is_finite(tensor):
             raise RaymergeError(
                 f"The merged {name} is NaN, or too large for {tensor.dtype}. Lower the scale."
             )
-        yield layout.names.saved(name), tensor
+        yield name, tensor
 
 
 def _unmerged(base: Checkpoint, layout: Layout) -> Weights:

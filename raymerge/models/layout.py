@@ -67,6 +67,11 @@ class Layout:
     unties: bool = False
 
     @property
+    def key(self) -> str:
+        """What the store's keys know of it. Release 0.1.0 stored each stack of experts whole."""
+        return self.architecture + ", unstacked" * bool(self.names.stacked)
+
+    @property
     def generates(self) -> bool:
         return self.family.generates
 

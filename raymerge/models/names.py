@@ -1,12 +1,14 @@
 """Finding a model's tensor among a checkpoint's keys, however those are spelt."""
 
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from transformers.core_model_loading import revert_weight_conversion
 
-from raymerge.models.routed_experts import RoutedExperts
+from raymerge.models.routed_experts import RoutedExperts, StackPart
+from raymerge.models.weight_files import StoredTensor
 
 
 @dataclass(frozen=True)
@@ -19,9 +21,33 @@ class Names:
     saved_as: dict[str, str] = field(default_factory=dict)
     #: The embeddings that stand for an output head, in a checkpoint that ties the two.
     tied_to: dict[str, str] = field(default_factory=dict)
+    #: The matrices that are saved in a stack, under one name.
+    stacked: dict[str, StackPart] = field(default_factory=dict)
 
     def saved(self, name: str) -> str:
         return self.saved_as.get(name, name)
+
+    def own_part(self, name: str, stored: StoredTensor) -> StoredTensor:
+        """Return what is this tensor's, of what is stored under its key."""
+        if not (part := self.stacked.get(name)) or stored.shape[:1] != (part.length,):
+            return stored
+        shape = stored.shape[1:][:: -1 if part.transposed else 1]
+        return replace(stored, shape=shape, index=part.number, transposed=part.transposed)
+
+    def as_saved(
+        self, weights: Iterable[tuple[str, torch.Tensor]]
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yield tensors by their keys, and each stack once all its matrices have come."""
+        waiting: dict[str, dict[int, torch.Tensor]] = {}
+        for name, tensor in weights:
+            key = self.saved(name)
+            if not (part := self.stacked.get(name)):
+                yield key, tensor
+                continue
+            waiting.setdefault(key, {})[part.number] = tensor.T if part.transposed else tensor
+            if len(waiting[key]) == part.length:
+                yield key, torch.stack([x for _, x in sorted(waiting.pop(key).items())])
+        assert not waiting, "A stack is given whole, or not at all."
 
     def find(self, keys: Collection[str], name: str) -> str | None:
         spellings = self._spellings(name)
@@ -70,6 +96,15 @@ def saved_names(model: Any) -> dict[str, str]:
         for name, key in module.saved_as.items()
     }
     return {name: key for name, key in (*pairs, *routed.items()) if name and name != key}
+
+
+def stacked_names(model: Any) -> dict[str, StackPart]:
+    return {
+        f"{path}.{name}": part
+        for path, module in model.named_modules()
+        if isinstance(module, RoutedExperts)
+        for name, part in module.parts.items()
+    }
 
 
 def modern_name(key: str) -> str:

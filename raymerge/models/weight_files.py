@@ -30,6 +30,8 @@ class StoredTensor:
     #: Where it starts, if it is one part of a fused tensor.
     first_row: int | None = None
     transposed: bool = False
+    #: Its place, if it is one matrix of a stack.
+    index: int | None = None
 
     def read(self) -> torch.Tensor:
         if self.file.suffix == ".safetensors":
@@ -39,6 +41,7 @@ class StoredTensor:
             tensor = _open_pickle(localize(self.file))[self.key].detach()
         if self.first_row is not None:
             tensor = tensor[self.first_row : self.first_row + self.shape[0]]
+        tensor = tensor if self.index is None else tensor[self.index]
         count("read", tensor.nbytes)
         if tensor.dtype.itemsize == 1 and tensor.dtype != torch.bool:
             raise RaymergeError(

@@ -28,7 +28,7 @@ class DistillationData:
     @classmethod
     def of(cls, plan: Plan, store: Store, settings: DeviceSettings) -> Self:
         tokenizer = plan.tokenizer or plan.base
-        shared = [plan.layout.architecture, store.fingerprint(plan.base), settings.precision]
+        shared = [plan.layout.key, store.fingerprint(plan.base), settings.precision]
         if plan.calibration_sets and plan.layout.generates:
             # A teacher's answers are written on the engine, and then tokenized again.
             shared += [settings.engine, decoding_fingerprint(store, plan.base, tokenizer)]

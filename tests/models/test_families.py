@@ -44,6 +44,7 @@ GENERATORS = [
     "t5",
     "flan-t5",
     "mixtral",
+    "gpt_oss",
     "qwen3_moe",
     "qwen3_5_text",
 ]
@@ -156,8 +157,26 @@ def test_text_rows_solve_the_language_model_beside_a_tower(generation_job, tmp_p
             assert weight.allclose(mean, atol=1e-5) == ("vision_tower" in name), name
 
 
+def test_experts_in_a_stack_run_as_in_transformers_and_are_solved(generation_job, tmp_path):
+    job, auto_class, experts = generator_job("gpt_oss", generation_job, tmp_path, ("first", "last"))
+    plan, tokens = plan_of(job), torch.tensor([[4, 9, 12, 6, 7, 15]])
+    apart = plan.layout.load(plan.experts[0].checkpoint, torch.float32)
+    torch.testing.assert_close(apart(tokens).logits, experts[0](tokens).logits, atol=1e-4, rtol=0)
+    keys = {"method": {"anchor": "average", "rounds": 1}, "polish": {"steps": 2, "keep": "always"}}
+    for out, more in (("solved", {"polish": False}), ("polished", {})):
+        raymerge.merge(job, tmp_path / out, overrides=keys | more)
+    solved, polished = (
+        load_without_warning(auto_class, tmp_path / out / "model") for out in ("solved", "polished")
+    )
+    for stack in ("gate_up_proj", "down_proj"):
+        name = f"model.layers.0.mlp.experts.{stack}"
+        mean = sum(expert.get_parameter(name) for expert in experts) / 2
+        assert not solved.get_parameter(name).allclose(mean, atol=1e-4)
+        assert not solved.get_parameter(name).allclose(polished.get_parameter(name), atol=1e-5)
+
+
 def test_stacked_experts_that_are_only_averaged_are_named(generation_job, tmp_path):
-    job, _, _ = generator_job("gpt_oss", generation_job, tmp_path)
+    job, _, _ = generator_job("llama4_text", generation_job, tmp_path)
     assert any("experts.gate_up_proj" in notice for notice in plan_of(job).notices)
     assert not plan_of(job, {"method": "task-arithmetic"}).notices
 

@@ -124,7 +124,7 @@ class VllmEngine:
     def load(self, weights: Weights) -> None:
         self._wake()
         call = self._llm.collective_rpc
-        weights = ((self._names.saved(name), tensor) for name, tensor in weights)
+        weights = self._names.as_saved(weights)
         if self._shards > 1:
             hand_over(weights, self._shards, lambda folder: call("take_weights", args=(folder,)))
         else:

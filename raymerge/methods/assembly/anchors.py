@@ -61,7 +61,7 @@ class AnchorBuilder:
             recipe = store.fingerprint(plan.anchor_checkpoint)
         weights = store.fingerprint(plan.base), list(map(store.fingerprint, experts))
         part = [only.model_dump()] if only else []
-        artifact = store.artifact("anchors", (plan.layout.architecture, *weights), recipe, *part)
+        artifact = store.artifact("anchors", (plan.layout.key, *weights), recipe, *part)
         return cls(inputs, artifact, grams, rule.survey(inputs, store), not streams_anchor(plan))
 
     @property

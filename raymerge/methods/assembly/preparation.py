@@ -45,7 +45,7 @@ class Preparation:
     @classmethod
     def of(cls, plan: Plan, store: Store, distillation: DistillationData) -> Self:
         weights = [store.fingerprint(expert.checkpoint) for expert in plan.experts]
-        inputs = (plan.layout.architecture, store.fingerprint(plan.base), weights)
+        inputs = (plan.layout.key, store.fingerprint(plan.base), weights)
         dtype = str(forward_dtype(plan.layout, distillation.settings.device))
         grams = [
             store.artifact("grams", inputs[:2], fingerprint, expert.calibration, dtype)

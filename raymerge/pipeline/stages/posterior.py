@@ -60,8 +60,9 @@ class PosteriorSampling(Stage):
                 break
             beta = wider
         name = layout.last_matrix
+        key = name if name in layout.names.stacked else layout.names.saved(name)
         matrices = {
-            f"{number}/{layout.names.saved(name)}": context.layer_weights(draw, last)[name]
+            f"{number}/{key}": context.layer_weights(draw, last)[name]
             for number, draw in enumerate(draws(beta))
         }
         with replacing(context.output.folder / DRAWS_FILE) as scratch:
