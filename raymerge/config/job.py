@@ -242,6 +242,7 @@ class Job(Section):
     rows: RowLimits = RowLimits()
     #: The side that keeps a row which is in both.
     shared_rows: Literal["test", "train"] = "test"
+    control_tokens: Literal["changed", "mean"] = "changed"
     preset: Literal["paper"] | None = None
     method: Method = Method()
     only: Only | None = None

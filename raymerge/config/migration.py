@@ -21,7 +21,7 @@ def is_first_recipe(content: Mapping[str, Any]) -> bool:
 
 def with_first_defaults(job: Job) -> Job:
     """Spell out the defaults that have changed, so that the job gives the model that it gave."""
-    first = {"shared_rows": "train", "export": Export(dtype="base")}
+    first = {"shared_rows": "train", "control_tokens": "mean", "export": Export(dtype="base")}
     tasks = list(map(_task_as_first, job.tasks))
     unset = {key: value for key, value in first.items() if key not in job.model_fields_set}
     return job.model_copy(update=unset | {"tasks": tasks})

@@ -26,6 +26,14 @@ def signed_mean(deltas: Sequence[torch.Tensor], weights: Sequence[float]) -> tor
     return combined(deltas, weights).div_(sum(map(abs, weights)) or 1)
 
 
+def mean_by_change(deltas: torch.Tensor, weights: Sequence[float]) -> torch.Tensor:
+    """Return a signed mean over the first axis, in which each row counts by its squared norm."""
+    rows = deltas.reshape(*deltas.shape[:2], -1)
+    shares = rows.square().sum(dim=2, keepdim=True) * rows.new_tensor(weights)[:, None, None]
+    total = shares.abs().sum(dim=0)
+    return ((shares / total.where(total > 0, 1)) * rows).sum(dim=0).reshape(deltas.shape[1:])
+
+
 def divisor(weights: Sequence[float]) -> float:
     """Return the weights' sum, or 1 where they cancel."""
     return 1.0 if math.isclose(total := math.fsum(weights), 0, abs_tol=1e-8) else total

@@ -22,6 +22,8 @@ class Edits:
     end_tokens: tuple[int, ...] = ()
     #: For each merged checkpoint and the base, its own id of each new token that it has.
     own_ids: Mapping["Checkpoint", Mapping[int, int]] = field(default_factory=dict)
+    #: A language model's added tokens that the base has rows for, such as a chat template's.
+    control_ids: tuple[int, ...] = ()
     #: By table, the rows that stand in for the base's. They are made when first read.
     priors: dict[str, torch.Tensor] = field(default_factory=dict)
 

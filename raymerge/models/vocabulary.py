@@ -95,7 +95,8 @@ class Union:
         return notices
 
     def edits(self) -> Edits:
-        edits = Edits({}, tuple(self._added), tuple(sorted(self._ends)), self._own_ids)
+        control = tuple(sorted(self._chosen.added.keys() & self._old)) * self._layout.generates
+        edits = Edits({}, tuple(self._added), tuple(sorted(self._ends)), self._own_ids, control)
         rows = max([self._rows, *(index + 1 for index in edits.new_ids)])
         lacking = self._chosen.tokens.keys() - self._listed - set(edits.new_ids)
         if any(index >= rows for index in lacking):

@@ -67,6 +67,7 @@ def identity_of(plan: Plan, command: str, engine: str, store: Store) -> Identity
         parts[f"search.{key}"] = value
     if plan.tokenizer and plan.layout.generates:
         parts["tokenizer or end token"] = decoding_fingerprint(store, plan.base, plan.tokenizer)
+        parts["control_tokens"] = job.control_tokens
     if command == "merge":
         # A search may change these as it goes on, since its trials don't depend on them.
         parts["polish"] = plan.polish and plan.polish.model_dump(

@@ -61,7 +61,7 @@ def recipe_of(plan: Plan, candidate: Candidate, distiller: Distiller | None) -> 
     }
     if plan.tokenizer and (job.tokenizer or plan.tokenizer != plan.base):
         recipe["tokenizer"] = _source(plan.tokenizer)
-    given = {"only", "report", "shared_rows", "run_code", "trust_remote_code"}
+    given = {"only", "report", "shared_rows", "control_tokens", "run_code", "trust_remote_code"}
     given |= {"posterior"} if method["name"] == "bmm" else set()
     return recipe | job.model_dump(include=given, exclude_defaults=True)
 

@@ -1,5 +1,6 @@
 """Each family of text model, against transformers' own use of it."""
 
+import itertools
 import shutil
 import textwrap
 
@@ -179,6 +180,30 @@ def test_stacked_experts_that_are_only_averaged_are_named(generation_job, tmp_pa
     job, _, _ = generator_job("llama4_text", generation_job, tmp_path)
     assert any("experts.gate_up_proj" in notice for notice in plan_of(job).notices)
     assert not plan_of(job, {"method": "task-arithmetic"}).notices
+
+
+@pytest.mark.parametrize(
+    ("keys", "share"),
+    [({}, 1), ({"control_tokens": "mean"}, 0.5), ({"method": "average"}, 0.5)],
+)
+def test_an_end_tokens_row_follows_the_expert_that_changed_it(
+    generation_job, tmp_path, keys, share
+):
+    job, auto_class, (chat, other) = generator_job(
+        "llama", generation_job, tmp_path, ("first", "last")
+    )
+    base = auto_class.from_pretrained(tmp_path / "base")
+    end, word, tables = 3, 9, ("lm_head.weight", "model.embed_tokens.weight")
+    for name in tables:
+        other.get_parameter(name).data.copy_(base.get_parameter(name))
+    save(tmp_path / "experts/last", other)
+    raymerge.merge(job, tmp_path / "out", overrides={"method": "tsv"} | keys)
+    raymerge.merge(tmp_path / "out/recipe.yaml", tmp_path / "again")
+    for out, name in itertools.product(("out", "again"), tables):
+        merged = auto_class.from_pretrained(tmp_path / out / "model").get_parameter(name)
+        start, own = base.get_parameter(name), chat.get_parameter(name)
+        torch.testing.assert_close(merged[end], start[end].lerp(own[end], share))
+        torch.testing.assert_close(merged[word], start[word].lerp(own[word], 0.5))
 
 
 def test_the_default_search_runs_on_t5(generation_job, tmp_path):

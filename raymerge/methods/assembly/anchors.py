@@ -41,9 +41,11 @@ class AnchorBuilder:
         sources = [plan.anchor_checkpoint] if plan.anchor_checkpoint else experts
         weighing = Weighing(plan.expert_indices, anchor.weights or {})
         rest = only.rest if only else "average"
-        vectors = TaskVectors(plan.base, sources, plan.layout, rest, weighing)
         rule = rule_of(anchor)
         serves_all = (anchor.tensors or rule.tensors) == "all" and not rule.needs_grams
+        is_by_change = plan.job.control_tokens == "changed" and len(sources) > 1 and not serves_all
+        control = plan.base.edits.control_ids * is_by_change
+        vectors = TaskVectors(plan.base, sources, plan.layout, rest, weighing, control)
         served = frozenset(
             name
             for layer in plan.layout.layers
@@ -57,6 +59,7 @@ class AnchorBuilder:
         recipe: Any = [anchor.name, anchor.options, teachers.key if teachers else data]
         recipe += [rule.source] if rule.source else []
         recipe += [anchor.schedules, plan.expert_indices] if anchor.schedules else []
+        recipe += [control] if control else []
         if plan.anchor_checkpoint:
             recipe = store.fingerprint(plan.anchor_checkpoint)
         weights = store.fingerprint(plan.base), list(map(store.fingerprint, experts))

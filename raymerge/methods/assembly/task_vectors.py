@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from raymerge.methods.combining import signed_mean
+from raymerge.methods.combining import mean_by_change, signed_mean
 from raymerge.methods.weighing import Weighing, site_of
 from raymerge.models.checkpoint import Checkpoint
 from raymerge.models.layout import Layer, Layout
@@ -20,6 +20,8 @@ class TaskVectors:
     #: What the tensors outside the job's `only` take: `average` or `base`.
     rest: str = "average"
     weighing: Weighing = field(default_factory=Weighing)
+    #: The rows of token tables that follow the experts which changed them.
+    control_ids: tuple[int, ...] = ()
 
     def weight(self, layer: Layer, name: str, checkpoint: Checkpoint) -> torch.Tensor:
         """Read a checkpoint's tensor in float32, and a matrix as (out, in)."""
@@ -50,4 +52,13 @@ class TaskVectors:
         """Return the task vector of a tensor that the merge rule doesn't serve."""
         if name in layer.left_out and self.rest == "base":
             return torch.zeros_like(self.weight(layer, name, self.base), device=device)
-        return signed_mean(self.deltas(layer, name, device), self.weights(layer, name))
+        deltas, weights = self.deltas(layer, name, device), self.weights(layer, name)
+        if name not in self.layout.token_tables or not self.control_ids:
+            return signed_mean(deltas, weights)
+        # A base often has an untrained row for the token that ends a chat's turn. Diluted by the
+        # experts that never saw that token, it would no longer end a reply.
+        rows = list(self.control_ids)
+        own = torch.stack([delta[rows] for delta in deltas])
+        mean = signed_mean(deltas, weights)
+        mean[rows] = mean_by_change(own, weights)
+        return mean
