@@ -24,7 +24,9 @@ Row = TypeVar("Row")
 # As multiples of the default's calibration rows and steps.
 _LEVELS = (8, 6, 4, 3, 2, 1.5, 1, 0.7, 0.5, 0.35, 0.25, 0.18, 0.125, 0.06, 0.03)
 # The most of a budget for one model's scoring. Several models are scored on each split.
-_SHARES = {"validation": 0.05, "test": 0.05}
+_SCORING_SHARE = 0.05
+# With no trials to choose among, validation rows gain less than the polish would from their time.
+_SHARE_WITH_NO_TRIALS = 0.025
 _MIN_ROWS, _MIN_STEPS, _MIN_TRIALS = 16, 4, 8
 _MAX_TRIALS_FACTOR = 8
 # The next start is timed anew, and should fit too.
@@ -127,10 +129,12 @@ class Forecast:
         limit: int | None = getattr(self.plan.job.rows, split)
         sizes = Sizes(self.plan, self.settings, self.workers.count)
         needed = self._time(sizes, StageEstimate(model_operations=sizes.split_operations[split]))
-        if needed <= _SHARES[split] * budget:
+        is_spared = split == "validation" and self.plan.polish and solver_of(self.plan).trials == 0
+        seconds = budget * (_SHARE_WITH_NO_TRIALS if is_spared else _SCORING_SHARE)
+        if needed <= seconds:
             return limit
         counts = [len(task.examples[split]) for task in self.plan.tasks_with(split)]
-        wanted = sum(counts) * _SHARES[split] * budget / needed
+        wanted = sum(counts) * seconds / needed
         fitting = (x for x in range(max(counts), 0, -1) if sum(min(x, n) for n in counts) <= wanted)
         return min(max(next(fitting, 0), _MIN_ROWS), max(counts))
 

@@ -23,7 +23,7 @@ _SECONDS_TO_MEASURE = 0.002
 # The fastest product counts, and a few might all fall in another process's burst of work.
 _SECONDS_OF_PRODUCTS = 0.2
 # An eigendecomposition in float64 takes about the time of this many `n³` in float32 products.
-_EIGEN_COST = 60
+_CPU_EIGEN_COST, _GPU_EIGEN_COST = 15, 60
 # Bytes a second: of a node's disk, from the host to one GPU, and between a node's workers.
 _DISK_RATE, _UPLOAD_RATE, _GPU_LINK_RATE, _CPU_LINK_RATE = 2e9, 10e9, 100e9, 1e9
 
@@ -54,7 +54,8 @@ def stage_seconds(sizes: Sizes, rates: Rates, stage: StageEstimate) -> float:
     """Return a stage's time, on the workers that it can use."""
     on_gpu, present = sizes.settings.on_gpu, sizes.workers
     workers = min(present, stage.max_workers or present)
-    exact = stage.operations + _EIGEN_COST * stage.eigen_operations
+    eigen_cost = _GPU_EIGEN_COST if on_gpu else _CPU_EIGEN_COST
+    exact = stage.operations + eigen_cost * stage.eigen_operations
     arithmetic = (exact / rates.float32 + stage.model_operations / rates.model) / _EFFICIENCY
     shared = arithmetic + on_gpu * stage.uploads / _UPLOAD_RATE
     exchanges = (workers > 1) * stage.exchanged / (_GPU_LINK_RATE if on_gpu else _CPU_LINK_RATE)
