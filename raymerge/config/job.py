@@ -147,6 +147,8 @@ class ObjectiveSpec(Section):
 
 class Polish(Section):
     steps: NonNegativeInt | None = None
+    #: Ends it after this many of the steps, at the learning rates that all of them would have.
+    stop_at: PositiveInt | None = None
     learning_rate: Positive | None = None
     #: 0 trains whole weights. None does so if they fit.
     rank: NonNegativeInt | None = None

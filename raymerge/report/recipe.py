@@ -109,7 +109,9 @@ def _polish(distiller: Distiller | None, is_first: bool) -> dict[str, Any] | boo
         return False
     rate = {"learning_rate": distiller.learning_rate} if distiller.learning_rate else {}
     order = {"first": True} if is_first else {}
-    return {"steps": distiller.steps, **rate, "rank": distiller.rank, "keep": "always", **order}
+    steps = {"steps": distiller.steps}
+    steps |= {"stop_at": distiller.last_step} if distiller.last_step < distiller.steps else {}
+    return {**steps, **rate, "rank": distiller.rank, "keep": "always", **order}
 
 
 def method_keys(plan: Plan, candidate: Candidate) -> dict[str, Any]:

@@ -60,10 +60,10 @@ class Budget:
     def seconds_left(self) -> float:
         return min((self._seconds or math.inf) - self.elapsed, self._gpu_seconds_left)
 
-    def is_overrun(self, reserve: float) -> bool:
-        """Whether work of this many seconds would now end too late."""
+    @property
+    def seconds_to_overrun(self) -> float:
         allowed = (self._seconds or math.inf) * (1 + _OVERRUN) - self.elapsed
-        return reserve > min(allowed, self._gpu_seconds_left)
+        return min(allowed, self._gpu_seconds_left)
 
     @property
     def scoring_rate(self) -> float | None:

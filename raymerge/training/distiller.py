@@ -59,6 +59,13 @@ class Checkpoints:
 
 
 @dataclass(frozen=True)
+class Deadline:
+    seconds: float
+    #: Gives the place for a model that was stopped after this many steps.
+    place_after: Callable[[int], StoragePath]
+
+
+@dataclass(frozen=True)
 class Distiller:
     distillation: DistillationData
     steps: int
@@ -70,6 +77,12 @@ class Distiller:
     whiteners: Callable[[], Mapping[str, Callable[[], Sides]]] = dict
     #: What is left of the default learning rates, after any attempts that diverged.
     rate_share: float = 1.0
+    stop_at: int | None = None
+    deadline: Deadline | None = None
+
+    @property
+    def last_step(self) -> int:
+        return min(self.stop_at or self.steps, self.steps)
 
     def polish(
         self,
@@ -81,6 +94,7 @@ class Distiller:
         checkpoints: Checkpoints,
     ) -> Iterator[Step]:
         """Train from `weights` in a group, whose first member writes the model to `place`."""
+        time_up = CheckpointTimer(group, self.deadline.seconds) if self.deadline else None
         data, layout, rates = self.distillation, self.distillation.layout, self._rates(group)
         names = rates if self.rank else ()
         adapter = LoraAdapter(layout, names, self.rank, data.settings.device, self.seed)
@@ -93,8 +107,11 @@ class Distiller:
                 groups = self._lora_groups(adapter, rates)
             else:
                 groups = self._whole_groups(student, rates)
-            if groups:
-                yield from self._train(student, groups, group, way, checkpoints)
+            steps = self._train(student, groups, group, way, checkpoints, time_up)
+            for step in steps if groups else ():
+                if self.deadline and step.is_last and step.done < self.last_step:
+                    place = self.deadline.place_after(step.done)
+                yield step
             polished = ((n, adapter.applied(n, whole(parameter(n)))) for n in layout.shapes)
             if group.rank == 0:
                 with paths.writing_model(place) as folder:
@@ -110,6 +127,7 @@ class Distiller:
         group: Group,
         way: Parallelism,
         checkpoints: Checkpoints,
+        time_up: CheckpointTimer | None,
     ) -> Iterator[Step]:
         data, trained = self.distillation, {name: x["params"][0] for name, x in groups.items()}
         optimizers = _optimizers(groups.values(), group.size > 1 and way != Parallelism.SHARDS)
@@ -123,7 +141,7 @@ class Distiller:
             for file in checkpoints.latest.files:
                 checkpoints.artifact.drop_copy(file)
         timer = CheckpointTimer(group, checkpoints.seconds)
-        for step, rows in islice(enumerate(step_rows(teachers, self.seed)), first, self.steps):
+        for step, rows in islice(enumerate(step_rows(teachers, self.seed)), first, self.last_step):
             dealt = deal_batches(teachers, rows, group.size, student.token_budget)
             # Replicas meet in their last backward pass, and shards in every pass.
             passes = max(map(len, dealt)) if way == Parallelism.SHARDS else 1
@@ -139,11 +157,14 @@ class Distiller:
                     each["lr"] = each["rate"] * self._pace(step)
                 optimizer.step()
                 optimizer.zero_grad()
-            if saves := step + 1 < self.steps and timer.is_due():
+            is_last = step + 1 == self.last_step or bool(time_up and time_up.is_due())
+            if saves := not is_last and timer.is_due():
                 state.save(SavedStep(checkpoints.artifact, step + 1, group.size), group)
                 timer.restart()
             size = step_size(teachers, rows)
-            yield Step(step + 1, f"Loss {loss:.4f}.", saves, group.size, size=size, loss=loss)
+            yield Step(step + 1, f"Loss {loss:.4f}.", saves, group.size, is_last, size, loss)
+            if is_last:
+                return
 
     def _pace(self, step: int) -> float:
         warm_up = max(1.0, _WARM_UP * self.steps)

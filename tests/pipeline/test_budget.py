@@ -20,6 +20,7 @@ from raymerge.pipeline.stages import polish
 from raymerge.runtime.budget import Budget
 from raymerge.runtime.sizing import Workers
 from raymerge.searching.dispatcher import Dispatcher
+from raymerge.training.group import CheckpointTimer
 from tests.helpers import ON_CPU, plan_of, trials_of, weights_of
 
 KEYS = {"method": None, "search.trials": None, "rows": None, "resources.workers": 1}
@@ -119,6 +120,21 @@ def test_a_resume_keeps_its_plan_however_fast_the_machine_now_is(
     monkeypatch.setattr(Rates, "measure", lambda *_: Rates(9 * RATE, 9 * RATE))
     result = raymerge.search(text_job, tmp_path / "run", overrides=keys)
     assert result["statistics"]["computed"] == 0
+
+
+def test_a_polish_that_runs_late_ends_early_and_its_recipe_gives_that_model(
+    text_job, tmp_path, slow_machine, monkeypatch
+):
+    keys = KEYS | {"budget": 250, "polish.steps": 12, "store": str(tmp_path / "store")}
+    search, asked = partial(raymerge.search, text_job, overrides=keys), itertools.count(1)
+    with monkeypatch.context() as patch:
+        # Each step asks the deadline's timer, and then the checkpoints'.
+        patch.setattr(CheckpointTimer, "is_due", lambda _: next(asked) == 2 * 9 - 1)
+        late = search(tmp_path / "run")
+    assert late["polish"] == {"kept": True, "steps": 9, "rank": 0}
+    assert_recipe_gives_the_model(tmp_path / "run", tmp_path / "again")
+    assert search(tmp_path / "run")["scores"] == late["scores"]
+    assert search(tmp_path / "other")["polish"]["steps"] == 12
 
 
 def test_trials_take_the_time_that_is_left(text_job, tmp_path, slow_machine):

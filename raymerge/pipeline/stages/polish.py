@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 
@@ -28,6 +28,7 @@ from raymerge.storage.store import Artifact, Store, digest
 from raymerge.tasks.plan import Plan
 from raymerge.training.distiller import (
     Checkpoints,
+    Deadline,
     Distiller,
     most_steps,
     polish_rank,
@@ -47,6 +48,25 @@ _TIMED_STEPS, _MIN_STEPS = 2, 4
 _SHARE_BEFORE_TRIALS = 0.6
 # The margin is for small losses, which differ many times over from one step's rows to the next.
 _DIVERGED_FACTOR, _DIVERGED_MARGIN, _LEAST_RATE_SHARE = 2, 1, 1 / 64
+
+
+@dataclass(frozen=True)
+class _Places:
+    """Where the store keeps one polish."""
+
+    store: Store
+    key: tuple[object, ...]
+    steps: int
+
+    @property
+    def checkpoints(self) -> Artifact:
+        return self.store.artifact("polish-checkpoints", self.model(self.steps).key)
+
+    def model(self, done: int) -> Artifact:
+        return self.store.artifact("polished", *self.key, *[done] * (done < self.steps))
+
+    def folder(self, done: int) -> StoragePath:
+        return self.model(done).folder
 
 
 class Polishing(Stage):
@@ -99,24 +119,24 @@ class Polishing(Stage):
             measured = solution.last_round.path.key
         if not (steps := self._steps(context, distiller, start)):
             return state
-        distiller = replace(distiller, steps=steps)
+        distiller = replace(distiller, steps=steps, stop_at=plan.polish.stop_at)
         key = context.key_of(state, start), data.key, (steps, *rest), measured
-        artifact = context.store.artifact("polished", *key)
-        saved = context.store.artifact("polish-checkpoints", artifact.key)
-        state = replace(state, scratch=(*state.scratch, saved, artifact))
-        with context.making_alone([saved, artifact], "polish"):
+        places = _Places(context.store, key, steps)
+        saved, whole = places.checkpoints, places.model(steps)
+        with context.making_alone([saved, whole], "polish"):
+            artifact = places.model(_as_stopped(context, distiller, places).last_step)
             is_there = paths.size_of(artifact.folder / paths.MODEL_MARK) is not None
             if not (is_there and Checkpoint(paths.readable_model(artifact.folder)).is_whole()):
                 if context.budget.is_finishing:
-                    return state
+                    return replace(state, scratch=(*state.scratch, saved))
                 artifact.remove()
-                reserve = seconds_after(context, self)
-                if not _train_stably(context, distiller, start, artifact.folder, saved, reserve):
-                    log.info("The polish was given up: the budget is nearly spent.")
-                    return state
+                _train_stably(context, distiller, start, places, seconds_after(context, self))
                 saved.remove()
+            distiller = _as_stopped(context, distiller, places)
+            context.hold.add([(artifact := places.model(distiller.last_step)).name])
         model = Checkpoint(paths.readable_model(artifact.folder))
-        return replace(state, polished=Polished(model, distiller))
+        scratch = (*state.scratch, saved, artifact)
+        return replace(state, polished=Polished(model, distiller), scratch=scratch)
 
     def _steps(self, context: Context, distiller: Distiller, start: Candidate) -> int:
         """Return the job's steps, or as many as the budget has time for, which a resume keeps."""
@@ -138,10 +158,17 @@ class Polishing(Stage):
         return int(journal.choices["steps"])
 
 
+def _as_stopped(context: Context, distiller: Distiller, places: _Places) -> Distiller:
+    """Return the distiller that ends where the budget has stopped this polish, if it has."""
+    key, step = context.journal.choices.get("stop_at", (None, None))
+    return replace(distiller, stop_at=step) if key == places.checkpoints.key else distiller
+
+
 def _timed(context: Context, distiller: Distiller, start: Candidate) -> tuple[float, float]:
     """Return the seconds that precede the first step, and those of a mean one, from a few."""
     plan, started, times, sizes = context.plan, time.monotonic(), list[float](), list[float]()
-    probe = replace(distiller, whiteners=partial(unit_whiteners, distiller), steps=10**6)
+    sides = partial(unit_whiteners, distiller)
+    probe = replace(distiller, whiteners=sides, steps=10**6, stop_at=None)
     unsaved = Checkpoints(context.store.artifact("polish-checkpoints", "timing"), math.inf)
     memory = _training_memory(Sizes(plan, context.settings))
     work = partial(_polish, probe, start, unsaved.artifact.folder, memory, unsaved)
@@ -164,22 +191,17 @@ class _DivergedError(Exception):
 
 
 def _train_stably(
-    context: Context,
-    distiller: Distiller,
-    start: Candidate,
-    place: StoragePath,
-    saved: Artifact,
-    reserve: float,
-) -> bool:
+    context: Context, distiller: Distiller, start: Candidate, places: _Places, reserve: float
+) -> None:
     """Train, and start again at a lower rate if that diverges, as an expert far from the base can.
 
     The default rates follow the size of the experts' changes, which long training inflates.
     """
-    key = digest(saved.key, "rate")
+    key = digest((saved := places.checkpoints).key, "rate")
     while True:
         slowed = replace(distiller, rate_share=context.store.recall("steps", key) or 1.0)
         try:
-            return _train(context, slowed, start, place, saved, reserve)
+            return _train(context, slowed, start, places, reserve)
         except _DivergedError:
             log.info("The polish diverged, and starts again at a quarter of its learning rate.")
             saved.remove()
@@ -187,16 +209,11 @@ def _train_stably(
 
 
 def _train(
-    context: Context,
-    distiller: Distiller,
-    start: Candidate,
-    place: StoragePath,
-    saved: Artifact,
-    reserve: float,
-) -> bool:
-    """Write the polished model to `place`, and return False if it was given up."""
-    plan, store = context.plan, context.store
-    may_give_up = plan.polish and plan.polish.keep == "if-better"
+    context: Context, distiller: Distiller, start: Candidate, places: _Places, reserve: float
+) -> None:
+    """Store the polished model, as far as it gets while `reserve` seconds are still left."""
+    plan, store, saved = context.plan, context.store, places.checkpoints
+    may_stop = context.budget.is_limited and plan.polish and plan.polish.keep == "if-better"
     if distiller.rank:
         log.info("The polish trains changes of rank %d, not whole weights.", distiller.rank)
     memory = _training_memory(Sizes(plan, context.settings))
@@ -205,17 +222,19 @@ def _train(
         checkpoints = Checkpoints(saved, plan.job.resources.checkpoint_every, _latest(store, saved))
         if checkpoints.latest:
             log.info("The polish goes on from step %d.", checkpoints.latest.step)
-        return partial(_polish, distiller, start, place, memory, checkpoints)
+        now = _as_stopped(context, distiller, places)
+        if may_stop and now is distiller:
+            seconds = context.budget.seconds_to_overrun - reserve
+            now = replace(now, deadline=Deadline(seconds, places.folder))
+        return partial(_polish, now, start, places.folder(now.last_step), memory, checkpoints)
 
     # A step's gradients of whole weights would take longer to cross a network than to compute.
     group = context.executor.in_group(begin, _max_workers(plan), not distiller.rank)
     shown = latest.step if (latest := _latest(store, saved)) else 0
     may_slow = distiller.learning_rate is None and distiller.rate_share > _LEAST_RATE_SHARE
     first = None
-    with context.progress.bar("Polish", distiller.steps, shown) as advance, closing(group) as steps:
-        while not (may_give_up and context.budget.is_overrun(reserve)):
-            if (step := next(steps, None)) is None:
-                return True
+    with context.progress.bar("Polish", distiller.last_step, shown) as advance, closing(group):
+        for step in group:
             first = step.loss if first is None else first
             if may_slow and step.loss > _DIVERGED_FACTOR * first + _DIVERGED_MARGIN:
                 raise _DivergedError
@@ -227,7 +246,9 @@ def _train(
             if step.done > shown:
                 shown = step.done
                 advance(step.note)
-    return False
+            if step.is_last and step.done < distiller.last_step:
+                log.info("The polish ends at step %d: the budget is nearly spent.", step.done)
+                context.journal.append("chose", choices={"stop_at": [saved.key, step.done]})
 
 
 def _polish(

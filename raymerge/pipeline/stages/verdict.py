@@ -29,7 +29,7 @@ class Verdict(Stage):
             polished = replace(polished, is_kept=state.winner.candidate.is_polished)
         elif polished.is_kept:
             state = replace(state, models={**state.models, "merged": state.models["polished"]})
-        steps, rank = polished.distiller.steps, polished.distiller.rank
+        steps, rank = polished.distiller.last_step, polished.distiller.rank
         state = state.reporting(polish={"kept": polished.is_kept, "steps": steps, "rank": rank})
         return replace(state, polished=polished)
 
