@@ -63,7 +63,8 @@ def run_arm(name: str, job: Path, out: Path, keys: list[str], checkout: Path) ->
 
 
 def scores_on_test(job: Path, model: Path | str, keys: list[str]) -> dict[str, Any]:
-    overrides = parse_overrides([*keys, "rows.validation=1"])
+    # One worker, so that it has all the cores.
+    overrides = parse_overrides([*keys, "rows.validation=1", "resources.workers=1"])
     return dict(raymerge.evaluate(job, model, overrides=overrides)["scores"]["model"]["test"])
 
 

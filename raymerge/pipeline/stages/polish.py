@@ -127,10 +127,12 @@ class Polishing(Stage):
             artifact = places.model(_as_stopped(context, distiller, places).last_step)
             is_there = paths.size_of(artifact.folder / paths.MODEL_MARK) is not None
             if not (is_there and Checkpoint(paths.readable_model(artifact.folder)).is_whole()):
-                if context.budget.is_finishing:
+                reserve = seconds_after(context, self)
+                if context.budget.is_finishing or _seconds_allowed(context, reserve) <= 0:
+                    log.info("There is no time for the polish.")
                     return replace(state, scratch=(*state.scratch, saved))
                 artifact.remove()
-                _train_stably(context, distiller, start, places, seconds_after(context, self))
+                _train_stably(context, distiller, start, places, reserve)
                 saved.remove()
             distiller = _as_stopped(context, distiller, places)
             context.hold.add([(artifact := places.model(distiller.last_step)).name])
@@ -156,6 +158,11 @@ class Polishing(Stage):
             log.info("The budget leaves no time for the polish.")
         journal.append("chose", choices={"steps": steps if steps >= _MIN_STEPS else 0})
         return int(journal.choices["steps"])
+
+
+def _seconds_allowed(context: Context, reserve: float) -> float:
+    may_stop = context.plan.polish and context.plan.polish.keep == "if-better"
+    return context.budget.seconds_to_overrun - reserve if may_stop else math.inf
 
 
 def _as_stopped(context: Context, distiller: Distiller, places: _Places) -> Distiller:
@@ -213,7 +220,6 @@ def _train(
 ) -> None:
     """Store the polished model, as far as it gets while `reserve` seconds are still left."""
     plan, store, saved = context.plan, context.store, places.checkpoints
-    may_stop = context.budget.is_limited and plan.polish and plan.polish.keep == "if-better"
     if distiller.rank:
         log.info("The polish trains changes of rank %d, not whole weights.", distiller.rank)
     memory = _training_memory(Sizes(plan, context.settings))
@@ -223,8 +229,7 @@ def _train(
         if checkpoints.latest:
             log.info("The polish goes on from step %d.", checkpoints.latest.step)
         now = _as_stopped(context, distiller, places)
-        if may_stop and now is distiller:
-            seconds = context.budget.seconds_to_overrun - reserve
+        if math.isfinite(seconds := _seconds_allowed(context, reserve)) and now is distiller:
             now = replace(now, deadline=Deadline(seconds, places.folder))
         return partial(_polish, now, start, places.folder(now.last_step), memory, checkpoints)
 
