@@ -18,6 +18,7 @@ from benchmarks.staging import run_until, worker_with
 from raymerge.evaluation.engines import choose_engine
 from raymerge.evaluation.grading import EvalRequest, ScoreRequest
 from raymerge.models.device import DeviceSettings
+from raymerge.runtime.machine import usable_cpus
 from raymerge.tasks.batches import length_batches
 from raymerge.tasks.example import LoglikelihoodRequest
 from tests import vllm_probe
@@ -193,6 +194,24 @@ def test_an_engine_in_this_process_leaves_it_as_it_was(generation_job):
     for count in (threads + 1, threads):
         torch.set_num_threads(count)
         assert torch.get_num_threads() == count
+
+
+@pytest.mark.skipif(usable_cpus() < 2, reason="needs two cores")
+def test_vllm_scores_alike_at_each_thread_count_that_a_process_uses(tmp_path):
+    torch.manual_seed(0)
+    base = AutoModelForCausalLM.from_config(text_config("llama", hidden_size=64))
+    save(tmp_path / "base", base, make_tokenizer(encoder=False))
+    nudged(base, tmp_path / "expert", size=0.1)
+    rows = [{"prompt": f"w{n} w{n // 2} is", "answer": f"w{n // 3} w1"} for n in range(20)]
+    job = job_of_rows(tmp_path, tmp_path / "base", rows, scorer="perplexity")
+
+    def perplexity(engine, cpus):
+        keys = {"engine": engine, "precision": "float32", "resources": {"workers": 1, "cpus": cpus}}
+        scores = raymerge.evaluate(job | keys, tmp_path / "expert")["scores"]
+        return scores["model"]["validation"]["perplexity"]["task"]
+
+    found = [perplexity("vllm", cpus) for cpus in (2, 1)]
+    assert found == pytest.approx([perplexity("transformers", 1)] * 2, rel=1e-3)
 
 
 def test_without_vllm_auto_uses_transformers_and_says_so(generation_job, monkeypatch):

@@ -74,6 +74,8 @@ class VllmEngine:
         # The base may lack a head or some rows, and every weight is replaced before any use.
         fits = not layout.unties and "vocab_size" not in overrides
         set_num_threads = torch.set_num_threads
+        if not settings.on_gpu:
+            _choose_cpu_kernels()
         self._llm = LLM(
             model=str(base.files),
             tokenizer=str(tokenizer.files),
@@ -123,6 +125,8 @@ class VllmEngine:
 
     def load(self, weights: Weights) -> None:
         self._wake()
+        if not self._on_gpu:
+            _choose_cpu_kernels()
         call = self._llm.collective_rpc
         weights = self._names.as_saved(weights)
         if self._shards > 1:
@@ -225,6 +229,23 @@ class WorkerExtension:
 class _Relay(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         log.debug("vLLM: %s", record.getMessage())
+
+
+def _choose_cpu_kernels() -> None:
+    """Use oneDNN only at the thread count at which this process first did.
+
+    It lays weights out by that count, and vLLM shares one kernel among all weights of a shape.
+    """
+    from vllm import _custom_ops
+
+    _custom_ops._supports_onednn = torch.get_num_threads() == _onednn_threads()
+
+
+@cache
+def _onednn_threads() -> int | None:
+    from vllm import _custom_ops
+
+    return torch.get_num_threads() if _custom_ops._supports_onednn else None
 
 
 @cache
