@@ -19,7 +19,7 @@ LABELS = {
     "anchor": "TSV",
     JOINT: "Joint training",
     "paper": "BMM, the paper's protocol",
-    OTHER: "raymerge ab16878",
+    OTHER: "raymerge 0.1.0",
 }
 
 
