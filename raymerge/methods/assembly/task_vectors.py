@@ -57,8 +57,12 @@ class TaskVectors:
             return signed_mean(deltas, weights)
         # A base often has an untrained row for the token that ends a chat's turn. Diluted by the
         # experts that never saw that token, it would no longer end a reply.
-        rows = list(self.control_ids)
-        own = torch.stack([delta[rows] for delta in deltas])
-        mean = signed_mean(deltas, weights)
-        mean[rows] = mean_by_change(own, weights)
+        rows, own = list(self.control_ids), dict[int, torch.Tensor]()
+
+        def noting_rows(expert: int) -> torch.Tensor:
+            own[expert] = (delta := deltas[expert])[rows]
+            return delta
+
+        mean = signed_mean(LazySequence(noting_rows, range(len(deltas))), weights)
+        mean[rows] = mean_by_change(torch.stack([own[at] for at in range(len(deltas))]), weights)
         return mean
