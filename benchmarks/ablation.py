@@ -45,13 +45,17 @@ ARMS = {
 _READS_ANSWERS = ("paper", "bmm")
 
 
+def without_test_rows(job: Path) -> list[str]:
+    return [f"tasks.{x['name']}.test=null" for x in yaml.safe_load(job.read_text())["tasks"]]
+
+
 def run_arm(name: str, job: Path, out: Path, keys: list[str], checkout: Path) -> float:
     """Return the seconds from the command's start to its end."""
     if name in _READS_ANSWERS and job.with_suffix(WITH_ANSWERS).exists():
         job = job.with_suffix(WITH_ANSWERS)
-    untested = [f"tasks.{x['name']}.test=null" for x in yaml.safe_load(job.read_text())["tasks"]]
     with tempfile.TemporaryDirectory(dir=out.parent) as store:
-        flags = [f"--set={x}" for x in (*ARMS[name], *keys, *untested, f"store={store}")]
+        settings = *ARMS[name], *keys, *without_test_rows(job), f"store={store}"
+        flags = [f"--set={x}" for x in settings]
         started = time.monotonic()
         # `python -m` takes the package from the folder that it runs in.
         command = [sys.executable, "-m", "raymerge", "search", str(job), f"--out={out}", *flags]

@@ -1,6 +1,6 @@
 """Our searcher against CMA-ES, on a weight for each expert of task arithmetic.
 
-    python -m benchmarks.weight_searchers text8 --generations 10 --trials 50 \\
+    python -m benchmarks.weight_searchers text8 --generations 8 --trials 40 \\
         --set rows.validation=128 search.first_rung=8
 
 That is mergekit-evolve's genome, with its first point and step size. Both sides merge and score
@@ -19,10 +19,9 @@ from typing import Any
 from unittest import mock
 
 import cma
-import yaml
 
 import raymerge
-from benchmarks.ablation import scores_on_test
+from benchmarks.ablation import scores_on_test, without_test_rows
 from benchmarks.train_experts import DEFAULT_CACHE, SUITES
 from raymerge.config.job_file import load_job, parse_overrides
 from raymerge.evaluation.row_metrics import row_count
@@ -84,7 +83,7 @@ def main() -> None:
     options = parser.parse_args()
     if not (job := options.cache / f"{options.suite}.yaml").is_file():
         parser.error(f"{job} is missing. Run benchmarks.train_experts first.")
-    untested = [f"tasks.{x['name']}.test=null" for x in yaml.safe_load(job.read_text())["tasks"]]
+    untested = without_test_rows(job)
     arms: dict[str, Callable[[Keys, Path], tuple[float, int]]] = {
         "Ours": partial(search, job, options.trials),
         "CMA-ES": partial(evolve, job, options.generations),
