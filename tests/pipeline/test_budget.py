@@ -45,7 +45,7 @@ def slow_machine(monkeypatch):
     monkeypatch.setattr(Budget, "scoring_rate", None)
     monkeypatch.setattr(Dispatcher, "end", timed_end)
     monkeypatch.setattr(setting_up, "Budget", budget)
-    monkeypatch.setattr(polish, "_timed", lambda *_: (0, 3))
+    monkeypatch.setattr(polish, "time_steps", lambda *_: (0, 3))
     return now
 
 
@@ -115,7 +115,7 @@ def test_a_resume_keeps_its_plan_however_fast_the_machine_now_is(
 ):
     keys = KEYS | {"budget": 80, "store": str(tmp_path / "store")}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(polish, "_train", mock.Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(polish, "train_stably", mock.Mock(side_effect=KeyboardInterrupt))
         raymerge.search(text_job, tmp_path / "run", overrides=keys)
     monkeypatch.setattr(Rates, "measure", lambda *_: Rates(9 * RATE, 9 * RATE))
     result = raymerge.search(text_job, tmp_path / "run", overrides=keys)
@@ -157,7 +157,8 @@ def test_a_stopped_search_exports_its_best_model_so_far(
         search(finish=True)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(
-            *((rounds_member, "best_step") if stage == "Rounds" else (polish, "_train")), interrupt
+            *((rounds_member, "best_step") if stage == "Rounds" else (polish, "train_stably")),
+            interrupt,
         )
         search()
     early = search(finish=True)

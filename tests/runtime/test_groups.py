@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 import raymerge
 from benchmarks.cluster.nodes import can_hide_folders
 from raymerge.models.memory import Room
-from raymerge.pipeline.stages import polish
+from raymerge.pipeline.stages import polish, polish_training
 from raymerge.training.distiller import Distiller
 from raymerge.training.parallel import Parallelism, TrainingMemory
 from tests.helpers import on_ray, weights_of
@@ -90,8 +90,10 @@ def test_two_workers_make_the_model_that_one_does(
     running_ray, generation_job, tmp_path, monkeypatch, way, keys
 ):
     alone = merged(generation_job, tmp_path / "one", 1, keys)
-    memory = polish._training_memory
-    monkeypatch.setattr(polish, "_training_memory", lambda x: Fixed(**vars(memory(x)), way=way))
+    memory = polish_training.training_memory
+    monkeypatch.setattr(
+        polish_training, "training_memory", lambda x: Fixed(**vars(memory(x)), way=way)
+    )
     with on_ray():
         together = merged(generation_job, tmp_path / "two", 2, keys)
     assert log_of(together).count("A group of 2.") == 2
