@@ -150,6 +150,8 @@ class Polish(Section):
     #: Ends it after this many of the steps, at the learning rates that all of them would have.
     stop_at: PositiveInt | None = None
     learning_rate: Positive | None = None
+    #: Multiplies the default learning rates.
+    rate_factor: Positive | None = None
     #: 0 trains whole weights. None does so if they fit.
     rank: NonNegativeInt | None = None
     keep: Literal["if-better", "always"] = "if-better"

@@ -71,7 +71,9 @@ def identity_of(plan: Plan, command: str, engine: str, store: Store) -> Identity
     if command == "merge":
         # A search may change these as it goes on, since its trials don't depend on them.
         parts["polish"] = plan.polish and plan.polish.model_dump(
-            exclude={key for key in ("first", "stop_at") if not getattr(plan.polish, key)}
+            exclude={
+                key for key in ("first", "stop_at", "rate_factor") if not getattr(plan.polish, key)
+            }
         )
         parts["polish.steps"] = plan.polish and polish_steps(plan)
         parts["tokenizer"] = plan.tokenizer and store.tokenizer_fingerprint(plan.tokenizer)

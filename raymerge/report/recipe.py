@@ -108,6 +108,7 @@ def _polish(distiller: Distiller | None, is_first: bool) -> dict[str, Any] | boo
     if distiller is None:
         return False
     rate = {"learning_rate": distiller.learning_rate} if distiller.learning_rate else {}
+    rate |= {"rate_factor": distiller.rate_factor} if distiller.rate_factor != 1 else {}
     order = {"first": True} if is_first else {}
     steps = {"steps": distiller.steps}
     steps |= {"stop_at": distiller.last_step} if distiller.last_step < distiller.steps else {}

@@ -75,8 +75,8 @@ class Distiller:
     seed: int
     #: Gives the matrices that whiten each weight's steps. Adam takes the other weights, and LoRA.
     whiteners: Callable[[], Mapping[str, Callable[[], Sides]]] = dict
-    #: What is left of the default learning rates, after any attempts that diverged.
-    rate_share: float = 1.0
+    #: Multiplies the default learning rates.
+    rate_factor: float = 1.0
     stop_at: int | None = None
     deadline: Deadline | None = None
 
@@ -184,7 +184,7 @@ class Distiller:
                 squares = {x: (read(x, name) - base).square().mean() for x in set(teachers)}
                 if changed := [squares[teacher] for teacher in teachers if squares[teacher] > 0]:
                     size = float(torch.stack(changed).mean().sqrt())
-                    rates[name] = self.learning_rate or _RELATIVE_RATE * self.rate_share * size
+                    rates[name] = self.learning_rate or _RELATIVE_RATE * self.rate_factor * size
         rates = {name: rate for theirs in group.gather(rates) for name, rate in theirs.items()}
         return {name: rates[name] for name in layout.shapes if name in rates}
 

@@ -99,6 +99,14 @@ def test_a_polish_that_diverges_starts_again_more_slowly(generation_job, tmp_pat
     again, expected = polished(2.0 / 4**restarts, "slow")
     assert restarts and not again
     torch.testing.assert_close(weights, expected, atol=1e-6, rtol=0)
+    # A recipe that stops before the step which diverged would otherwise keep the higher rate.
+    monkeypatch.setattr(distiller, "_RELATIVE_RATE", 2.0)
+    recipe = tmp_path / "fast" / "run" / "recipe.yaml"
+    assert yaml.safe_load(recipe.read_text())["polish"]["rate_factor"] == 4**-restarts
+    keys = {"store": str(tmp_path / "store"), "resources.workers": 1}
+    raymerge.merge(recipe, tmp_path / "again", overrides=keys)
+    assert "diverged" not in (tmp_path / "again" / "run.log").read_text()
+    torch.testing.assert_close(weights_of(tmp_path / "again"), weights, atol=1e-6, rtol=0)
 
 
 def test_generation_needs_no_labels_and_guards_a_task_with_no_expert(

@@ -56,25 +56,39 @@ class Polishing(Stage):
         if not (steps := self._steps(context, distiller, start)):
             return state
         distiller = replace(distiller, steps=steps, stop_at=plan.polish.stop_at)
-        key = context.key_of(state, start), data.key, (steps, *rest), measured
+        key: tuple[object, ...] = context.key_of(state, start), data.key, (steps, *rest), measured
+        if factor := plan.polish.rate_factor:
+            distiller, key = replace(distiller, rate_factor=factor), (*key, factor)
         places = Places(context.store, key, steps)
-        saved, whole = places.checkpoints, places.model(steps)
-        with context.making_alone([saved, whole], "polish"):
-            artifact = places.model(as_stopped(context, distiller, places).last_step)
-            is_there = paths.size_of(artifact.folder / paths.MODEL_MARK) is not None
-            if not (is_there and Checkpoint(paths.readable_model(artifact.folder)).is_whole()):
-                reserve = seconds_after(context, self)
-                if context.budget.is_finishing or seconds_allowed(context, reserve) <= 0:
-                    log.info("There is no time for the polish.")
-                    return replace(state, scratch=(*state.scratch, saved))
-                artifact.remove()
-                train_stably(context, distiller, start, places, reserve)
-                saved.remove()
-            distiller = as_stopped(context, distiller, places)
+        saved = places.checkpoints
+        with context.making_alone([saved, places.model(steps)], "polish"):
+            if not (made := self._made(context, distiller, start, places)):
+                log.info("There is no time for the polish.")
+                return replace(state, scratch=(*state.scratch, saved))
+            distiller = places.slowed(made)
             context.hold.add([(artifact := places.model(distiller.last_step)).name])
         model = Checkpoint(paths.readable_model(artifact.folder))
         scratch = (*state.scratch, saved, artifact)
         return replace(state, polished=Polished(model, distiller), scratch=scratch)
+
+    def _made(
+        self, context: Context, distiller: Distiller, start: Candidate, places: Places
+    ) -> Distiller | None:
+        """Store the polish as far as there is time for it, and return what makes that model."""
+        stopped, is_finishing = as_stopped(context, distiller, places), context.budget.is_finishing
+        if places.has(stopped.last_step):
+            return stopped
+        reserve = seconds_after(context, self)
+        if is_finishing and (latest := places.latest()) and latest.step <= stopped.last_step:
+            # The checkpoint stays, so that the run can still go on from it.
+            distiller = replace(distiller, stop_at=latest.step)
+        elif is_finishing or seconds_allowed(context, reserve) <= 0:
+            return None
+        places.model(as_stopped(context, distiller, places).last_step).remove()
+        train_stably(context, distiller, start, places, reserve)
+        if not is_finishing:
+            places.checkpoints.remove()
+        return as_stopped(context, distiller, places)
 
     def _steps(self, context: Context, distiller: Distiller, start: Candidate) -> int:
         """Return the job's steps, or as many as the budget has time for, which a resume keeps."""

@@ -14,10 +14,12 @@ from raymerge.methods.assembly.candidate import Candidate
 from raymerge.methods.factor_cache import FactorCache
 from raymerge.methods.sizes import Sizes
 from raymerge.methods.two_sided.whitening import unit_whiteners
+from raymerge.models.checkpoint import Checkpoint
 from raymerge.pipeline.context import Context
 from raymerge.pipeline.stages.polish_costs import max_workers, training_memory
 from raymerge.runtime.executor import GroupWork
 from raymerge.runtime.worker import Worker
+from raymerge.storage import paths
 from raymerge.storage.bucket import StoragePath
 from raymerge.storage.store import Artifact, Store, digest
 from raymerge.training.distiller import Checkpoints, Deadline, Distiller
@@ -28,7 +30,7 @@ from raymerge.training.training_state import SavedStep
 log = logging.getLogger(__name__)
 _TIMED_STEPS = 2
 # The margin is for small losses, which differ many times over from one step's rows to the next.
-_DIVERGED_FACTOR, _DIVERGED_MARGIN, _LEAST_RATE_SHARE = 2, 1, 1 / 64
+_DIVERGED_FACTOR, _DIVERGED_MARGIN, _LEAST_RATE_FACTOR = 2, 1, 1 / 64
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,26 @@ class Places:
     def folder(self, done: int) -> StoragePath:
         return self.model(done).folder
 
+    def has(self, done: int) -> bool:
+        is_there = paths.size_of(self.folder(done) / paths.MODEL_MARK) is not None
+        return is_there and Checkpoint(paths.readable_model(self.folder(done))).is_whole()
+
+    def latest(self) -> SavedStep | None:
+        recorded = self.store.recall("steps", self.checkpoints.key)
+        saved = SavedStep(self.checkpoints, *recorded) if recorded else None
+        return saved if saved and all(map(self.checkpoints.has, saved.files)) else None
+
+    def slowed(self, distiller: Distiller) -> Distiller:
+        """Return the distiller at the rate that any attempts which diverged have left it."""
+        factor = self.store.recall("steps", digest(self.checkpoints.key, "rate"))
+        return replace(distiller, rate_factor=factor or distiller.rate_factor)
+
+    def slow_down(self, distiller: Distiller) -> None:
+        self.checkpoints.remove()
+        self.store.remember(
+            "steps", digest(self.checkpoints.key, "rate"), distiller.rate_factor / 4
+        )
+
 
 def seconds_allowed(context: Context, reserve: float) -> float:
     may_stop = context.plan.polish and context.plan.polish.keep == "if-better"
@@ -58,7 +80,8 @@ def seconds_allowed(context: Context, reserve: float) -> float:
 def as_stopped(context: Context, distiller: Distiller, places: Places) -> Distiller:
     """Return the distiller that ends where the budget has stopped this polish, if it has."""
     key, step = context.journal.choices.get("stop_at", (None, None))
-    return replace(distiller, stop_at=step) if key == places.checkpoints.key else distiller
+    is_stopped = key == places.checkpoints.key and step < distiller.last_step
+    return replace(distiller, stop_at=step) if is_stopped else distiller
 
 
 def time_steps(context: Context, distiller: Distiller, start: Candidate) -> tuple[float, float]:
@@ -89,15 +112,13 @@ def train_stably(
 
     The default rates follow the size of the experts' changes, which long training inflates.
     """
-    key = digest((saved := places.checkpoints).key, "rate")
     while True:
-        slowed = replace(distiller, rate_share=context.store.recall("steps", key) or 1.0)
+        slowed = places.slowed(distiller)
         try:
             return _train(context, slowed, start, places, reserve)
         except _DivergedError:
             log.info("The polish diverged, and starts again at a quarter of its learning rate.")
-            saved.remove()
-            context.store.remember("steps", key, slowed.rate_share / 4)
+            places.slow_down(slowed)
 
 
 def _train(
@@ -109,8 +130,13 @@ def _train(
         log.info("The polish trains changes of rank %d, not whole weights.", distiller.rank)
     memory = training_memory(Sizes(plan, context.settings))
 
+    def resumable() -> SavedStep | None:
+        # A job with no `stop_at` may have left a later one.
+        latest = places.latest()
+        return latest if latest and latest.step <= distiller.last_step else None
+
     def begin() -> GroupWork:
-        checkpoints = Checkpoints(saved, plan.job.resources.checkpoint_every, _latest(store, saved))
+        checkpoints = Checkpoints(saved, plan.job.resources.checkpoint_every, resumable())
         if checkpoints.latest:
             log.info("The polish goes on from step %d.", checkpoints.latest.step)
         now = as_stopped(context, distiller, places)
@@ -120,8 +146,8 @@ def _train(
 
     # A step's gradients of whole weights would take longer to cross a network than to compute.
     group = context.executor.in_group(begin, max_workers(plan), not distiller.rank)
-    shown = latest.step if (latest := _latest(store, saved)) else 0
-    may_slow = distiller.learning_rate is None and distiller.rate_share > _LEAST_RATE_SHARE
+    shown = latest.step if (latest := resumable()) else 0
+    may_slow = distiller.learning_rate is None and distiller.rate_factor > _LEAST_RATE_FACTOR
     first = None
     with context.progress.bar("Polish", distiller.last_step, shown) as advance, closing(group):
         for step in group:
@@ -129,7 +155,7 @@ def _train(
             if may_slow and step.loss > _DIVERGED_FACTOR * first + _DIVERGED_MARGIN:
                 raise _DivergedError
             if step.is_saved:
-                earlier = _latest(store, saved)
+                earlier = places.latest()
                 store.remember("steps", saved.key, [step.done, step.workers])
                 for file in earlier.files if earlier and earlier.step != step.done else ():
                     saved.remove(file)
@@ -157,9 +183,3 @@ def _polish(
         worker.plan.layout, worker.assembler.layers, FactorCache(0), worker.device
     )
     return distiller.polish(worker.model, assembler.weights(start), place, group, way, checkpoints)
-
-
-def _latest(store: Store, artifact: Artifact) -> SavedStep | None:
-    recorded = store.recall("steps", artifact.key)
-    saved = SavedStep(artifact, *recorded) if recorded else None
-    return saved if saved and all(map(artifact.has, saved.files)) else None
