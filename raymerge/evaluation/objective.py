@@ -77,6 +77,13 @@ class Objective:
         scores = self._estimates(row_scores, {})
         return [name for name, floor in self._floors.items() if scores[name] < floor - 1e-9]
 
+    def lagging(self, row_scores: RowScores) -> list[str]:
+        """List the tasks under their floors or, with none, the one that `worst` is held to."""
+        if (broken := self.broken_floors(row_scores)) or self.name != "worst":
+            return broken
+        slopes = self.slopes(row_scores)
+        return [max(self.shares(row_scores), key=slopes.__getitem__)]
+
     def slopes(self, row_scores: RowScores) -> Scores:
         """Return how far the objective moves with each task's score."""
         scores = self._estimates(row_scores, {})

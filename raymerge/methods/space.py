@@ -1,5 +1,7 @@
 """What a search may vary, for each method."""
 
+from collections.abc import Collection
+
 from raymerge.config.job import Job
 from raymerge.config.paper import paper_protocol
 from raymerge.config.values import ROLES, Grid, grid_value
@@ -20,6 +22,10 @@ class Space(Lattice):
     def start(self) -> Point:
         """Return the point nearest to the job's own `method`."""
         return self.point(self.units(self._given()))
+
+    def favouring(self, experts: Collection[str]) -> list[Point]:
+        """Return the start with more weight on these experts, and then with more still."""
+        return []
 
     def change(self, point: Point) -> Params | None:
         return None

@@ -1,7 +1,7 @@
 """Searching a plain method's weight for each expert, by merging the experts anew in each trial."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -65,6 +65,11 @@ class WeightSpace(Space):
         super().__init__(job, True, 1)
         self._experts, self._blocks, self._builder = experts, blocks, builder
         self.dimensions = {f"weight.{x}.{at}": _FACTOR for x in experts for at in range(blocks)}
+
+    def favouring(self, experts: Collection[str]) -> list[Point]:
+        chosen = [x for x in self._experts if x in experts]
+        names = [f"weight.{x}.{block}" for x in chosen for block in range(self._blocks)]
+        return [self.start() | dict.fromkeys(names, factor) for factor in (1.5, 2)]
 
     def change(self, point: Point) -> WeightParams:
         weights: dict[str, Any] = dict(self._method.anchor.weights or {})

@@ -49,6 +49,8 @@ class Problem:
     rungs: Sequence[RowSet]
     grader: Grader
     objective: Objective
+    #: The experts of the tasks that hold the objective back.
+    lagging: Sequence[str] = ()
 
     def standing(self, rungs: Sequence[RowMetrics]) -> dict[str, float]:
         return standing(self.objective, self.search.reduction, rungs)

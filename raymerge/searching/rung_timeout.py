@@ -16,8 +16,8 @@ class RungTimeout:
         self._asked, self._rows = asked, rows
         self._slowest: dict[int, float] = {}
         for trial in earlier:
-            if trial.rungs:
-                seconds = sum(trial.costs.get(part, 0) for part in _PARTS_OF_A_RUNG)
+            # A trial that took its scores from an earlier stage says nothing of the time.
+            if seconds := sum(trial.costs.get(part, 0) for part in _PARTS_OF_A_RUNG):
                 self.note(len(trial.rungs) - 1, seconds)
 
     def note(self, rung: int, seconds: float) -> None:

@@ -8,7 +8,7 @@ All trials share their rows, so the noise is that of paired differences.
 
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -47,7 +47,17 @@ class _Offsets(LinearKernel):  # type: ignore[misc]
 
 
 class BayesianSearcher:
-    def __init__(self, space: Space, objective: Objective, rung_count: int, seed: int) -> None:
+    """It tries the job's own point, more weight on `lagging` experts, and then Sobol points."""
+
+    def __init__(
+        self,
+        space: Space,
+        objective: Objective,
+        rung_count: int,
+        seed: int,
+        lagging: Collection[str] = (),
+    ) -> None:
+        self._leads = list(map(space.units, space.favouring(lagging))) if lagging else []
         self._space, self._objective, self._rung_count = space, objective, rung_count
         self._seed, self._size = seed, len(space.dimensions)
         self._fitted_kernel: dict[str, Any] | None = None
@@ -68,7 +78,8 @@ class BayesianSearcher:
         if len(trials) < INITIAL_TRIALS or len(observed) < 2:
             sobol = torch.quasirandom.SobolEngine(self._size, scramble=True, seed=self._seed)
             drawn = sobol.fast_forward(len(trials) - 1).draw(256, dtype=torch.float64)
-            chosen = list(_untried(self._space.snap(drawn), tried)[:count])
+            drawn = torch.vstack([*self._leads, self._space.snap(drawn)])
+            chosen = list(_untried(drawn, tried)[:count])
         else:
             with warnings.catch_warnings():
                 # The fit is cut short on purpose: it goes on from there at the next suggestion.

@@ -44,6 +44,12 @@ def test_a_task_overrides_the_floor_of_the_job():
     assert objective_of({"floor": 0.8}).value(MERGED) < objective_of().value(MERGED)
 
 
+def test_the_tasks_that_lag_are_those_under_their_floors_or_else_the_worst():
+    assert objective_of({"floor": 0.8}).lagging(MERGED) == ["a", "c"]
+    assert objective_of("worst").lagging(MERGED) == ["c"]
+    assert objective_of({"floor": 0.3}).lagging(MERGED) == []
+
+
 def test_easy_or_hard_rows_neither_keep_nor_break_a_floor():
     objective = objective_of({"name": "worst", "floor": 1})
     first = {name: row_scores[:2] for name, row_scores in EXPERTS.items()}

@@ -20,6 +20,7 @@ from raymerge.pipeline.stages import polish
 from raymerge.runtime.budget import Budget
 from raymerge.runtime.sizing import Workers
 from raymerge.searching.dispatcher import Dispatcher
+from raymerge.training.distiller import Distiller
 from raymerge.training.group import CheckpointTimer
 from tests.helpers import ON_CPU, plan_of, trials_of, weights_of
 
@@ -166,6 +167,47 @@ def test_a_stopped_search_exports_its_best_model_so_far(
     assert_recipe_gives_the_model(tmp_path / "run", tmp_path / "again")
     whole = search()
     assert whole["polish"]["kept"] and whole["search"]["trials"] == 0
+
+
+def test_a_stopped_polish_is_exported_from_its_checkpoint_and_can_still_go_on(
+    text_job, tmp_path, monkeypatch
+):
+    def stopping(self, *given):
+        for step in run(self, *given):
+            yield step
+            if step.done == 9:
+                raise KeyboardInterrupt
+
+    keys = KEYS | {"polish.steps": 12, "resources.checkpoint_every": 1e-9, "store": str(tmp_path)}
+    search = partial(raymerge.search, text_job, tmp_path / "run", overrides=keys)
+    run = Distiller.polish
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Distiller, "polish", stopping)
+        search()
+    assert search(finish=True)["polish"] == {"kept": True, "steps": 9, "rank": 0}
+    # This store has the checkpoint, which is too late for a recipe that stops sooner.
+    for out, store in (("shared", tmp_path), ("alone", tmp_path / "other")):
+        sooner = {"polish.stop_at": 5, "store": str(store), "resources.workers": 1}
+        raymerge.merge(tmp_path / "run" / "recipe.yaml", tmp_path / out, overrides=sooner)
+    torch.testing.assert_close(weights_of(tmp_path / "shared"), weights_of(tmp_path / "alone"))
+    assert_recipe_gives_the_model(tmp_path / "run", tmp_path / "again")
+    assert search()["polish"]["steps"] == 12
+
+
+def test_the_first_trial_is_not_scored_twice_and_the_next_favour_a_task_under_its_floor(
+    text_job, tmp_path
+):
+    keys = {"search.trials": 3, "search.blocks": 1, "polish.steps": 4, "tasks.third.floor": 1}
+    result = raymerge.search(text_job, tmp_path, overrides=KEYS | keys)
+    first, *others = trials = trials_of(tmp_path)
+    assert (first["status"], float(first["scoring_seconds"])) == ("completed", 0)
+    assert float(first["score"]) == pytest.approx(
+        result["scores"]["polished"]["validation"]["mean"], abs=1e-4
+    )
+    assert all(float(trial["scoring_seconds"]) for trial in others)
+    assert [(float(x["emphasis.third"]), float(x["emphasis.low"])) for x in trials] == [
+        (0, 0), (1, 0), (2, 0),
+    ]  # fmt: skip
 
 
 def test_rounds_stop_once_one_gains_little(text_job, tmp_path):

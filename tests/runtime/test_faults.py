@@ -19,13 +19,14 @@ import raymerge
 from benchmarks.cluster import audit
 from benchmarks.cluster.nodes import can_hide_folders
 from benchmarks.cluster.waiting import WaitingWorker, serving, waiting_problem
+from raymerge.evaluation.row_metrics import RowMetrics
 from raymerge.pipeline import setting_up
 from raymerge.runtime.budget import Budget
 from raymerge.runtime.executor import Executor
 from raymerge.runtime.tune.trials import run_trials
 from raymerge.runtime.worker import Work
 from raymerge.searching.dispatcher import TrialBudget
-from raymerge.searching.journal import Journal
+from raymerge.searching.journal import Journal, Trial
 from raymerge.searching.rung_timeout import RungTimeout
 from raymerge.tasks.example import Prediction
 from tests.helpers import on_ray
@@ -143,7 +144,7 @@ def test_a_lost_layer_is_made_again_and_a_lost_long_call_starts_again(cluster, t
 
 
 def test_patience_follows_the_slowest_rung_and_its_rows():
-    timeout = RungTimeout(None, [10, 30, 120], [])
+    timeout = RungTimeout(None, [10, 30, 120], [Trial(0, {}, "completed", [RowMetrics({})] * 3)])
     assert timeout.limit(0) == 6 * 3600
     timeout.note(0, 100)
     assert [timeout.limit(rung) for rung in range(3)] == [1200, 3000, 12000]

@@ -30,7 +30,9 @@ def test_each_tracker_gets_every_trial(cluster, text_job, tmp_path, monkeypatch)
     monkeypatch.setenv("WANDB_MODE", "offline")
     uri, out = (tmp_path / "mlflow").as_uri(), tmp_path / "run"
     trackers = {"tensorboard": None, "mlflow": {"tracking_uri": uri}, "wandb": {"mode": "offline"}}
-    keys = {"search.trials": 2, "method.anchor.scale": 1, "resources.workers": 1}
+    keys = {"search.trials": 2, "method": None, "resources.workers": 1}
+    # The first trial then has its scores from the polish, and never passes through Tune.
+    keys |= {"search.blocks": 1, "polish.steps": 2}
     raymerge.search(text_job, out, overrides=keys | {"trackers": trackers})
 
     from mlflow import MlflowClient

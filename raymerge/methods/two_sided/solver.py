@@ -1,6 +1,6 @@
 """Two-sided BMM as a solver, with the space that is searched around its solution."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from raymerge.config.job import Job
 from raymerge.config.values import as_grid
@@ -59,6 +59,10 @@ class TwoSidedSpace(Space):
             self.dimensions[f"scale.{block}"] = Dimension(*scales, SCALE_STEPS)
             self.dimensions[f"reach.{block}"] = _REACH
         self.dimensions |= {f"emphasis.{teacher}": _EMPHASIS for teacher in teachers}
+
+    def favouring(self, experts: Collection[str]) -> list[Point]:
+        start, names = self.start(), [f"emphasis.{x}" for x in self._teachers if x in experts]
+        return [start | {name: start[name] + more for name in names} for more in (1, 2)]
 
     def change(self, point: Point) -> TwoSidedParams:
         emphasis = tuple(point[f"emphasis.{teacher}"] for teacher in self._teachers)

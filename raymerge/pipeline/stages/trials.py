@@ -2,10 +2,12 @@
 
 import logging
 from contextlib import suppress
+from dataclasses import replace
 
 from raymerge.errors import RaymergeError
 from raymerge.methods.sizes import Sizes
 from raymerge.methods.solvers import solver_of
+from raymerge.methods.space import Space
 from raymerge.pipeline.context import Context, State
 from raymerge.pipeline.pacing import TrialDeadline
 from raymerge.pipeline.stages.scoring_costs import (
@@ -55,6 +57,12 @@ class Trials(Stage):
             context.output.publish(path.name)
 
         table = Refresher(write_table)
+        if (
+            is_first := solver.trials != 0
+            and not journal.trials
+            and not context.budget.is_finishing
+        ):
+            _record_start(context, state, space)
         table.refresh()
         is_unsolved = plan.job.method.is_two_sided and not state.solution
         is_over = context.budget.is_finishing or is_unsolved or limit.is_near()
@@ -65,10 +73,13 @@ class Trials(Stage):
         from raymerge.runtime.tune.trials import run_trials
 
         rungs, trackers = row_sets(plan, "validation"), []
-        problem = Problem(asked, space, state.start, rungs, state.grader, objective)
+        problem = Problem(
+            asked, space, state.start, rungs, state.grader, objective, _lagging(plan, state)
+        )
         if plan.job.trackers.model_fields_set:
             folder = context.output.folder / TRACKERS
-            trackers.append(TrackerRelay(plan.job.trackers, folder, journal, objective))
+            unseen = journal.ended if is_first else []
+            trackers.append(TrackerRelay(plan.job.trackers, folder, journal, objective, unseen))
         completed = [
             objective.value(t.row_scores) for t in journal.ended if t.status == "completed"
         ]
@@ -98,6 +109,30 @@ class Trials(Stage):
         if limit.is_near():
             log.info("No more trials start: the rest of the budget is for finishing.")
         return state
+
+
+def _record_start(context: Context, state: State, space: Space) -> None:
+    """Enter the job's own point as the first trial, if judging the polish has scored it."""
+    point, winner, journal = space.start(), state.winner, context.journal
+    if not (
+        state.polished and winner.candidate == replace(state.start, change=space.change(point))
+    ):
+        return
+    evaluator = context.evaluator(state)
+    asked = [(winner.candidate, rung) for rung in range(len(evaluator.row_sets["validation"]))]
+    scored = evaluator.rungs("The first trial", asked)
+    journal.append("suggested", trial=0, point=point, at=0, seconds=0)
+    for rung in scored:
+        journal.append("rung", trial=0, at=0, costs={}, engine_id=None, **rung.to_record())
+    journal.append("ended", trial=0, at=0, status="completed")
+
+
+def _lagging(plan: Plan, state: State) -> list[str]:
+    """Name the experts of the tasks that hold back the best model which has been scored."""
+    behind = state.objective.lagging(state.winner.row_scores or state.anchor.row_scores)
+    owners = {task.expert or plan.base for task in plan.tasks if task.name in behind}
+    names = [expert.name for expert in plan.experts if expert.checkpoint in owners]
+    return names + [each.name for each in plan.calibration_sets if each.teacher in owners]
 
 
 STAGE = Trials()

@@ -3,6 +3,7 @@
 import logging
 import re
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
@@ -52,7 +53,9 @@ class TrackerRelay(tune.Callback):
         folder: Path,
         journal: Journal,
         objective: Objective,
+        scored_before: Sequence[Trial] = (),
     ) -> None:
+        self._scored_before = scored_before
         self._folder, self._journal, self._objective = folder, journal, objective
         self._run_name = journal.path.parent.name
         self._open: dict[int, _TrackedTrial] = {}
@@ -64,6 +67,9 @@ class TrackerRelay(tune.Callback):
                 self._callbacks[name] = _start(name, options, self._run_name)
             except Exception as error:
                 self._drop(name, error)
+        for trial in self._scored_before:
+            self._tell("log_trial_result", 0, self._tracked(trial), self._metrics(trial))
+            self._tell("log_trial_end", self._open.pop(trial.number), False)
 
     def on_trial_result(self, iteration: int, trials: Any, trial: Any, *_: Any, **__: Any) -> None:
         recorded = self._journal.trials[trial.config["trial"]]

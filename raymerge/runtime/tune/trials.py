@@ -40,7 +40,9 @@ def run_trials(
 ) -> None:
     search, rung_count = problem.search, len(problem.rungs)
     origin = time.monotonic() - journal.search_seconds
-    searcher = BayesianSearcher(problem.space, problem.objective, rung_count, search.seed)
+    searcher = BayesianSearcher(
+        problem.space, problem.objective, rung_count, search.seed, problem.lagging
+    )
     scheduler = StrictAsha(rung_count, search.reduction)
     rows = [sum(map(len, rung.values())) for rung in problem.rungs]
     with Lookahead(searcher) as points:
