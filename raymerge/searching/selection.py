@@ -37,11 +37,13 @@ def choose_anchor(
     The first runs to the end, so that the choice is never worse.
     """
     row_metrics = {candidate: RowMetrics({}) for candidate in candidates}
-    for rung in range(rung_count):
-        results = score([(candidate, rung) for candidate in row_metrics])
-        for candidate, added in zip(row_metrics, results, strict=True):
+    # Two are never halved, so their rungs needn't wait for each other while workers idle.
+    turns = [[rung] for rung in range(rung_count)] if candidates[2:] else [list(range(rung_count))]
+    for turn in turns:
+        asked = [(candidate, rung) for candidate in row_metrics for rung in turn]
+        for (candidate, _), added in zip(asked, score(asked), strict=True):
             row_metrics[candidate] = join_row_metrics([row_metrics[candidate], added])
-        if rung < rung_count - 1:
+        if turn is not turns[-1]:
             ranked = sorted(
                 row_metrics, key=lambda candidate: -objective.standing(row_metrics[candidate])
             )

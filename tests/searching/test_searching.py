@@ -4,6 +4,7 @@ import json
 import random
 from statistics import fmean
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -190,6 +191,9 @@ def test_the_usual_anchor_scale_survives_an_unlucky_first_rung():
 
     assert choose_anchor(candidates, 2, score, OBJECTIVE).candidate.anchor_scale == 1
     assert choose_anchor(candidates, 1, score, OBJECTIVE).candidate.anchor_scale == 0.5
+    at_once = mock.Mock(side_effect=score)
+    assert choose_anchor(candidates[:2], 2, at_once, OBJECTIVE).row_scores == {"t": [0.1, 1, 1, 1]}
+    assert at_once.call_count == 1
 
 
 @pytest.mark.parametrize(("rest", "winner"), [(0.0, None), (0.25, None), (0.5, 1)])
