@@ -1,4 +1,4 @@
-"""Search a suite from each anchor, and print the tables of docs/benchmarks.md.
+"""Search a suite from each anchor, and print a table of the scores.
 
     python -m benchmarks.run_suite text8 --anchors tsv iso-c --statistics activations data-free
 
