@@ -79,7 +79,7 @@ class Polishing(Stage):
         if places.has(stopped.last_step):
             return stopped
         reserve = seconds_after(context, self)
-        if is_finishing and (latest := places.latest()) and latest.step <= stopped.last_step:
+        if is_finishing and (latest := places.resumable(stopped)):
             # The checkpoint stays, so that the run can still go on from it.
             distiller = replace(distiller, stop_at=latest.step)
         elif is_finishing or seconds_allowed(context, reserve) <= 0:

@@ -45,6 +45,10 @@ class Places:
     def checkpoints(self) -> Artifact:
         return self.store.artifact("polish-checkpoints", self.model(self.steps).key)
 
+    @property
+    def _rate_key(self) -> str:
+        return digest(self.checkpoints.key, "rate")
+
     def model(self, done: int) -> Artifact:
         return self.store.artifact("polished", *self.key, *[done] * (done < self.steps))
 
@@ -60,16 +64,19 @@ class Places:
         saved = SavedStep(self.checkpoints, *recorded) if recorded else None
         return saved if saved and all(map(self.checkpoints.has, saved.files)) else None
 
+    def resumable(self, distiller: Distiller) -> SavedStep | None:
+        """Return the latest checkpoint, unless a job with a later end has left it."""
+        latest = self.latest()
+        return latest if latest and latest.step <= distiller.last_step else None
+
     def slowed(self, distiller: Distiller) -> Distiller:
         """Return the distiller at the rate that any attempts which diverged have left it."""
-        factor = self.store.recall("steps", digest(self.checkpoints.key, "rate"))
+        factor = self.store.recall("steps", self._rate_key)
         return replace(distiller, rate_factor=factor or distiller.rate_factor)
 
     def slow_down(self, distiller: Distiller) -> None:
         self.checkpoints.remove()
-        self.store.remember(
-            "steps", digest(self.checkpoints.key, "rate"), distiller.rate_factor / 4
-        )
+        self.store.remember("steps", self._rate_key, distiller.rate_factor / 4)
 
 
 def seconds_allowed(context: Context, reserve: float) -> float:
@@ -130,13 +137,10 @@ def _train(
         log.info("The polish trains changes of rank %d, not whole weights.", distiller.rank)
     memory = training_memory(Sizes(plan, context.settings))
 
-    def resumable() -> SavedStep | None:
-        # A job with no `stop_at` may have left a later one.
-        latest = places.latest()
-        return latest if latest and latest.step <= distiller.last_step else None
-
     def begin() -> GroupWork:
-        checkpoints = Checkpoints(saved, plan.job.resources.checkpoint_every, resumable())
+        checkpoints = Checkpoints(
+            saved, plan.job.resources.checkpoint_every, places.resumable(distiller)
+        )
         if checkpoints.latest:
             log.info("The polish goes on from step %d.", checkpoints.latest.step)
         now = as_stopped(context, distiller, places)
@@ -146,7 +150,7 @@ def _train(
 
     # A step's gradients of whole weights would take longer to cross a network than to compute.
     group = context.executor.in_group(begin, max_workers(plan), not distiller.rank)
-    shown = latest.step if (latest := resumable()) else 0
+    shown = latest.step if (latest := places.resumable(distiller)) else 0
     may_slow = distiller.learning_rate is None and distiller.rate_factor > _LEAST_RATE_FACTOR
     first = None
     with context.progress.bar("Polish", distiller.last_step, shown) as advance, closing(group):
