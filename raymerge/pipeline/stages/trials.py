@@ -57,12 +57,8 @@ class Trials(Stage):
             context.output.publish(path.name)
 
         table = Refresher(write_table)
-        if (
-            is_first := solver.trials != 0
-            and not journal.trials
-            and not context.budget.is_finishing
-        ):
-            _record_start(context, state, space)
+        is_first = solver.trials != 0 and not journal.trials and not context.budget.is_finishing
+        recorded = _record_start(context, state, space) if is_first else []
         table.refresh()
         is_unsolved = plan.job.method.is_two_sided and not state.solution
         is_over = context.budget.is_finishing or is_unsolved or limit.is_near()
@@ -78,8 +74,7 @@ class Trials(Stage):
         )
         if plan.job.trackers.model_fields_set:
             folder = context.output.folder / TRACKERS
-            unseen = journal.ended if is_first else []
-            trackers.append(TrackerRelay(plan.job.trackers, folder, journal, objective, unseen))
+            trackers.append(TrackerRelay(plan.job.trackers, folder, journal, objective, recorded))
         completed = [
             objective.value(t.row_scores) for t in journal.ended if t.status == "completed"
         ]
@@ -111,13 +106,12 @@ class Trials(Stage):
         return state
 
 
-def _record_start(context: Context, state: State, space: Space) -> None:
+def _record_start(context: Context, state: State, space: Space) -> list[Trial]:
     """Enter the job's own point as the first trial, if judging the polish has scored it."""
     point, winner, journal = space.start(), state.winner, context.journal
-    if not (
-        state.polished and winner.candidate == replace(state.start, change=space.change(point))
-    ):
-        return
+    first = replace(state.start, change=space.change(point))
+    if not state.polished or winner.candidate != first:
+        return []
     evaluator = context.evaluator(state)
     asked = [(winner.candidate, rung) for rung in range(len(evaluator.row_sets["validation"]))]
     scored = evaluator.rungs("The first trial", asked)
@@ -125,6 +119,7 @@ def _record_start(context: Context, state: State, space: Space) -> None:
     for rung in scored:
         journal.append("rung", trial=0, at=0, costs={}, engine_id=None, **rung.to_record())
     journal.append("ended", trial=0, at=0, status="completed")
+    return journal.ended
 
 
 def _lagging(plan: Plan, state: State) -> list[str]:
