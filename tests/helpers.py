@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -29,6 +30,7 @@ from raymerge.pipeline.planning.planner import make_plan
 from raymerge.runtime import executors
 from raymerge.storage.lazy import LazySequence
 from raymerge.tasks.example import Prediction
+from raymerge.training.distiller import Distiller
 from tests.suites import write_rows
 
 CPU = torch.device("cpu")
@@ -152,6 +154,21 @@ def solve_rounds(plan, precision="float32", on_gpu=False):
 def on_ray():
     """Let commands use the Ray that is running. The tests otherwise keep them in this process."""
     with mock.patch.object(executors, "_uses_ray", lambda *_: True):
+        yield
+
+
+@contextmanager
+def polish_interrupted_after(steps):
+    """Expect the block to end by a Ctrl-C, which comes after this many steps of the polish."""
+
+    def stopping(self, *given):
+        for step in polish(self, *given):
+            yield step
+            if step.done == steps:
+                raise KeyboardInterrupt
+
+    polish = Distiller.polish
+    with mock.patch.object(Distiller, "polish", stopping), pytest.raises(KeyboardInterrupt):
         yield
 
 

@@ -20,9 +20,8 @@ from raymerge.pipeline.stages import polish
 from raymerge.runtime.budget import Budget
 from raymerge.runtime.sizing import Workers
 from raymerge.searching.dispatcher import Dispatcher
-from raymerge.training.distiller import Distiller
 from raymerge.training.group import CheckpointTimer
-from tests.helpers import ON_CPU, plan_of, trials_of, weights_of
+from tests.helpers import ON_CPU, plan_of, polish_interrupted_after, trials_of, weights_of
 
 KEYS = {"method": None, "search.trials": None, "rows": None, "resources.workers": 1}
 #: At this rate the tiny suite's default takes some minutes.
@@ -169,20 +168,10 @@ def test_a_stopped_search_exports_its_best_model_so_far(
     assert whole["polish"]["kept"] and whole["search"]["trials"] == 0
 
 
-def test_a_stopped_polish_is_exported_from_its_checkpoint_and_can_still_go_on(
-    text_job, tmp_path, monkeypatch
-):
-    def stopping(self, *given):
-        for step in run(self, *given):
-            yield step
-            if step.done == 9:
-                raise KeyboardInterrupt
-
+def test_a_stopped_polish_is_exported_from_its_checkpoint_and_can_still_go_on(text_job, tmp_path):
     keys = KEYS | {"polish.steps": 12, "resources.checkpoint_every": 1e-9, "store": str(tmp_path)}
     search = partial(raymerge.search, text_job, tmp_path / "run", overrides=keys)
-    run = Distiller.polish
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Distiller, "polish", stopping)
+    with polish_interrupted_after(9):
         search()
     assert search(finish=True)["polish"] == {"kept": True, "steps": 9, "rank": 0}
     # This store has the checkpoint, which is too late for a recipe that stops sooner.
@@ -257,3 +246,13 @@ def test_a_plain_methods_weights_are_searched(text_job, tmp_path, method):
     merged = raymerge.merge(tmp_path / "run" / best["recipe"], tmp_path / "trial")
     assert best["trial"] and merged["scores"]["merged"]["validation"] == best["validation"]
     assert_recipe_gives_the_model(tmp_path / "run", tmp_path / "again")
+
+
+def test_a_plain_methods_first_trials_favour_the_expert_whose_floor_is_broken(text_job, tmp_path):
+    keys = {"method": {"name": "task-arithmetic", "scale": 0.1}, "tasks.third.floor": 1}
+    keys |= {"search.trials": 3, "search.blocks": 2, "resources.workers": 1}
+    raymerge.search(text_job, tmp_path, overrides=keys)
+    names = "weight.third.0", "weight.third.1", "weight.low.0"
+    assert [[float(trial[x]) for x in names] for trial in trials_of(tmp_path)] == [
+        [1, 1, 1], [1.5, 1.5, 1], [2, 2, 1],
+    ]  # fmt: skip

@@ -18,7 +18,7 @@ from raymerge.models.memory import Room
 from raymerge.pipeline.stages import polish, polish_training
 from raymerge.training.distiller import Distiller
 from raymerge.training.parallel import Parallelism, TrainingMemory
-from tests.helpers import on_ray, weights_of
+from tests.helpers import on_ray, polish_interrupted_after, weights_of
 
 # SIOCSIFFLAGS with IFF_UP, as `ip link set lo up` sends.
 LOOPBACK_UP = """
@@ -127,19 +127,10 @@ def test_the_polish_goes_on_from_its_checkpoint_when_a_worker_dies(
 
 
 @pytest.mark.parametrize("keys", [{}, {"polish.rank": 4}, {"method": "bmm"}])
-def test_a_polish_that_was_stopped_ends_in_the_same_bits(
-    generation_job, tmp_path, monkeypatch, keys
-):
-    def stopping(self, *given):
-        for step in run(self, *given):
-            yield step
-            if step.done == 3:
-                raise KeyboardInterrupt
-
-    keys, run = keys | {"resources.checkpoint_every": 1e-9}, Distiller.polish
+def test_a_polish_that_was_stopped_ends_in_the_same_bits(generation_job, tmp_path, keys):
+    keys = keys | {"resources.checkpoint_every": 1e-9}
     whole = merged(generation_job, tmp_path / "whole", 1, keys)
-    monkeypatch.setattr(Distiller, "polish", stopping)
-    with pytest.raises(KeyboardInterrupt):
+    with polish_interrupted_after(3):
         merged(generation_job, tmp_path / "cut", 1, keys)
     resumed = merged(generation_job, tmp_path / "cut", 1, keys)
     torch.testing.assert_close(weights_of(resumed), weights_of(whole), rtol=0, atol=0)
