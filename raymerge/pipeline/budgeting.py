@@ -139,7 +139,8 @@ class Forecast:
         return min(max(next(fitting, 0), _MIN_ROWS), max(counts))
 
     def _time(self, sizes: Sizes, estimate: StageEstimate) -> float:
-        return stage_seconds(sizes, Rates.measure(self.settings, self.workers), estimate)
+        rates = Rates.measure(self.plan.layout, self.settings, self.workers)
+        return stage_seconds(sizes, rates, estimate)
 
 
 def budget_seconds(job: Job, gpus: int) -> float | None:

@@ -9,7 +9,7 @@ from raymerge.searching.journal import Trial
 
 
 def seconds_of(context: Context, estimate: StageEstimate) -> float:
-    rates = Rates.measure(context.settings, context.executor.workers)
+    rates = Rates.measure(context.plan.layout, context.settings, context.executor.workers)
     return stage_seconds(_sizes(context), rates.with_scoring(context.budget.scoring_rate), estimate)
 
 

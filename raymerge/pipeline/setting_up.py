@@ -169,7 +169,7 @@ def open_run(
         if plan.job.budget:
             # Kept for the plan. While Ray starts, its processes make the cores seem far slower.
             here = MemoryPlan.of(pinned, _machine(plan))
-            Rates.measure(here.settings, here.workers)
+            Rates.measure(pinned.layout, here.settings, here.workers)
         bench = stack.enter_context(open_workbench(pinned, progress, where, settle))
         limit, executor = plan.job.resources.gpu_hours, bench.executor
         budget = Budget(

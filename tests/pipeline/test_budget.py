@@ -8,11 +8,12 @@ from unittest import mock
 import pytest
 import torch
 import yaml
+from torch.utils.flop_counter import FlopCounterMode
 
 import raymerge
 from raymerge.config.job_file import load_job
 from raymerge.methods.two_sided import forms, rounds_member
-from raymerge.pipeline import setting_up
+from raymerge.pipeline import estimate, setting_up
 from raymerge.pipeline.budgeting import Allowance, Forecast
 from raymerge.pipeline.check import check_job
 from raymerge.pipeline.estimate import Rates
@@ -56,6 +57,23 @@ def assert_recipe_gives_the_model(run, out, **keys):
         overrides={"store": str(out / "store"), "resources.workers": 1} | keys,
     )
     torch.testing.assert_close(weights_of(out), weights_of(run), atol=1e-6, rtol=0)
+
+
+def test_a_models_rate_counts_the_work_between_its_products(text_job, monkeypatch):
+    def seconds(work):
+        """Each entry of the output takes as long as 2,000 operations of a product."""
+        with FlopCounterMode(display=False) as counter:
+            entries = work().numel()
+        return (counter.get_total_flops() + 2000 * entries) / RATE
+
+    monkeypatch.setattr(estimate, "_least_seconds", seconds)
+    for cached in ("product_rate", "_layer_rate"):
+        monkeypatch.setattr(estimate, cached, getattr(estimate, cached).__wrapped__)
+    plan = plan_of(text_job, KEYS)
+    products = 24 * plan.model_config.hidden_size
+    rates = Rates.measure(plan.layout, ON_CPU, Workers(2, 1, 0))
+    pace = estimate._LAYER_EFFICIENCY * RATE / 2 * products / (products + 2000)
+    assert rates.model == pytest.approx(rates.with_scoring(pace).model, rel=0.1)
 
 
 def test_a_plan_fits_its_budget_and_grows_with_it(text_job, slow_machine):

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import psutil
+import torch
 
 from raymerge.config.units import gb
 from raymerge.models.device import accelerator
 from raymerge.pipeline.context import Context
-from raymerge.pipeline.estimate import Rates
+from raymerge.pipeline.estimate import product_rate
 from raymerge.pipeline.memory_plan import MemoryPlan
 from raymerge.pipeline.stages import stages_of
 from raymerge.report.progress import Progress
@@ -34,14 +35,15 @@ class StageProfile(Progress):
 
     def table(self, context: Context, machine: Machine, total: Counter[Counted]) -> str:
         memory = MemoryPlan.of(context.plan, machine)
-        rates = Rates.measure(memory.settings, memory.workers)
-        lines = [f"float32 products run at {rates.float32 / 1e12:.2f} TFLOP/s"]
+        dtypes = torch.float32, memory.settings.dtype
+        float32, model = (product_rate(memory.settings.device, dtype) for dtype in dtypes)
+        lines = [f"float32 products run at {float32 / 1e12:.2f} TFLOP/s"]
         rows = [
             ["Stage", "Seconds", "Peak", "Of the rate", "Read", "Written", "Uploaded", "Factored"]
         ]
         for id_, stage in {stage.id: stage for stage in stages_of(context.plan)}.items():
             estimate, seconds = stage.estimate(memory.sizes), self.stage_seconds[id_]
-            ideal = estimate.operations / rates.float32 + estimate.model_operations / rates.model
+            ideal = estimate.operations / float32 + estimate.model_operations / model
             share = f"{ideal / seconds:.1%}" if ideal else "-"
             moved = _in_models(self.counts[id_], memory.sizes.model)
             rows.append([id_, f"{seconds:.1f}", gb(max(self._peaks[id_])), share, *moved])
