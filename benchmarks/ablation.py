@@ -24,7 +24,7 @@ from benchmarks import train_kinds
 from benchmarks.joint_training import train_jointly
 from benchmarks.train_experts import DEFAULT_CACHE, SUITES, WITH_ANSWERS
 from raymerge.config.job_file import load_job, parse_overrides
-from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.pipeline.planning.planner import make_plan
 
 Record = dict[str, Any]

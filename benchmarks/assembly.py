@@ -38,11 +38,11 @@ from raymerge.methods.assembly.layer_arrays import Arrays, LayerArrays
 from raymerge.methods.assembly.transfer import as_array, as_tensor
 from raymerge.methods.bmm.params import BmmParams
 from raymerge.methods.bmm.spectrum import decompose
-from raymerge.methods.factor_cache import FactorCache
+from raymerge.methods.linalg.factor_cache import FactorCache
 from raymerge.methods.two_sided.params import TwoSidedParams
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.models.export import export_model
-from raymerge.models.layout import Layer
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.models.export.writer import export_model
+from raymerge.models.layout.layers import Layer
 from raymerge.pipeline.planning.planner import make_plan
 from raymerge.report.progress import silence_libraries
 from raymerge.tasks.plan import Plan

@@ -22,7 +22,7 @@ from mergekit.options import MergeOptions
 from raymerge.config.job_file import JobFile
 from raymerge.evaluation.grading import EvalRequest, Grader, ScoreRequest
 from raymerge.evaluation.objective import Objective
-from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.pipeline.planning.planner import make_plan
 from raymerge.pipeline.setting_up import open_workbench
 from raymerge.report.progress import Progress

@@ -7,8 +7,8 @@ import torch
 
 from raymerge.cli.demo.training import fit, length_sorted_batches
 from raymerge.evaluation.engines import choose_engine
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.models.export import export_model
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.models.export.writer import export_model
 from raymerge.models.resident import ResidentModel
 from raymerge.tasks.plan import Plan
 from raymerge.training.trainable import TrainableModel, TrainingExample

@@ -28,7 +28,7 @@ from raymerge.cli.doctor.random_llama import RandomLlama
 from raymerge.config.job_file import load_job, parse_overrides
 from raymerge.config.units import gb
 from raymerge.pipeline.check import describe
-from raymerge.pipeline.memory_plan import MemoryPlan
+from raymerge.pipeline.costs.memory_plan import MemoryPlan
 from raymerge.pipeline.planning.planner import make_plan
 from raymerge.pipeline.stages import stages_of
 from raymerge.report.progress import silence_libraries

@@ -14,11 +14,11 @@ from transformers import LlamaConfig, Qwen2Config
 
 from raymerge.config.job_file import load_job
 from raymerge.pipeline.check import describe
-from raymerge.pipeline.estimate import Rates, stage_seconds
-from raymerge.pipeline.memory_plan import MemoryPlan
+from raymerge.pipeline.costs.memory_plan import MemoryPlan
+from raymerge.pipeline.costs.rates import Rates, stage_seconds
+from raymerge.pipeline.costs.scoring import assembled_bytes, uploaded_bytes
 from raymerge.pipeline.planning.sketch import sketch_plan
 from raymerge.pipeline.stages import stages_of
-from raymerge.pipeline.stages.scoring_costs import assembled_bytes, uploaded_bytes
 from raymerge.report.progress import silence_libraries
 from raymerge.runtime.machine import Machine
 

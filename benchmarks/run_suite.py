@@ -17,7 +17,7 @@ from benchmarks.train_experts import DEFAULT_CACHE, SUITES
 from raymerge.config.anchor import METHOD_OPTIONS
 from raymerge.config.job_file import parse_overrides
 from raymerge.runtime.session import ray_session
-from raymerge.storage.store import digest
+from raymerge.storage.store.artifacts import digest
 
 Result = dict[str, Any]
 ANCHORS = ["average", "task-arithmetic", "ties", "tsv", "wudi", "iso-c", "regmean"]

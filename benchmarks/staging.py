@@ -18,9 +18,9 @@ from raymerge.runtime.machine import Machine
 from raymerge.runtime.sizing import Workers
 from raymerge.runtime.worker import Work, Worker, WorkerSetup
 from raymerge.searching.journal import Journal
-from raymerge.storage.holds import Hold
-from raymerge.storage.output import BUDGET, JOURNAL, claim
-from raymerge.storage.store import Store
+from raymerge.storage.output.folder import BUDGET, JOURNAL, claim
+from raymerge.storage.store.artifacts import Store
+from raymerge.storage.store.holds import Hold
 from raymerge.tasks.plan import Plan
 
 

@@ -21,7 +21,7 @@ from benchmarks.kinds_training import train_embedder, train_labeller, train_tagg
 from benchmarks.train_experts import DEFAULT_CACHE, ENCODER, read_rows
 from raymerge.cli.demo.training import train_classifier
 from raymerge.report.progress import silence_libraries
-from raymerge.tasks.data.beir import read_documents, read_queries
+from raymerge.tasks.data.formats.beir import read_documents, read_queries
 from raymerge.tasks.data.pairs import RELEVANT
 
 SMOL, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -32,7 +32,7 @@ from raymerge.pipeline.setting_up import open_run
 from raymerge.pipeline.stages import stages_of
 from raymerge.report.progress import Progress
 from raymerge.searching.journal import Journal
-from raymerge.storage.output import JOURNAL
+from raymerge.storage.output.folder import JOURNAL
 
 Keys = dict[str, Any]
 _METHOD, _FIRST_SIGMA = "task-arithmetic", 1 / 6

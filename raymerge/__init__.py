@@ -70,7 +70,7 @@ def evaluate(
 
 def load_classifier(model: _Path, task: str, *, trust_remote_code: bool = False) -> Any:
     """Load a run's `model/` folder with one task's head, as a transformers classifier."""
-    from raymerge.models import heads
+    from raymerge.models.heads import task_heads as heads
 
     return heads.load_classifier(Path(model), task, trust_remote_code)
 
@@ -82,6 +82,6 @@ def _load(job: _Path | _Keys, overrides: _Keys | None) -> Any:
 
 
 def _place(out: _Path) -> Any:
-    from raymerge.storage.bucket import as_storage_path
+    from raymerge.storage.remote.bucket import as_storage_path
 
     return as_storage_path(out)

@@ -14,7 +14,7 @@ from benchmarks.cluster.s3_server import BUCKET, has_s3_server, s3_server
 from raymerge.report.progress import silence_libraries
 from raymerge.runtime import executors
 from raymerge.runtime.session import ray_session
-from raymerge.storage.bucket import BucketPath
+from raymerge.storage.remote.bucket import BucketPath
 from tests import suites
 from tests.helpers import on_ray
 

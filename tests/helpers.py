@@ -21,12 +21,12 @@ from raymerge.evaluation.grading import EvalRequest, Grader, ScoreRequest
 from raymerge.methods.assembly.assembler import Assembler
 from raymerge.methods.assembly.candidate import Candidate
 from raymerge.methods.bmm.params import BmmParams
-from raymerge.methods.factor_cache import FactorCache
 from raymerge.methods.grams import collect_grams
+from raymerge.methods.linalg.factor_cache import FactorCache
 from raymerge.methods.two_sided import rounds_member
 from raymerge.models.device import DeviceSettings
-from raymerge.models.export import export_model
-from raymerge.models.heads import NamedHead
+from raymerge.models.export.writer import export_model
+from raymerge.models.heads.task_heads import NamedHead
 from raymerge.models.resident import ResidentModel
 from raymerge.pipeline.planning.planner import make_plan
 from raymerge.runtime import executors

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from raymerge.methods.assembly.assembler import Assembler
-from raymerge.methods.factor_cache import FactorCache
+from raymerge.methods.linalg.factor_cache import FactorCache
 from raymerge.storage.counts import counting
 from tests import simulated_device as device
 from tests.helpers import candidate_of, plan_of, prepare_layers

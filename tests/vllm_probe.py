@@ -18,9 +18,9 @@ from benchmarks.fresh_engine import FreshEngine
 from benchmarks.staging import worker_with
 from raymerge.evaluation.engines import vllm_engine
 from raymerge.evaluation.engines.vllm_likelihoods import read_likelihoods
-from raymerge.models.checkpoint import Checkpoint, load_tokenizer
+from raymerge.models.checkpoints.checkpoint import Checkpoint, load_tokenizer
 from raymerge.models.device import DeviceSettings
-from raymerge.models.export import export_model
+from raymerge.models.export.writer import export_model
 from raymerge.tasks.example import LoglikelihoodRequest
 from raymerge.tasks.prompts import with_answer
 from tests.helpers import candidate_of, plan_of, prepare_layers

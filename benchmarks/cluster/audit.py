@@ -10,10 +10,10 @@ from typing import Any
 
 from benchmarks.cluster.nodes import Cluster, wait_for
 from raymerge.searching.journal import Journal
-from raymerge.storage.appending import read_whole
-from raymerge.storage.bucket import BucketPath, StoragePath
-from raymerge.storage.output import JOURNAL
+from raymerge.storage.output.appending import read_whole
+from raymerge.storage.output.folder import JOURNAL
 from raymerge.storage.paths import read_bytes
+from raymerge.storage.remote.bucket import BucketPath, StoragePath
 
 
 def records_of(out: StoragePath) -> list[dict[str, Any]]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.cluster import audit
 from benchmarks.cluster.nodes import Cluster, wait_for
 from benchmarks.cluster.s3_server import BUCKET, s3_server
-from raymerge.storage.bucket import BucketPath, StoragePath
+from raymerge.storage.remote.bucket import BucketPath, StoragePath
 
 
 def search_while_nodes_change(

@@ -17,9 +17,9 @@ import psutil
 from benchmarks.cluster import audit
 from benchmarks.cluster.nodes import Cluster, wait_for
 from benchmarks.cluster.s3_server import BUCKET, s3_server
-from raymerge.storage.appending import read_whole
-from raymerge.storage.bucket import BucketPath
-from raymerge.storage.output import JOURNAL
+from raymerge.storage.output.appending import read_whole
+from raymerge.storage.output.folder import JOURNAL
+from raymerge.storage.remote.bucket import BucketPath
 
 STAGES = ("statistics", "anchor", "rounds", "trials", "polish", "export")
 #: Each kill takes the next of these, after a seeded shuffle.

@@ -13,7 +13,7 @@ from benchmarks.cluster import audit
 from benchmarks.cluster.faults import VICTIMS, FaultRun
 from benchmarks.cluster.nodes import Cluster, wait_for
 from benchmarks.cluster.s3_server import BUCKET, s3_server
-from raymerge.storage.bucket import BucketPath
+from raymerge.storage.remote.bucket import BucketPath
 
 
 class PolishFaultRun(FaultRun):

@@ -23,7 +23,7 @@ from raymerge.runtime.tune.trials import run_trials
 from raymerge.searching.dispatcher import TrialBudget
 from raymerge.searching.journal import Journal
 from raymerge.searching.searcher import BayesianSearcher
-from raymerge.storage.output import JOURNAL
+from raymerge.storage.output.folder import JOURNAL
 
 _TRIALS_A_SAMPLE = 200
 

@@ -27,7 +27,7 @@ from raymerge.config.job_file import load_job
 from raymerge.models.device import DeviceSettings
 from raymerge.pipeline.planning.planner import make_plan
 from raymerge.report.progress import silence_libraries
-from raymerge.storage.store import digest
+from raymerge.storage.store.artifacts import digest
 
 Weights = dict[str, torch.Tensor]
 CPU = torch.device("cpu")

@@ -14,9 +14,9 @@ from transformers import (
 
 from benchmarks.image_training import SIDE, fit, read_images
 from benchmarks.train_experts import ENCODER, SUITES
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.models.discovery import find_layout
-from raymerge.models.zero_shot import HEAD_TENSOR, HeadMaker, ZeroShotClassifier
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.models.heads.zero_shot import HEAD_TENSOR, HeadMaker, ZeroShotClassifier
+from raymerge.models.layout.discovery import find_layout
 
 ROWS, FEW_ROWS = 256, 16
 TEMPLATES = ["{}"]

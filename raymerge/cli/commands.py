@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import raymerge
-from raymerge.storage.bucket import StoragePath, as_storage_path
+from raymerge.storage.remote.bucket import StoragePath, as_storage_path
 
 app = typer.Typer(
     help="Merge fine-tuned models, with a Bayesian search on Ray.",

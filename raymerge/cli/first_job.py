@@ -13,18 +13,18 @@ from raymerge.config.job import MEAN_BASE, ExpertSource
 from raymerge.config.schema import job_schema
 from raymerge.config.values import Source, beside_job
 from raymerge.errors import RaymergeError
-from raymerge.models.adapter import Adapter
-from raymerge.models.checkpoint import Checkpoint, text_config
-from raymerge.models.expert_mean import whole_model
+from raymerge.models.checkpoints.adapter import Adapter
+from raymerge.models.checkpoints.checkpoint import Checkpoint, text_config
+from raymerge.models.checkpoints.expert_mean import whole_model
+from raymerge.models.checkpoints.finder import Finder
+from raymerge.models.checkpoints.runs import as_pattern, checkpoints_matching, is_pattern
+from raymerge.models.checkpoints.stated_base import BaseFinder
 from raymerge.models.families import family_of
-from raymerge.models.finder import Finder
-from raymerge.models.heads import has_head, has_scorable_head
-from raymerge.models.runs import as_pattern, checkpoints_matching, is_pattern
-from raymerge.models.sentence_modules import is_embedder
-from raymerge.models.stated_base import BaseFinder
+from raymerge.models.heads.sentence_modules import is_embedder
+from raymerge.models.heads.task_heads import has_head, has_scorable_head
 from raymerge.report.progress import silence_libraries
-from raymerge.storage.bucket import is_uri
 from raymerge.storage.files import write_text
+from raymerge.storage.remote.bucket import is_uri
 from raymerge.tasks.kinds import default_kind, kind_named
 
 SCHEMA_FILE = "raymerge.schema.json"

@@ -14,7 +14,7 @@ COMPONENTS = ("attention", "mlp", *ROLES, "norms", "embeddings", OUTPUT)
 _FORMS = "give a number, a list with an entry for each block of layers, or a mapping"
 
 
-class Site(NamedTuple):
+class TensorPosition(NamedTuple):
     """Where a tensor is. One outside the layers counts as in the first."""
 
     name: str
@@ -50,17 +50,21 @@ def schedule(number: Any, within: Any = None) -> Any:
     return Annotated[Any, BeforeValidator(checked, json_schema_input_type=forms)]
 
 
-def value_at(given: Any, site: Site) -> float | None:
+def value_at(given: Any, position: TensorPosition) -> float | None:
     """Return a schedule's value for a tensor, or None if it gives none. The first match counts."""
     if isinstance(given, list):
-        return value_at(given[site.layer * len(given) // site.depth], site)
+        return value_at(given[position.layer * len(given) // position.depth], position)
     if not isinstance(given, dict):
         return None if given is None else float(given)
     if points := given.get(GRADIENT):
-        return along(points, site.layer / (site.depth - 1) if site.depth > 1 else 1)
-    own = (site.component, site.component.partition("_")[0], *[OUTPUT] * site.follows_layers)
-    keys = [key for key in given if key in own or fnmatchcase(site.name, key)]
-    values = (value_at(given.get(key), site) for key in (*keys, REST))
+        return along(points, position.layer / (position.depth - 1) if position.depth > 1 else 1)
+    own = (
+        position.component,
+        position.component.partition("_")[0],
+        *[OUTPUT] * position.follows_layers,
+    )
+    keys = [key for key in given if key in own or fnmatchcase(position.name, key)]
+    values = (value_at(given.get(key), position) for key in (*keys, REST))
     return next((value for value in values if value is not None), None)
 
 

@@ -20,8 +20,14 @@ from pydantic import (
 )
 
 from raymerge.errors import RaymergeError, choices_hint
-from raymerge.storage.bucket import URI_FORMS, BucketPath, StoragePath, as_storage_path, is_uri
-from raymerge.storage.downloads import download
+from raymerge.storage.remote.bucket import (
+    URI_FORMS,
+    BucketPath,
+    StoragePath,
+    as_storage_path,
+    is_uri,
+)
+from raymerge.storage.remote.downloads import download
 
 Role = Literal["attention_in", "attention_out", "mlp_in", "mlp_out"]
 ROLES: tuple[Role, ...] = get_args(Role)

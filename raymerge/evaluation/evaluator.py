@@ -18,7 +18,7 @@ from raymerge.evaluation.grading import (
 )
 from raymerge.evaluation.prediction_cache import PredictionCache
 from raymerge.evaluation.row_metrics import RowMetrics
-from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.tasks.metrics.metric import RowScores
 from raymerge.tasks.plan import Plan
 

@@ -8,8 +8,8 @@ import torch
 from raymerge.evaluation.engines import engine_version
 from raymerge.evaluation.grading import Predictions, ScoreRequest
 from raymerge.models.device import DeviceSettings
-from raymerge.models.end_tokens import decoding_fingerprint
-from raymerge.storage.store import Store, digest
+from raymerge.models.export.end_tokens import decoding_fingerprint
+from raymerge.storage.store.artifacts import Store, digest
 from raymerge.tasks.example import Prediction
 from raymerge.tasks.plan import Plan
 from raymerge.tasks.scorers.scorer import Judging

@@ -14,10 +14,10 @@ from raymerge.evaluation.engines.engine import Answers, Batches, Detokenizer, En
 from raymerge.evaluation.engines.transformers_engine import Generator
 from raymerge.evaluation.grading import EvalRequest, Predictions, joined, whole_reply
 from raymerge.evaluation.writing import Writer
-from raymerge.models.checkpoint import Checkpoint, load_tokenizer
+from raymerge.models.checkpoints.checkpoint import Checkpoint, load_tokenizer
 from raymerge.models.device import DeviceSettings
 from raymerge.models.families import family_of
-from raymerge.models.layout import Weights
+from raymerge.models.layout.layers import Weights
 from raymerge.models.resident import ResidentModel
 from raymerge.tasks.example import (
     Answer,

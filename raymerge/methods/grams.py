@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from raymerge.errors import RaymergeError
-from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.models.device import exact_tf32
-from raymerge.models.layout import Layer, Layout
-from raymerge.models.linear_map import LinearMap
+from raymerge.models.layout.layers import Layer, Layout
+from raymerge.models.layout.linear_map import LinearMap
+from raymerge.models.layout.routed_experts import RoutedLinear
 from raymerge.models.resident import ResidentModel
-from raymerge.models.routed_experts import RoutedLinear
 from raymerge.tasks.batches import inputs_for, length_batches
 from raymerge.tasks.example import Tokens
 

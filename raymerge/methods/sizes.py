@@ -10,8 +10,8 @@ import torch
 from raymerge.config.tasks import SPLITS, Split
 from raymerge.methods.grams import forward_dtype
 from raymerge.models.device import DeviceSettings
-from raymerge.models.export import SHARD_BYTES
-from raymerge.models.layout import Layer, Layout
+from raymerge.models.export.writer import SHARD_BYTES
+from raymerge.models.layout.layers import Layer, Layout
 from raymerge.tasks.batches import token_count
 from raymerge.tasks.example import Answer, Example
 from raymerge.tasks.plan import CalibrationSet, Plan

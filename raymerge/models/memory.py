@@ -11,16 +11,16 @@ import psutil
 import torch
 
 from raymerge.models.device import accelerator
-from raymerge.storage.copies import local_store_folder
 from raymerge.storage.counts import count
 from raymerge.storage.files import naming_a_full_disk
+from raymerge.storage.remote.copies import local_store_folder
 
 #: The shares of free memory that are planned for. Allocators waste some, and other programs grow.
 GPU_SHARE, HOST_SHARE = 0.92, 0.8
 
 
 @dataclass(frozen=True)
-class Room:
+class FreeMemory:
     """Free bytes. `gpu` is None for a worker that computes in the host's memory."""
 
     gpu: float | None
@@ -40,16 +40,16 @@ class Room:
     def total(self) -> float:
         return (self.gpu or 0) + self.host
 
-    def less(self, device: float, host: float = 0) -> "Room":
+    def less(self, device: float, host: float = 0) -> "FreeMemory":
         if self.gpu is None:
-            return Room(None, max(self.host - device - host, 0))
-        return Room(max(self.gpu - device, 0), max(self.host - host, 0))
+            return FreeMemory(None, max(self.host - device - host, 0))
+        return FreeMemory(max(self.gpu - device, 0), max(self.host - host, 0))
 
-    def split(self, size: float) -> tuple["Room", "Room"]:
+    def split(self, size: float) -> tuple["FreeMemory", "FreeMemory"]:
         """Return room for this many bytes, on the GPU first, and what is left."""
         gpu = min(size, self.gpu or 0)
         host = min(size - gpu, self.host)
-        return Room(None if self.gpu is None else gpu, host), self.less(gpu, host)
+        return FreeMemory(None if self.gpu is None else gpu, host), self.less(gpu, host)
 
 
 class TensorCache(ExitStack):
@@ -58,7 +58,7 @@ class TensorCache(ExitStack):
     The first to come stay, which is best for passes that take them in one order.
     """
 
-    def __init__(self, device: torch.device, room: Room) -> None:
+    def __init__(self, device: torch.device, room: FreeMemory) -> None:
         super().__init__()
         self._device = device
         self._free = {torch.device("cpu"): room.host}

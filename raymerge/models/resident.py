@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.models.heads import attach_head
-from raymerge.models.layout import Layout, Weights
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.models.heads.task_heads import attach_head
+from raymerge.models.layout.layers import Layout, Weights
 
 log = logging.getLogger(__name__)
 

@@ -8,15 +8,15 @@ from raymerge.config.tasks import SPLITS
 from raymerge.config.units import duration, gb
 from raymerge.errors import RaymergeError
 from raymerge.methods.solvers import solver_of
-from raymerge.pipeline.budgeting import SAMPLED_ROWS, Forecast, budget_seconds
-from raymerge.pipeline.estimate import START_SECONDS
-from raymerge.pipeline.memory_plan import MemoryPlan
+from raymerge.pipeline.costs.budgeting import SAMPLED_ROWS, Forecast, budget_seconds
+from raymerge.pipeline.costs.memory_plan import MemoryPlan
+from raymerge.pipeline.costs.rates import START_SECONDS
 from raymerge.pipeline.planning.planner import tasks_without_rows
 from raymerge.pipeline.planning.sketch import sketch_plan
 from raymerge.pipeline.setting_up import checked_plan
 from raymerge.report.progress import Progress, silence_libraries
 from raymerge.runtime.machine import Machine
-from raymerge.storage.store import Store
+from raymerge.storage.store.artifacts import Store
 from raymerge.tasks.plan import Command, Plan
 from raymerge.training.distiller import polish_rank, polish_steps
 

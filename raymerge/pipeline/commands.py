@@ -8,13 +8,13 @@ from raymerge.config.job_file import JobFile
 from raymerge.config.tasks import SPLITS
 from raymerge.config.values import Source
 from raymerge.evaluation.evaluator import AsReleased
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.models.compatibility import require_same_rope, require_same_structure
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.models.checkpoints.expert_mean import ExpertMean
+from raymerge.models.checkpoints.finder import Finder
+from raymerge.models.checks.compatibility import require_same_rope, require_same_structure
 from raymerge.models.device import DeviceSettings
-from raymerge.models.discovery import find_layout, with_dtype
-from raymerge.models.expert_mean import ExpertMean
-from raymerge.models.finder import Finder
-from raymerge.models.heads import NamedHead, head_for_scoring
+from raymerge.models.heads.task_heads import NamedHead, head_for_scoring
+from raymerge.models.layout.discovery import find_layout, with_dtype
 from raymerge.pipeline.context import Context, State
 from raymerge.pipeline.planning.base_choice import names_its_base
 from raymerge.pipeline.setting_up import checked_plan, open_run, open_workbench
@@ -24,9 +24,9 @@ from raymerge.report.page import write_report
 from raymerge.report.progress import Progress
 from raymerge.report.result import RESULT_FORMAT, Result, write_result
 from raymerge.runtime.executor import Executor
-from raymerge.storage.bucket import StoragePath
-from raymerge.storage.holds import Hold
-from raymerge.storage.store import Store
+from raymerge.storage.remote.bucket import StoragePath
+from raymerge.storage.store.artifacts import Store
+from raymerge.storage.store.holds import Hold
 from raymerge.tasks.kinds import kind_of
 from raymerge.tasks.plan import Plan
 

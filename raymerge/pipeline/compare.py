@@ -22,8 +22,8 @@ from raymerge.pipeline.setting_up import checked_plan, object_store_for
 from raymerge.report.progress import Progress
 from raymerge.report.result import Result, write_result
 from raymerge.runtime.executors import open_executor
-from raymerge.storage.bucket import StoragePath
 from raymerge.storage.paths import read_bytes
+from raymerge.storage.remote.bucket import StoragePath
 from raymerge.tasks.plan import Plan
 
 COMPARISON_FORMAT = 1

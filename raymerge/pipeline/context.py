@@ -22,9 +22,9 @@ from raymerge.methods.sizes import scoring_tokens
 from raymerge.methods.solvers import solver_of
 from raymerge.methods.space import Space
 from raymerge.methods.two_sided.rounds import Iterate, Round
-from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.models.checkpoints.expert_mean import MEANS, ExpertMean
 from raymerge.models.device import DeviceSettings
-from raymerge.models.expert_mean import MEANS, ExpertMean
 from raymerge.pipeline.exported import Exported, earlier_result, find_exported
 from raymerge.report.progress import Progress
 from raymerge.report.result import Result
@@ -34,10 +34,10 @@ from raymerge.runtime.worker import Outcome, Work, Worker
 from raymerge.searching.journal import Journal
 from raymerge.searching.rungs import row_sets
 from raymerge.searching.selection import Choice
-from raymerge.storage.holds import Hold
 from raymerge.storage.locks import locked
-from raymerge.storage.output import Output
-from raymerge.storage.store import LOCKS, Artifact, Store
+from raymerge.storage.output.folder import Output
+from raymerge.storage.store.artifacts import LOCKS, Artifact, Store
+from raymerge.storage.store.holds import Hold
 from raymerge.tasks.metrics.metric import RowScores
 from raymerge.tasks.plan import Plan
 from raymerge.training.distillation_data import DistillationData

@@ -10,14 +10,14 @@ from typing import Any
 from transformers import PretrainedConfig
 
 from raymerge.errors import RaymergeError
-from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.report.result import Result, read_result
 from raymerge.storage import paths
-from raymerge.storage.bucket import StoragePath
-from raymerge.storage.output import BEST
+from raymerge.storage.output.folder import BEST
+from raymerge.storage.output.written import WrittenFiles, content_mark
 from raymerge.storage.records import parse_record
-from raymerge.storage.store import digest
-from raymerge.storage.written import WrittenFiles, content_mark
+from raymerge.storage.remote.bucket import StoragePath
+from raymerge.storage.store.artifacts import digest
 
 BEST_FORMAT = 1
 

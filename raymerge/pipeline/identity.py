@@ -5,8 +5,8 @@ from typing import Any
 from raymerge.config.tasks import SPLITS
 from raymerge.evaluation.prediction_cache import judge_key
 from raymerge.methods.rules import rule_of
-from raymerge.models.end_tokens import decoding_fingerprint
-from raymerge.storage.store import Store, digest
+from raymerge.models.export.end_tokens import decoding_fingerprint
+from raymerge.storage.store.artifacts import Store, digest
 from raymerge.tasks.plan import Plan
 from raymerge.tasks.task import Task
 from raymerge.training.distiller import polish_steps

@@ -11,21 +11,29 @@ from raymerge.config.tasks import SPLITS
 from raymerge.errors import RaymergeError
 from raymerge.evaluation.engines.vllm_support import is_doubtful
 from raymerge.evaluation.row_metrics import PROXY_SCORE_VERSION
-from raymerge.models.adapter import Adapter
+from raymerge.models.checkpoints.adapter import Adapter
+from raymerge.models.checkpoints.expert_mean import ExpertMean
 from raymerge.models.device import DeviceSettings
-from raymerge.models.expert_mean import ExpertMean
-from raymerge.pipeline.budgeting import SAMPLED_ROWS, Allowance
+from raymerge.pipeline.costs.budgeting import SAMPLED_ROWS, Allowance
 from raymerge.pipeline.exported import disown_exported
 from raymerge.pipeline.identity import EARLY_POLISH, Identity, changed_keys, identity_of
 from raymerge.pipeline.planning.planner import ResumeState
 from raymerge.report.result import read_result
 from raymerge.searching.journal import JOURNAL_FORMAT, Journal, Record
 from raymerge.storage import paths
-from raymerge.storage.bucket import StoragePath
-from raymerge.storage.downloads import lasting_name, ray_working_folder
-from raymerge.storage.output import BEST, BUDGET, DRAWS_FILE, JOURNAL, REPLIES, REPORT, Output
-from raymerge.storage.store import Store, digest
-from raymerge.storage.written import GUARDED
+from raymerge.storage.output.folder import (
+    BEST,
+    BUDGET,
+    DRAWS_FILE,
+    JOURNAL,
+    REPLIES,
+    REPORT,
+    Output,
+)
+from raymerge.storage.output.written import GUARDED
+from raymerge.storage.remote.bucket import StoragePath
+from raymerge.storage.remote.downloads import lasting_name, ray_working_folder
+from raymerge.storage.store.artifacts import Store, digest
 from raymerge.tasks.plan import Plan
 
 _REMADE = ("result.json", "trials.csv", DRAWS_FILE, REPLIES, REPORT)

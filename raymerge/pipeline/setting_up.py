@@ -17,11 +17,12 @@ from raymerge.errors import RaymergeError
 from raymerge.methods.rules import collects_grams
 from raymerge.methods.sizes import Sizes
 from raymerge.models.device import DeviceSettings
-from raymerge.pipeline.budgeting import Forecast, budget_seconds
 from raymerge.pipeline.context import Context, Workbench
+from raymerge.pipeline.costs.budgeting import Forecast, budget_seconds
+from raymerge.pipeline.costs.memory_plan import MemoryPlan, cpu_worker_bytes, fit_workers
+from raymerge.pipeline.costs.rates import Rates
+from raymerge.pipeline.costs.scoring import scoring_bytes, shared_bytes
 from raymerge.pipeline.engine_trial import vllm_failure
-from raymerge.pipeline.estimate import Rates
-from raymerge.pipeline.memory_plan import MemoryPlan, cpu_worker_bytes, fit_workers
 from raymerge.pipeline.planning.planner import ResumeState, make_plan
 from raymerge.pipeline.planning.sampling import sampled_plan
 from raymerge.pipeline.resuming import (
@@ -37,7 +38,6 @@ from raymerge.pipeline.resuming import (
     with_engine_as_begun,
 )
 from raymerge.pipeline.smoke import SMOKE_FOLDER, with_few_rows, with_few_steps
-from raymerge.pipeline.stages.scoring_costs import scoring_bytes, shared_bytes
 from raymerge.report.logs import RunLog
 from raymerge.report.progress import Progress, silence_libraries
 from raymerge.runtime.budget import Budget
@@ -49,10 +49,10 @@ from raymerge.runtime.sizing import Node, Workers, slots
 from raymerge.runtime.worker import WorkerSetup
 from raymerge.searching.journal import Journal
 from raymerge.storage import paths
-from raymerge.storage.bucket import StoragePath
-from raymerge.storage.holds import Hold
-from raymerge.storage.output import BUDGET, JOURNAL, claim
-from raymerge.storage.store import Store, store_root
+from raymerge.storage.output.folder import BUDGET, JOURNAL, claim
+from raymerge.storage.remote.bucket import StoragePath
+from raymerge.storage.store.artifacts import Store, store_root
+from raymerge.storage.store.holds import Hold
 from raymerge.tasks.plan import Command, Plan
 
 log = logging.getLogger(__name__)

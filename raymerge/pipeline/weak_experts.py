@@ -5,7 +5,7 @@ from statistics import fmean
 
 from raymerge.config.tasks import Split
 from raymerge.evaluation.grading import Grader
-from raymerge.models.expert_mean import ExpertMean
+from raymerge.models.checkpoints.expert_mean import ExpertMean
 from raymerge.pipeline.context import Context
 from raymerge.tasks.example import Answer, Prediction
 from raymerge.tasks.metrics.metric import RowScores

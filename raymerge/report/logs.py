@@ -11,7 +11,7 @@ from typing import Self
 from rich.console import Console
 
 from raymerge.errors import RaymergeError, without_secrets
-from raymerge.storage.output import LOG, Output
+from raymerge.storage.output.folder import LOG, Output
 from raymerge.storage.paths import read_bytes
 
 CONSOLE = Console(stderr=True, markup=False, highlight=False, emoji=False)

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import PureWindowsPath
 from typing import Any
 
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.models.expert_mean import ExpertMean
-from raymerge.models.hub_names import commit_of, split_hub_name
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.models.checkpoints.expert_mean import ExpertMean
+from raymerge.models.checkpoints.hub_names import commit_of, split_hub_name
 from raymerge.report.recipe import as_yaml
 from raymerge.tasks.plan import Plan
 

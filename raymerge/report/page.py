@@ -24,9 +24,9 @@ from raymerge.report.importance import MIN_TRIALS, influences
 from raymerge.report.replies import Changes, read_changes
 from raymerge.report.result import Result, read_result
 from raymerge.searching.journal import Journal
-from raymerge.storage.bucket import StoragePath
-from raymerge.storage.output import JOURNAL, REPLIES, REPORT
+from raymerge.storage.output.folder import JOURNAL, REPLIES, REPORT
 from raymerge.storage.paths import read_bytes, write_bytes
+from raymerge.storage.remote.bucket import StoragePath
 
 
 def write_report(out: StoragePath) -> StoragePath:

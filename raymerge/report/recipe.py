@@ -11,14 +11,14 @@ from raymerge.config.job import JOB_FORMAT, MEAN_BASE, RECIPE_FORMAT
 from raymerge.config.tasks import USES
 from raymerge.config.values import DataPart, DataSource, HubData
 from raymerge.methods.assembly.candidate import Candidate
-from raymerge.models.adapter import Adapter
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.models.expert_mean import ExpertMean
+from raymerge.models.checkpoints.adapter import Adapter
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.models.checkpoints.expert_mean import ExpertMean
+from raymerge.models.checkpoints.hub_names import commit_of
 from raymerge.models.families.scorer import head_labels
-from raymerge.models.hub_names import commit_of
-from raymerge.storage.downloads import lasting_name
 from raymerge.storage.files import write_text
-from raymerge.tasks.data.hub import pinned
+from raymerge.storage.remote.downloads import lasting_name
+from raymerge.tasks.data.formats.hub import pinned
 from raymerge.tasks.plan import Plan
 from raymerge.tasks.task import Task
 from raymerge.training.distiller import Distiller

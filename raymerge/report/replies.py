@@ -11,9 +11,9 @@ from typing import Any
 from raymerge.config.tasks import Split
 from raymerge.errors import RaymergeError
 from raymerge.evaluation.grading import Grader
-from raymerge.storage.bucket import StoragePath
 from raymerge.storage.files import replacing
 from raymerge.storage.paths import read_bytes
+from raymerge.storage.remote.bucket import StoragePath
 from raymerge.tasks.example import Example, Prediction
 from raymerge.tasks.scorers.scorer import before_stop
 from raymerge.tasks.task import Task

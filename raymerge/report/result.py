@@ -16,8 +16,8 @@ from raymerge.methods.space import Space
 from raymerge.report.uncertainty import gain
 from raymerge.searching.journal import Journal
 from raymerge.searching.selection import Choice
-from raymerge.storage.bucket import StoragePath
 from raymerge.storage.paths import read_bytes, write_bytes
+from raymerge.storage.remote.bucket import StoragePath
 
 RESULT_FORMAT = 1
 Result = dict[str, Any]

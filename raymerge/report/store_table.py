@@ -7,9 +7,9 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 
 from raymerge.errors import RaymergeError
-from raymerge.storage.bucket import StoragePath
-from raymerge.storage.inventory import take_inventory
-from raymerge.storage.store import Store
+from raymerge.storage.remote.bucket import StoragePath
+from raymerge.storage.store.artifacts import Store
+from raymerge.storage.store.inventory import take_inventory
 
 
 def show_store(root: StoragePath | None, clean: bool) -> None:

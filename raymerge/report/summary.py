@@ -9,8 +9,8 @@ from raymerge.config.tasks import SPLITS
 from raymerge.models.families import family_named
 from raymerge.report.findings import scored_splits, tasks_without
 from raymerge.report.result import Result, score_table
-from raymerge.storage.bucket import StoragePath
-from raymerge.storage.output import REPORT
+from raymerge.storage.output.folder import REPORT
+from raymerge.storage.remote.bucket import StoragePath
 
 _COUNTED = ("merged", "experts")
 

@@ -8,9 +8,9 @@ from contextlib import suppress
 from typing import Self
 
 from raymerge.errors import RaymergeError
-from raymerge.storage.bucket import StoragePath
 from raymerge.storage.paths import read_bytes, write_bytes
 from raymerge.storage.records import parse_record
+from raymerge.storage.remote.bucket import StoragePath
 
 BUDGET_FORMAT = 1
 # GPU-hours end a run at their limit, so it aims short of that. A `budget` may be passed by this.

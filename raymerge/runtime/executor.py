@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from raymerge.errors import RaymergeError
 from raymerge.methods.assembly.layer_arrays import LayerArrays
-from raymerge.models.layout import Layer
+from raymerge.models.layout.layers import Layer
 from raymerge.runtime.sizing import Node, Workers, slots
 from raymerge.runtime.worker import Work, Worker, WorkerSetup
 from raymerge.training.group import Group, Step

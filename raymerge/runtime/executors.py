@@ -11,7 +11,7 @@ from raymerge.errors import RaymergeError
 from raymerge.runtime.executor import Executor
 from raymerge.runtime.local import LocalExecutor
 from raymerge.runtime.machine import Machine
-from raymerge.storage.store import Store
+from raymerge.storage.store.artifacts import Store
 
 
 @contextmanager

@@ -14,11 +14,11 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raymerge.errors import RaymergeError
-from raymerge.storage.driver import work_for
 from raymerge.storage.files import naming_a_full_disk, write_text
-from raymerge.storage.model_files import worth_sending
 from raymerge.storage.paths import check_copies_again
-from raymerge.storage.remote import Stamp, stamp_of
+from raymerge.storage.remote.driver import work_for
+from raymerge.storage.remote.interface import Stamp, stamp_of
+from raymerge.storage.remote.model_files import worth_sending
 
 CHUNK_BYTES = 16 * 2**20
 _CHUNKS_IN_FLIGHT, _THREADS = 4, 8
@@ -96,7 +96,7 @@ class _DriverPath:
 
 
 @dataclass(frozen=True)
-class Site:
+class DriverFiles:
     """All that a worker needs to find the driver's files."""
 
     node: str
@@ -112,12 +112,12 @@ class Site:
         return dict(_answer(self.server.model_files.remote(folder)))
 
 
-def enter_site(site: Site | None) -> None:
+def use_driver_files(driver_files: DriverFiles | None) -> None:
     check_copies_again()
-    if site is None or site.node == ray.get_runtime_context().get_node_id():
+    if driver_files is None or driver_files.node == ray.get_runtime_context().get_node_id():
         work_for(None)
     else:
-        work_for(replace(site, shares_store=site.proof.exists()))
+        work_for(replace(driver_files, shares_store=driver_files.proof.exists()))
 
 
 def on_this_node() -> NodeAffinitySchedulingStrategy:
@@ -125,7 +125,7 @@ def on_this_node() -> NodeAffinitySchedulingStrategy:
 
 
 @contextmanager
-def serving_files(store: Path) -> Iterator[Site]:
+def serving_files(store: Path) -> Iterator[DriverFiles]:
     proof = store / f".run-{uuid.uuid4().hex}"
     write_text(proof, "")
     server_class: Any = ray.remote(_FileServer)
@@ -137,7 +137,7 @@ def serving_files(store: Path) -> Iterator[Site]:
         scheduling_strategy=on_this_node(),
     ).remote()
     try:
-        yield Site(ray.get_runtime_context().get_node_id(), server, proof)
+        yield DriverFiles(ray.get_runtime_context().get_node_id(), server, proof)
     finally:
         proof.unlink(missing_ok=True)
         ray.kill(server)

@@ -26,7 +26,7 @@ class Assignment:
 
     #: A reference to the run's `WorkerSetup`, which is fetched only if it is new to the host.
     setup: Any
-    site: Any
+    driver_files: Any
     work: "Work"
     threads: int
     layers: list[Any]
@@ -35,7 +35,7 @@ class Assignment:
     is_for_trials: bool = False
 
 
-class Place(NamedTuple):
+class Placement(NamedTuple):
     node: str = ""
     address: str = ""
     gpus: tuple[str, ...] = ()
@@ -72,12 +72,12 @@ class Host:
         self._references: list[Any] = []
         self._layers = read_on_demand([])
 
-    def assign(self, assignment: Assignment) -> tuple[list[str], Place]:
-        from raymerge.runtime.file_server import enter_site
+    def assign(self, assignment: Assignment) -> tuple[list[str], Placement]:
+        from raymerge.runtime.file_server import use_driver_files
 
         # First, since a generator that was given up cleans the model as it is dropped.
         self._steps, self._function = None, assignment.function
-        enter_site(assignment.site)
+        use_driver_files(assignment.driver_files)
         if assignment.setup != self._setup:
             if self._worker:
                 self._worker.close()
@@ -89,7 +89,7 @@ class Host:
         if assignment.is_for_trials:
             self._worker.get_ready_for_trials()
         node, gpus = ray.get_runtime_context().get_node_id(), tuple(map(str, ray.get_gpu_ids()))
-        return self.lines(), Place(node, ray.util.get_node_ip_address(), gpus)
+        return self.lines(), Placement(node, ray.util.get_node_ip_address(), gpus)
 
     @ray.method(num_returns=2)
     def call(self, item: Any, function: Callable[[Any, Any], Any] | None = None) -> Any:

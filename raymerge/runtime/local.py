@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from raymerge.methods.assembly.layer_arrays import LayerArrays
-from raymerge.models.layout import Layer
-from raymerge.models.memory import Room
+from raymerge.models.layout.layers import Layer
+from raymerge.models.memory import FreeMemory
 from raymerge.runtime.executor import Executor, GroupWork, Item, MakeLayer, Value
 from raymerge.runtime.machine import OBJECT_STORE_SHARE, Machine
 from raymerge.runtime.problem import require_no_halt, rung_order
@@ -87,7 +87,7 @@ class LocalExecutor(Executor):
     ) -> Generator[Step, None, None]:
         self.worker.prepare(Work.MODEL, self._layers, self.threads_for(1))
         self.worker.free()
-        room = Room.measure(self.worker.settings.on_gpu, self._machine.node.memory)
+        room = FreeMemory.measure(self.worker.settings.on_gpu, self._machine.node.memory)
         for step in begin()(self.worker, Group(room)):
             yield step
             self.on_wait()

@@ -10,7 +10,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from raymerge.runtime.host import Host, Place
+from raymerge.runtime.host import Host, Placement
 from raymerge.runtime.losses import MAX_DEATHS, Fault
 from raymerge.runtime.sizing import Workers
 
@@ -26,7 +26,7 @@ class Member:
     assignment: Any = None
     #: The call that it must answer before it is ready for that assignment.
     probe: Any = None
-    place: Place = field(default_factory=Place)
+    place: Placement = field(default_factory=Placement)
     is_lent: bool = False
 
     @property

@@ -22,7 +22,7 @@ _listeners: dict[int, socket.socket] = {}
 
 
 @dataclass(frozen=True)
-class Seat:
+class Membership:
     rank: int
     size: int
     #: A file, or the address and port of the first member.
@@ -46,23 +46,23 @@ def open_rendezvous(address: str | None) -> str | tuple[str, int]:
 
 
 @contextmanager
-def joined(seat: Seat, device: torch.device) -> Iterator[None]:
+def joined(member: Membership, device: torch.device) -> Iterator[None]:
     """Be a member of torch's default process group for the block.
 
     After an error the group is left as it is, and the driver must end the process.
     """
-    if seat.size == 1:
+    if member.size == 1:
         yield
         return
     # The user's choice stands. `lo` may be the one that vLLM was given.
     chosen = os.environ.get("GLOO_SOCKET_IFNAME") or "lo"
-    interface = interface_of(seat.address) if chosen == "lo" else chosen
+    interface = interface_of(member.address) if chosen == "lo" else chosen
     with environment({"GLOO_SOCKET_IFNAME": interface}):
         distributed.init_process_group(
             distributed.get_default_backend_for_device(device),
-            store=_store(seat),
-            rank=seat.rank,
-            world_size=seat.size,
+            store=_store(member),
+            rank=member.rank,
+            world_size=member.size,
             timeout=_TIMEOUT,
         )
         # Not after an error: NCCL would wait for the others, which are waiting for this member.
@@ -75,9 +75,9 @@ def joined(seat: Seat, device: torch.device) -> Iterator[None]:
         distributed.destroy_process_group()
 
 
-def _store(seat: Seat) -> Store:
-    if isinstance(seat.rendezvous, str):
-        return FileStore(seat.rendezvous, seat.size)
-    address, port = seat.rendezvous
-    listening = _listeners.pop(port).detach() if seat.rank == 0 else None
-    return TCPStore(address, port, seat.size, seat.rank == 0, master_listen_fd=listening)
+def _store(member: Membership) -> Store:
+    if isinstance(member.rendezvous, str):
+        return FileStore(member.rendezvous, member.size)
+    address, port = member.rendezvous
+    listening = _listeners.pop(port).detach() if member.rank == 0 else None
+    return TCPStore(address, port, member.size, member.rank == 0, master_listen_fd=listening)

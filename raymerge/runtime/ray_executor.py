@@ -16,7 +16,7 @@ from ray.exceptions import RayError
 
 from raymerge.config.job import Resources
 from raymerge.errors import RaymergeError
-from raymerge.models.layout import Layer
+from raymerge.models.layout.layers import Layer
 from raymerge.runtime.executor import Executor, GroupWork, Item, MakeLayer, Value, no_room_for
 from raymerge.runtime.file_server import serving_files
 from raymerge.runtime.host import Assignment
@@ -91,7 +91,7 @@ class RayExecutor(Executor):
         self._setup = ray.put(setup)
         files = serving_files(self._store) if self.is_a_cluster else nullcontext()
         try:
-            with explaining_ray_errors(), files as self._site:
+            with explaining_ray_errors(), files as self._driver_files:
                 yield
         finally:
             self._layers = []
@@ -142,7 +142,9 @@ class RayExecutor(Executor):
 
     def assignment(self, function: Callable[[Worker, Any], Any], work: Work) -> Assignment:
         layers = [shared.reference for shared in self._layers]
-        return Assignment(self._setup, self._site, work, self._shape(work).cpus, layers, function)
+        return Assignment(
+            self._setup, self._driver_files, work, self._shape(work).cpus, layers, function
+        )
 
     def borrow(self, assignment: Any, work: Work, wanted: int) -> Member | None:
         """Lend a host that is ready for an assignment, if there is one, and ask for `wanted`."""

@@ -14,12 +14,12 @@ import ray
 from ray.exceptions import RayError
 
 from raymerge.errors import RaymergeError
-from raymerge.models.memory import Room
+from raymerge.models.memory import FreeMemory
 from raymerge.runtime.executor import GroupWork
 from raymerge.runtime.host import Assignment
 from raymerge.runtime.losses import MAX_DEATHS, Fault
 from raymerge.runtime.pool import Member
-from raymerge.runtime.process_group import Seat, joined, open_rendezvous
+from raymerge.runtime.process_group import Membership, joined, open_rendezvous
 from raymerge.runtime.worker import Work, Worker
 from raymerge.training.group import Group, Step
 
@@ -97,9 +97,12 @@ class RayGroup:
     def _lockstep(self, members: list[Member], sent: Any) -> Generator[Step, None, bool]:
         """Yield the first member's steps. Returns False at a checkpoint, to form another group."""
         log.debug("A group of %d.", len(members))
-        seats = self._seats(members)
+        memberships = self._memberships(members)
         while True:
-            calls = [x.actor.step.remote(seat) for x, seat in zip(members, seats, strict=True)]
+            calls = [
+                x.actor.step.remote(membership)
+                for x, membership in zip(members, memberships, strict=True)
+            ]
             if (step := self._results(members, calls)[0]) is None:
                 return True
             yield step
@@ -109,7 +112,7 @@ class RayGroup:
                 if can_grow or self._executor.idle_hosts(members):
                     return False
 
-    def _seats(self, members: list[Member]) -> list[Seat]:
+    def _memberships(self, members: list[Member]) -> list[Membership]:
         first, nodes = members[0], Counter(member.place.node for member in members)
         is_local = len(nodes) == 1 or ipaddress.ip_address(first.place.address).is_loopback
         address = None if is_local else first.place.address
@@ -117,7 +120,7 @@ class RayGroup:
         (rendezvous,) = self._results([first], [call])
         memory = {node.id: node.memory for node in self._executor.nodes()}
         return [
-            Seat(
+            Membership(
                 rank, len(members), rendezvous, "127.0.0.1" if is_local else place.address,
                 memory.get(place.node, math.inf), nodes[place.node],
             )
@@ -181,8 +184,8 @@ def _is_of_an_exchange(error: RayError) -> bool:
     return any(word in f"{cause!r}".lower() for word in ("gloo", "nccl", "distnetwork"))
 
 
-def _as_member(work: GroupWork, worker: Worker, seat: Seat) -> Iterator[Step]:
+def _as_member(work: GroupWork, worker: Worker, membership: Membership) -> Iterator[Step]:
     worker.free()
-    room = Room.measure(worker.settings.on_gpu, seat.node_bytes, seat.neighbours)
-    with joined(seat, worker.device):
-        yield from work(worker, Group(room, seat.rank, seat.size))
+    room = FreeMemory.measure(worker.settings.on_gpu, membership.node_bytes, membership.neighbours)
+    with joined(membership, worker.device):
+        yield from work(worker, Group(room, membership.rank, membership.size))

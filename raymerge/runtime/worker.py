@@ -14,10 +14,10 @@ from raymerge.evaluation.runner import ModelRunner
 from raymerge.methods.assembly.assembler import Assembler
 from raymerge.methods.assembly.candidate import Candidate, Model
 from raymerge.methods.assembly.layer_arrays import LayerArrays
-from raymerge.methods.factor_cache import FactorCache
-from raymerge.models.checkpoint import Checkpoint
+from raymerge.methods.linalg.factor_cache import FactorCache
+from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.models.device import DeviceSettings, accelerator
-from raymerge.models.layout import Weights
+from raymerge.models.layout.layers import Weights
 from raymerge.models.memory import GPU_SHARE
 from raymerge.models.resident import ResidentModel
 from raymerge.report.progress import silence_libraries

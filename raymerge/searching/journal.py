@@ -6,8 +6,8 @@ from typing import Any
 
 from raymerge.errors import RaymergeError
 from raymerge.evaluation.row_metrics import RowMetrics, join_row_metrics
-from raymerge.storage.appending import append_at, read_whole
-from raymerge.storage.bucket import StoragePath
+from raymerge.storage.output.appending import append_at, read_whole
+from raymerge.storage.remote.bucket import StoragePath
 from raymerge.tasks.metrics.metric import RowScores
 
 #: The second added `chose`, and its trials may follow the polish.

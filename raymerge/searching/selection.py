@@ -8,7 +8,7 @@ from raymerge.evaluation.objective import Objective
 from raymerge.evaluation.row_metrics import RowMetrics, join_row_metrics
 from raymerge.methods.assembly.candidate import Candidate, Model
 from raymerge.methods.space import Space
-from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.searching.journal import Trial
 from raymerge.tasks.metrics.metric import RowScores
 

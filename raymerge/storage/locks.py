@@ -6,9 +6,9 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from filelock import FileLock, Timeout
 
-from raymerge.storage.bucket import BucketPath, StoragePath
 from raymerge.storage.files import naming_a_full_disk
-from raymerge.storage.lease import Lease
+from raymerge.storage.remote.bucket import BucketPath, StoragePath
+from raymerge.storage.remote.lease import Lease
 
 _SECONDS_BETWEEN_TRIES = 0.2
 

@@ -8,11 +8,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from raymerge.storage import copies
-from raymerge.storage.bucket import BucketPath, StoragePath
-from raymerge.storage.driver import distant_driver
 from raymerge.storage.files import replacing
-from raymerge.storage.remote import RemotePath, stamp_of
+from raymerge.storage.remote import copies
+from raymerge.storage.remote.bucket import BucketPath, StoragePath
+from raymerge.storage.remote.driver import distant_driver
+from raymerge.storage.remote.interface import RemotePath, stamp_of
 
 #: A folder of weights loads only if it has this, so it is the last to arrive and the first to go.
 MODEL_MARK = "config.json"

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from raymerge.errors import RaymergeError
-from raymerge.storage.bucket import StoragePath
+from raymerge.storage.remote.bucket import StoragePath
 
 _Value = TypeVar("_Value")
 

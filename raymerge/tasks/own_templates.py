@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from raymerge.models.adapter import Adapter
-from raymerge.models.checkpoint import Checkpoint, load_tokenizer
+from raymerge.models.checkpoints.adapter import Adapter
+from raymerge.models.checkpoints.checkpoint import Checkpoint, load_tokenizer
 from raymerge.tasks.example import Example, Tokens
 
 # A template may spell the last two by name.

@@ -6,10 +6,10 @@ from typing import Any, Literal
 from raymerge.config.anchor import Anchor
 from raymerge.config.job import Job, Polish
 from raymerge.config.tasks import Sampling, Split
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.models.hub_names import commit_of
-from raymerge.models.layout import Layout
-from raymerge.models.mean_head import MeanHead, mean_head
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.models.checkpoints.hub_names import commit_of
+from raymerge.models.heads.mean_head import MeanHead, mean_head
+from raymerge.models.layout.layers import Layout
 from raymerge.tasks.example import Example, Limits, Tokens
 from raymerge.tasks.outputs import Outputs
 from raymerge.tasks.task import Task

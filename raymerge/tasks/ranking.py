@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import normalize
 
 from raymerge.config.tasks import Split
-from raymerge.storage.store import digest
+from raymerge.storage.store.artifacts import digest
 from raymerge.tasks.batches import token_count
 from raymerge.tasks.example import Example, Prediction, Tokens, as_list
 from raymerge.tasks.scorers.scorer import Embed, Predictor, Scorer

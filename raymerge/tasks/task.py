@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from raymerge.config.tasks import Sampling, Split, TaskSpec
-from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.tasks.example import Example, Limits
 from raymerge.tasks.kinds import kind_of
 from raymerge.tasks.metrics.metric import Metric

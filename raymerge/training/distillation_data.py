@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
-from raymerge.models.checkpoint import Checkpoint, load_tokenizer
+from raymerge.models.checkpoints.checkpoint import Checkpoint, load_tokenizer
 from raymerge.models.device import DeviceSettings
-from raymerge.models.end_tokens import decoding_fingerprint
-from raymerge.models.layout import Layout
+from raymerge.models.export.end_tokens import decoding_fingerprint
+from raymerge.models.layout.layers import Layout
 from raymerge.models.resident import ResidentModel
-from raymerge.storage.store import Artifact, Store, digest
+from raymerge.storage.store.artifacts import Artifact, Store, digest
 from raymerge.tasks.plan import CalibrationSet, Plan
 from raymerge.tasks.prompts import with_answer
 from raymerge.training.teacher_outputs import TeacherOutputs, store_teacher_outputs

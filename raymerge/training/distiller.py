@@ -14,13 +14,13 @@ import torch
 from torch.optim import Optimizer
 
 from raymerge.errors import RaymergeError
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.models.export import export_model
-from raymerge.models.layout import Weights
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.models.export.writer import export_model
+from raymerge.models.layout.layers import Weights
 from raymerge.models.resident import ResidentModel
 from raymerge.storage import paths
-from raymerge.storage.bucket import StoragePath
-from raymerge.storage.store import Artifact
+from raymerge.storage.remote.bucket import StoragePath
+from raymerge.storage.store.artifacts import Artifact
 from raymerge.tasks.plan import Plan
 from raymerge.training.distillation_data import DistillationData
 from raymerge.training.group import CheckpointTimer, Group, Step

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import distributed
 
-from raymerge.models.layout import Layer
-from raymerge.models.memory import Room
+from raymerge.models.layout.layers import Layer
+from raymerge.models.memory import FreeMemory
 
 Value = TypeVar("Value")
 
@@ -33,7 +33,7 @@ class Step(NamedTuple):
 class Group:
     """One member's view. A worker on its own is a group of one, which needs no process group."""
 
-    room: Room
+    room: FreeMemory
     rank: int = 0
     size: int = 1
 

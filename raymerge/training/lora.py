@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from raymerge.models.layout import Layout
+from raymerge.models.layout.layers import Layout
 
 
 class LoraAdapter:

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from raymerge.models.layout import Weights
+from raymerge.models.layout.layers import Weights
 from raymerge.models.resident import ResidentModel
 from raymerge.training.distillation_data import DistillationData
 from raymerge.training.group import Group

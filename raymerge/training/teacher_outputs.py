@@ -9,7 +9,7 @@ from typing import Self
 import torch
 
 from raymerge.errors import RaymergeError
-from raymerge.storage.store import Artifact
+from raymerge.storage.store.artifacts import Artifact
 from raymerge.tasks.batches import length_batches, token_count
 from raymerge.tasks.example import Tokens
 from raymerge.tasks.outputs import Outputs, Targets

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.models.device import DeviceSettings
-from raymerge.models.layout import Layout
+from raymerge.models.layout.layers import Layout
 from raymerge.models.resident import ResidentModel
 from raymerge.tasks.batches import inputs_for, parted
 from raymerge.tasks.example import Tokens

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from raymerge.storage.store import Artifact
+from raymerge.storage.store.artifacts import Artifact
 from raymerge.training.group import Group
 from raymerge.training.parallel import assign, laid_like, whole
 

@@ -114,7 +114,7 @@ def test_a_check_that_fails_in_its_own_process_says_why(check, said):
 def test_timing_a_gpu_gives_its_memory_back(generation_job):
     finished = on_simulated_device(f"""
 from raymerge.models.device import DeviceSettings, accelerator
-from raymerge.pipeline import estimate
+from raymerge.pipeline.costs import rates as estimate
 from raymerge.runtime.sizing import Workers
 from tests.helpers import plan_of
 estimate.product_rate = estimate._layer_rate = lambda *_: print("timed") or 1.0

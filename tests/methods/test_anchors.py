@@ -18,7 +18,7 @@ from raymerge.errors import RaymergeError
 from raymerge.methods.assembly.anchors import AnchorBuilder
 from raymerge.methods.assembly.preparation import Preparation
 from raymerge.methods.rules import rule_named
-from raymerge.storage.store import Store
+from raymerge.storage.store.artifacts import Store
 from raymerge.training.fisher import fisher_diagonal
 from tests import reference
 from tests.helpers import CPU, distillation_of, merged_weights, plan_of, resident, run, solve_rounds

@@ -6,22 +6,22 @@ from hypothesis import strategies as st
 from scipy.linalg import polar
 
 from raymerge.config.anchor import METHOD_OPTIONS
-from raymerge.methods.ace import ace
-from raymerge.methods.cart import cart
-from raymerge.methods.consensus import consensus
-from raymerge.methods.dare import dare
-from raymerge.methods.dare_ties import dare_ties
-from raymerge.methods.doge import doge
-from raymerge.methods.fisher import fisher
-from raymerge.methods.iso_c import iso_c
-from raymerge.methods.iso_cts import iso_cts
-from raymerge.methods.magnitudes import least_of_largest
-from raymerge.methods.regmean import regmean
+from raymerge.methods.linalg.spectra import svd_from_gram
 from raymerge.methods.rules import rule_named
-from raymerge.methods.spectra import svd_from_gram
-from raymerge.methods.ties import ties
-from raymerge.methods.tsv import tsv
-from raymerge.methods.wudi import wudi
+from raymerge.methods.rules.ace import ace
+from raymerge.methods.rules.cart import cart
+from raymerge.methods.rules.consensus import consensus
+from raymerge.methods.rules.dare import dare
+from raymerge.methods.rules.dare_ties import dare_ties
+from raymerge.methods.rules.doge import doge
+from raymerge.methods.rules.fisher import fisher
+from raymerge.methods.rules.iso_c import iso_c
+from raymerge.methods.rules.iso_cts import iso_cts
+from raymerge.methods.rules.magnitudes import least_of_largest
+from raymerge.methods.rules.regmean import regmean
+from raymerge.methods.rules.ties import ties
+from raymerge.methods.rules.tsv import tsv
+from raymerge.methods.rules.wudi import wudi
 from tests import reference
 from tests.helpers import inputs_beside_deltas, merged_weights
 from tests.suites import calibration

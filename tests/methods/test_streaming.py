@@ -15,14 +15,14 @@ from raymerge.config.anchor import METHOD_OPTIONS
 from raymerge.config.values import ROLES
 from raymerge.methods.assembly import assembler
 from raymerge.methods.assembly.preparation import Preparation
-from raymerge.methods.factor_cache import FactorCache
 from raymerge.methods.grams import plan_passes
+from raymerge.methods.linalg.factor_cache import FactorCache
 from raymerge.methods.rules import rule_named
 from raymerge.methods.two_sided.params import TwoSidedParams
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.models.discovery import find_layout
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.models.layout.discovery import find_layout
 from raymerge.storage.lazy import LazySequence
-from raymerge.storage.store import Store
+from raymerge.storage.store.artifacts import Store
 from raymerge.training.distillation_data import DistillationData
 from tests.helpers import (
     CPU,

@@ -18,9 +18,9 @@ from raymerge.methods.two_sided.moments import (
 from raymerge.methods.two_sided.rounds import PROBED_STEPS, best_step, held_out_rows, round_rows
 from raymerge.methods.two_sided.system import System, Term
 from raymerge.methods.two_sided.whitening import whiteners
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.models.memory import Room
-from raymerge.storage.store import Store
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.models.memory import FreeMemory
+from raymerge.storage.store.artifacts import Store
 from raymerge.tasks.outputs import Classes, Targets
 from raymerge.training.distiller import Checkpoints, Distiller
 from raymerge.training.group import Group
@@ -241,7 +241,7 @@ def test_the_polish_writes_a_model_nearer_to_the_experts(suite, form, on_gpu, re
     before = divergence(start)
     rank = 4 * (form == "low-rank")
     distiller = Distiller(distillation, 40, None, rank, 0, lambda: sides)
-    alone = Group(Room(None, 0)), Parallelism.REPLICAS
+    alone = Group(FreeMemory(None, 0)), Parallelism.REPLICAS
     checkpoints = Checkpoints(Store(tmp_path).artifact("polish-checkpoints", 0), 1e9)
     steps = distiller.polish(model, start.items(), tmp_path / "model", *alone, checkpoints)
     assert len(list(steps)) == 40

@@ -9,13 +9,13 @@ import yaml
 import raymerge
 from raymerge.config.anchor import METHOD_OPTIONS
 from raymerge.errors import RaymergeError
-from raymerge.methods.breadcrumbs import breadcrumbs
-from raymerge.methods.della import della
-from raymerge.methods.localize_and_stitch import localize_and_stitch
-from raymerge.methods.model_stock import model_stock
-from raymerge.methods.multi_slerp import multi_slerp
-from raymerge.methods.sce import sce
-from raymerge.methods.slerp import slerp
+from raymerge.methods.rules.breadcrumbs import breadcrumbs
+from raymerge.methods.rules.della import della
+from raymerge.methods.rules.localize_and_stitch import localize_and_stitch
+from raymerge.methods.rules.model_stock import model_stock
+from raymerge.methods.rules.multi_slerp import multi_slerp
+from raymerge.methods.rules.sce import sce
+from raymerge.methods.rules.slerp import slerp
 from tests.helpers import merged_weights, plan_of, weights_of
 from tests.methods.test_anchors import few_enough_tasks, quick, start_and_deltas
 

@@ -14,13 +14,13 @@ import raymerge
 from raymerge.cli.first_job import write_first_job
 from raymerge.cli.mergekit import import_mergekit
 from raymerge.errors import RaymergeError
-from raymerge.methods.truncation import truncated
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.models.discovery import find_layout
-from raymerge.models.finder import Finder
-from raymerge.models.lineage import lineage_of
+from raymerge.methods.linalg.truncation import truncated
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.models.checkpoints.finder import Finder
+from raymerge.models.checks.lineage import lineage_of
+from raymerge.models.layout.discovery import find_layout
 from raymerge.report.recipe import recipe_of
-from raymerge.storage.store import Store
+from raymerge.storage.store.artifacts import Store
 from tests.helpers import anchor_of, exported, load_without_warning, merged_weights, plan_of
 from tests.suites import SMOL, make_tokenizer, save
 from tests.tiny import nudged, text_config

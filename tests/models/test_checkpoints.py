@@ -21,13 +21,13 @@ import raymerge
 from raymerge.cli.demo.preparation import BASE
 from raymerge.errors import RaymergeError
 from raymerge.methods.assembly.candidate import Candidate
-from raymerge.models import export
-from raymerge.models import finder as finding
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.models.heads import NamedHead, head_for_scoring
+from raymerge.models.checkpoints import finder as finding
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.models.export import writer as export
+from raymerge.models.heads.task_heads import NamedHead, head_for_scoring
 from raymerge.report.model_card import model_card
 from raymerge.report.recipe import recipe_of, write_recipe
-from raymerge.storage.store import Store
+from raymerge.storage.store.artifacts import Store
 from tests.helpers import (
     candidate_of,
     exported,

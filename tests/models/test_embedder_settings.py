@@ -8,7 +8,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification
 
 import raymerge
 from raymerge.errors import RaymergeError
-from raymerge.models.sentence_modules import INPUT_SETTINGS, PROMPT_SETTINGS, merged_settings
+from raymerge.models.heads.sentence_modules import INPUT_SETTINGS, PROMPT_SETTINGS, merged_settings
 from tests.helpers import plan_of
 from tests.suites import make_tokenizer, save, write_rows
 from tests.tiny import nudged, text_config

@@ -19,8 +19,8 @@ from transformers import (
 
 import raymerge
 from raymerge.errors import RaymergeError
-from raymerge.storage.inventory import take_inventory
-from raymerge.storage.store import Store
+from raymerge.storage.store.artifacts import Store
+from raymerge.storage.store.inventory import take_inventory
 from tests.helpers import ctrl_c_at, load_without_warning, plan_of
 from tests.models.test_checkpoints import edit_json, edit_weights
 from tests.suites import SMOL, make_tokenizer, read_rows, save, write_rows

@@ -11,13 +11,13 @@ import torch
 from safetensors.torch import load_file
 
 import raymerge
-from raymerge.models import export
-from raymerge.pipeline.budgeting import Forecast
+from raymerge.models.export import writer as export
+from raymerge.pipeline.costs.budgeting import Forecast
 from raymerge.report.summary import show
-from raymerge.storage.bucket import BucketPath
-from raymerge.storage.inventory import take_inventory
-from raymerge.storage.store import Store
-from raymerge.storage.written import WrittenFiles
+from raymerge.storage.output.written import WrittenFiles
+from raymerge.storage.remote.bucket import BucketPath
+from raymerge.storage.store.artifacts import Store
+from raymerge.storage.store.inventory import take_inventory
 from raymerge.tasks.kinds.with_head import KindWithHead
 from raymerge.training import distiller
 from tests.helpers import ctrl_c_at, polish_interrupted_after, result_of, weights_of

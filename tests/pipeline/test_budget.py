@@ -13,10 +13,11 @@ from torch.utils.flop_counter import FlopCounterMode
 import raymerge
 from raymerge.config.job_file import load_job
 from raymerge.methods.two_sided import forms, rounds_member
-from raymerge.pipeline import estimate, setting_up
-from raymerge.pipeline.budgeting import Allowance, Forecast
+from raymerge.pipeline import setting_up
 from raymerge.pipeline.check import check_job
-from raymerge.pipeline.estimate import Rates
+from raymerge.pipeline.costs import rates as estimate
+from raymerge.pipeline.costs.budgeting import Allowance, Forecast
+from raymerge.pipeline.costs.rates import Rates
 from raymerge.pipeline.stages import polish
 from raymerge.runtime.budget import Budget
 from raymerge.runtime.sizing import Workers

@@ -13,10 +13,10 @@ from jobs.fetch_rows import SOURCES, write_splits
 from raymerge.config.job_file import load_job
 from raymerge.errors import RaymergeError
 from raymerge.pipeline.check import check_job
-from raymerge.pipeline.memory_plan import MemoryPlan
+from raymerge.pipeline.costs.memory_plan import MemoryPlan
+from raymerge.pipeline.costs.scoring import shared_bytes
 from raymerge.pipeline.planning.planner import ResumeState, make_plan
 from raymerge.pipeline.planning.sketch import sketch_plan
-from raymerge.pipeline.stages.scoring_costs import shared_bytes
 from raymerge.tasks.scorers.libraries import library
 from tests.helpers import plan_of, row_scores_of
 from tests.suites import SMOL, read_rows

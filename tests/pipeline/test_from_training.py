@@ -21,11 +21,11 @@ import raymerge
 from raymerge.cli.commands import app
 from raymerge.config.job_file import load_job
 from raymerge.errors import RaymergeError
-from raymerge.models import finder, runs
-from raymerge.models.expert_mean import ExpertMean
+from raymerge.models.checkpoints import finder, runs
+from raymerge.models.checkpoints.expert_mean import ExpertMean
 from raymerge.pipeline.check import check_job
-from raymerge.storage.inventory import take_inventory
-from raymerge.storage.store import Store
+from raymerge.storage.store.artifacts import Store
+from raymerge.storage.store.inventory import take_inventory
 from tests.helpers import ctrl_c_at, plan_of, weights_of
 from tests.suites import make_tokenizer, save, write_rows
 from tests.tiny import nudged, text_config

@@ -9,8 +9,9 @@ from typer.testing import CliRunner
 
 import raymerge
 from raymerge.cli.commands import app
-from raymerge.storage import paths, written
-from raymerge.storage.output import claim
+from raymerge.storage import paths
+from raymerge.storage.output import written
+from raymerge.storage.output.folder import claim
 from tests.helpers import result_of, weights_of
 
 QUICK = {"rows": {"validation": 8, "test": 8}, "resources.workers": 1}

@@ -7,7 +7,7 @@ from raymerge.evaluation.calibration_error import calibration_error
 from raymerge.methods.assembly.assembler import Assembler
 from raymerge.methods.assembly.candidate import Candidate
 from raymerge.methods.bmm.params import PosteriorDraw
-from raymerge.methods.factor_cache import FactorCache
+from raymerge.methods.linalg.factor_cache import FactorCache
 from tests.helpers import CPU, candidate_of, plan_of, prepare_layers
 from tests.suites import encode_texts, make_tokenizer, read_rows
 

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 import raymerge
 from raymerge.cli.commands import app
 from raymerge.config.schema import job_schema
-from raymerge.methods.plug_ins import installed_method
+from raymerge.methods.rules.plug_ins import installed_method
 from raymerge.report.page import write_report
 from raymerge.searching.journal import Journal
 from tests.helpers import result_of, weights_of

@@ -22,7 +22,7 @@ from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 import raymerge
 from benchmarks.cluster.nodes import can_hide_folders, wait_for
 from benchmarks.cluster.waiting import WaitingWorker, serving
-from raymerge.models.memory import Room
+from raymerge.models.memory import FreeMemory
 from raymerge.pipeline.stages import polish, polish_training
 from raymerge.runtime.interfaces import choose_nccl_interface
 from raymerge.runtime.losses import LostLayerError
@@ -235,7 +235,7 @@ def test_a_sharded_backward_pass_holds_one_layers_whole_gradient_at_a_time(
     store = distributed.FileStore(str(tmp_path / "rendezvous"), 1)
     distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
     try:
-        group = Group(Room(None, 0))
+        group = Group(FreeMemory(None, 0))
         with parallel_student(data, resident(plan), True, Parallelism.SHARDS, group) as student:
             assign(student.backbone.get_parameter, plan.layout.read_all(plan.base, plan.base))
             student.backbone.requires_grad_()
@@ -262,7 +262,7 @@ def test_a_polish_that_was_stopped_ends_in_the_same_bits(generation_job, tmp_pat
 def test_rounds_that_lack_memory_give_the_same_bits(generation_job, tmp_path, monkeypatch, room):
     keys = {"polish": False}
     roomy = merged(generation_job, tmp_path / "roomy", 1, keys)
-    monkeypatch.setattr(Room, "less", lambda self, *taken: Room(None, room))
+    monkeypatch.setattr(FreeMemory, "less", lambda self, *taken: FreeMemory(None, room))
     tight = merged(generation_job, tmp_path / "tight", 1, keys)
     torch.testing.assert_close(weights_of(tight), weights_of(roomy), rtol=0, atol=0)
 
@@ -271,11 +271,11 @@ def test_a_group_meets_at_an_address_and_listens_on_no_other():
     """In a network namespace with only loopback, since torch's store asks the DNS for names."""
     program = """
 import os, psutil, torch
-from raymerge.runtime.process_group import Seat, joined, open_rendezvous
+from raymerge.runtime.process_group import Membership, joined, open_rendezvous
 connections = lambda: psutil.Process().net_connections()
 rendezvous = open_rendezvous("127.0.0.1")
 rank = int(os.fork() == 0)
-with joined(Seat(rank, 2, rendezvous, "127.0.0.1", 0, 2), torch.device("cpu")):
+with joined(Membership(rank, 2, rendezvous, "127.0.0.1", 0, 2), torch.device("cpu")):
     torch.distributed.all_reduce(total := torch.tensor(rank + 1))
     bound = {each.laddr.ip.removeprefix("::ffff:") for each in connections()}
     torch.distributed.barrier()

@@ -7,8 +7,8 @@ import pytest
 from huggingface_hub import HfApi, constants
 
 from raymerge.errors import RaymergeError
-from raymerge.models.finder import Finder
-from raymerge.storage import hub_limit
+from raymerge.models.checkpoints.finder import Finder
+from raymerge.storage.remote import hub_limit
 
 
 @pytest.fixture
@@ -38,5 +38,5 @@ def test_a_limit_that_lasts_is_not_blamed_on_the_name(hub, tmp_path):
 def test_a_limit_that_passes_is_waited_out(hub):
     hub.statuses = [429, 429, 404]
     with pytest.raises(Exception, match="404"):
-        hub_limit.patiently(lambda: HfApi().dataset_info("someone/rows"))
+        hub_limit.retrying_on_429(lambda: HfApi().dataset_info("someone/rows"))
     assert not hub.statuses

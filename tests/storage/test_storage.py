@@ -19,13 +19,13 @@ from safetensors.torch import load, load_file
 import raymerge
 from benchmarks.cluster import audit
 from raymerge.searching.journal import Journal
-from raymerge.storage import copies, driver, lease
-from raymerge.storage.appending import join_parts
-from raymerge.storage.bucket import BucketPath, as_storage_path
-from raymerge.storage.downloads import download, lasting_name
-from raymerge.storage.output import claim
+from raymerge.storage.output.appending import join_parts
+from raymerge.storage.output.folder import claim
 from raymerge.storage.paths import read_bytes, upload_folder
-from raymerge.storage.remote import stamp_of
+from raymerge.storage.remote import copies, driver, lease
+from raymerge.storage.remote.bucket import BucketPath, as_storage_path
+from raymerge.storage.remote.downloads import download, lasting_name
+from raymerge.storage.remote.interface import stamp_of
 
 
 @given(st.lists(st.text("ab %#?é+.", min_size=1).filter(lambda x: x.strip(".")), max_size=3))
@@ -80,7 +80,7 @@ def test_inputs_statistics_and_results_all_live_in_a_bucket(
 
 
 def test_files_of_any_name_and_size_come_back_whole(any_bucket, tmp_path, monkeypatch):
-    monkeypatch.setattr("raymerge.storage.bucket._PIECE_BYTES", 5 * 2**20)
+    monkeypatch.setattr("raymerge.storage.remote.bucket._PIECE_BYTES", 5 * 2**20)
     files = {"empty": b"", "a b/é%20#?+[1]~.json": b"odd", "large": os.urandom(11 * 2**20)}
     for name, content in files.items():
         (tmp_path / "file").write_bytes(content)

@@ -12,10 +12,11 @@ from typer.testing import CliRunner
 
 import raymerge
 from raymerge.cli.commands import app
-from raymerge.storage import lease, paths
-from raymerge.storage.holds import Hold
-from raymerge.storage.inventory import take_inventory
-from raymerge.storage.store import Store
+from raymerge.storage import paths
+from raymerge.storage.remote import lease
+from raymerge.storage.store.artifacts import Store
+from raymerge.storage.store.holds import Hold
+from raymerge.storage.store.inventory import take_inventory
 from tests.helpers import result_of, weights_of
 from tests.models.test_checkpoints import edit_weights
 from tests.suites import make_tokenizer, read_rows, write_rows

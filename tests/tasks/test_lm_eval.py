@@ -211,7 +211,7 @@ def test_a_tasks_identity_is_the_same_in_another_process(tmp_path):
     program = (
         "import sys; from raymerge.config.tasks import LmEval; "
         "from raymerge.tasks.scorers.lm_eval import LmEvalScorer; "
-        "from raymerge.storage.store import digest; "
+        "from raymerge.storage.store.artifacts import digest; "
         "print(digest(LmEvalScorer(LmEval(task=sys.argv[1])).identity()))"
     )
     first, second = (

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from raymerge.config.values import HubData
 from raymerge.errors import RaymergeError
 from raymerge.tasks.data import files
-from raymerge.tasks.data.beir import read_documents
+from raymerge.tasks.data.formats.beir import read_documents
 from raymerge.tasks.data.labels import class_indices
 from raymerge.tasks.data.pairs import IRRELEVANT, RELEVANT
 from raymerge.tasks.data.questions import Questions

@@ -12,7 +12,7 @@ from seqeval.metrics.sequence_labeling import get_entities
 
 from raymerge.errors import RaymergeError
 from raymerge.tasks.data import files
-from raymerge.tasks.data.literals import parse_literal
+from raymerge.tasks.data.formats.literals import parse_literal
 from raymerge.tasks.entities import entities
 from tests.suites import write_rows
 from tests.tasks.reading import notices_of, rows_of, write_table

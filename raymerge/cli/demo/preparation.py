@@ -8,7 +8,7 @@ import yaml
 from raymerge.cli.demo.data import TASKS, generate
 from raymerge.cli.demo.training import train_classifier
 from raymerge.errors import RaymergeError
-from raymerge.models.finder import Finder
+from raymerge.models.checkpoints.finder import Finder
 from raymerge.report.progress import Progress, silence_libraries
 from raymerge.storage.files import write_text
 

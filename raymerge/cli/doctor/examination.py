@@ -20,7 +20,7 @@ from raymerge.config.anchor import METHOD_OPTIONS
 from raymerge.config.job_file import JobFile, load_job
 from raymerge.config.units import gb
 from raymerge.errors import RaymergeError
-from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.models.device import accelerator
 from raymerge.pipeline.commands import evaluate, run_stages
 from raymerge.pipeline.context import Context

@@ -11,8 +11,8 @@ import torch
 from raymerge.config.units import gb
 from raymerge.models.device import accelerator
 from raymerge.pipeline.context import Context
-from raymerge.pipeline.estimate import product_rate
-from raymerge.pipeline.memory_plan import MemoryPlan
+from raymerge.pipeline.costs.memory_plan import MemoryPlan
+from raymerge.pipeline.costs.rates import product_rate
 from raymerge.pipeline.stages import stages_of
 from raymerge.report.progress import Progress
 from raymerge.runtime.machine import Machine

@@ -12,7 +12,7 @@ from raymerge.evaluation.engines.transformers_engine import Classifier, Generato
 from raymerge.evaluation.engines.vllm_engine import VllmEngine
 from raymerge.evaluation.engines.vllm_support import vllm_obstacle
 from raymerge.models.device import DeviceSettings, cpu_has_bfloat16
-from raymerge.models.layout import Layout
+from raymerge.models.layout.layers import Layout
 from raymerge.models.resident import ResidentModel
 from raymerge.tasks.kinds.kind import TaskKind
 from raymerge.tasks.plan import Plan

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from raymerge.config.tasks import Sampling
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.storage.store import digest
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.storage.store.artifacts import digest
 from raymerge.tasks.example import Limits, LoglikelihoodRequest, Prediction, Tokens
 from raymerge.tasks.outputs import Outputs
 from raymerge.tasks.reasoning import is_marker

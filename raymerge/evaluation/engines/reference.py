@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from raymerge.errors import RaymergeError
 from raymerge.models.device import DeviceSettings
-from raymerge.models.layout import Weights
+from raymerge.models.layout.layers import Weights
 from raymerge.tasks.example import LoglikelihoodRequest
 from raymerge.tasks.plan import Plan
 

@@ -16,10 +16,10 @@ from raymerge.evaluation.engines.engine import (
     Loglikelihood,
 )
 from raymerge.evaluation.engines.sampling import seeded_sampling
-from raymerge.models.checkpoint import Checkpoint, load_tokenizer
+from raymerge.models.checkpoints.checkpoint import Checkpoint, load_tokenizer
 from raymerge.models.device import DeviceSettings
-from raymerge.models.end_tokens import end_tokens
-from raymerge.models.layout import Weights
+from raymerge.models.export.end_tokens import end_tokens
+from raymerge.models.layout.layers import Weights
 from raymerge.tasks.batches import decoder_start, inputs_for, length_batches, pad, parted
 from raymerge.tasks.example import LoglikelihoodRequest, Prediction, Tokens
 

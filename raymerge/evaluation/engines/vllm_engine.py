@@ -26,10 +26,10 @@ from raymerge.evaluation.engines.reference import Reference, reference_weights, 
 from raymerge.evaluation.engines.vllm_likelihoods import read_likelihoods
 from raymerge.evaluation.engines.vllm_sizes import hardware_options
 from raymerge.evaluation.engines.vllm_worker import WorkerExtension
-from raymerge.models.checkpoint import load_tokenizer
+from raymerge.models.checkpoints.checkpoint import load_tokenizer
 from raymerge.models.device import DeviceSettings, accelerator
-from raymerge.models.end_tokens import end_tokens
-from raymerge.models.layout import Weights
+from raymerge.models.export.end_tokens import end_tokens
+from raymerge.models.layout.layers import Weights
 from raymerge.tasks.example import LoglikelihoodRequest, Prediction, Tokens
 from raymerge.tasks.plan import Plan
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from raymerge.models.layout import Weights
+from raymerge.models.layout.layers import Weights
 
 _STACK = re.compile(r"\.experts\.(gate_up|down)_proj(_bias)?$")
 

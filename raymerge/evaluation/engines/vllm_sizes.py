@@ -6,7 +6,7 @@ import torch
 
 from raymerge.evaluation.engines.engine import Decoding
 from raymerge.evaluation.engines.reference import ROW_TOKENS
-from raymerge.models.checkpoint import setting_of
+from raymerge.models.checkpoints.checkpoint import setting_of
 from raymerge.models.device import DeviceSettings, accelerator
 from raymerge.tasks.example import Example
 from raymerge.tasks.plan import Plan

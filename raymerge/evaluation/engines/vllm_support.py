@@ -6,8 +6,8 @@ from functools import cache
 from unittest import mock
 
 from raymerge.evaluation.engines.vllm_engine import ENVIRONMENT, relay_logs
-from raymerge.models.layout import Layout
-from raymerge.models.routed_experts import is_routed
+from raymerge.models.layout.layers import Layout
+from raymerge.models.layout.routed_experts import is_routed
 
 
 def vllm_obstacle(layout: Layout, precision: str, on_gpu: bool) -> str | None:

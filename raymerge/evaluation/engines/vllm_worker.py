@@ -8,7 +8,7 @@ import torch
 
 from raymerge.evaluation.engines.handover import received
 from raymerge.evaluation.engines.vllm_loaders import for_gpt_oss, name_partial_loaders
-from raymerge.models.layout import Weights
+from raymerge.models.layout.layers import Weights
 
 # Anything larger is a cache or a work space, whose content needn't last.
 _LARGEST_CONSTANT_BYTES = 2**28

@@ -8,13 +8,13 @@ import torch
 
 from raymerge.config.anchor import Anchor
 from raymerge.methods.assembly.task_vectors import TaskVectors
-from raymerge.methods.rule import MergeRule, RuleInputs, Survey
+from raymerge.methods.assembly.weighing import Weighing, position_of
 from raymerge.methods.rules import rule_of, streams_anchor
-from raymerge.methods.weighing import Weighing, site_of
-from raymerge.models.layout import Layer
+from raymerge.methods.rules.rule import MergeRule, RuleInputs, Survey
+from raymerge.models.layout.layers import Layer
 from raymerge.models.resident import ResidentModel
 from raymerge.storage.lazy import LazySequence
-from raymerge.storage.store import Artifact, Store, digest, read_each
+from raymerge.storage.store.artifacts import Artifact, Store, digest, read_each
 from raymerge.tasks.plan import Plan
 from raymerge.training.distillation_data import DistillationData
 
@@ -109,9 +109,9 @@ class AnchorBuilder:
         rule, vectors, options = self.rule, self.inputs.vectors, self.inputs.anchor.options
         if name not in self.inputs.served:
             return vectors.unmerged(layer, name, device)
-        site, defaults = site_of(vectors.layout, layer, name), rule.defaults
+        position, defaults = position_of(vectors.layout, layer, name), rule.defaults
         given = {
-            key: vectors.weighing.option(value, site, defaults[key])
+            key: vectors.weighing.option(value, position, defaults[key])
             for key, value in options.items()
             if key in defaults
         }
@@ -128,7 +128,7 @@ class AnchorBuilder:
         if not rule.takes("weights"):
             return rule.merge(vectors.weighted(layer, name, device), **given)
         deltas, weights = vectors.deltas(layer, name, device), vectors.weights(layer, name)
-        if (own := vectors.weighing.of_base(site)) is not None:
+        if (own := vectors.weighing.of_base(position)) is not None:
             deltas, weights = _and_no_change(deltas), [*weights, own]
         return rule.merge(deltas, weights=weights, **given)
 

@@ -17,8 +17,8 @@ from raymerge.methods.assembly.layer_arrays import LayerArrays, gram_name
 from raymerge.methods.assembly.narrowing import widened
 from raymerge.methods.assembly.transfer import Uploader, as_tensor, one_ahead, use_on_current_stream
 from raymerge.methods.bmm import spectrum
-from raymerge.methods.factor_cache import FactorCache
-from raymerge.models.layout import Layer, Layout
+from raymerge.methods.linalg.factor_cache import FactorCache
+from raymerge.models.layout.layers import Layer, Layout
 
 _SLAB_ENTRIES = 2**18
 

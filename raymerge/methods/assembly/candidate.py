@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.models.layout import Layer, Layout
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.models.layout.layers import Layer, Layout
 from raymerge.tasks.plan import Plan
 
 if TYPE_CHECKING:

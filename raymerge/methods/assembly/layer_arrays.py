@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from raymerge.models.layout import Layer
+from raymerge.models.layout.layers import Layer
 
 Arrays = dict[str, np.ndarray]
 

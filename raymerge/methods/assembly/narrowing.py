@@ -6,7 +6,7 @@ the sum. float16 takes the bytes of bfloat16, and keeps three more bits.
 
 import torch
 
-from raymerge.models.layout import Layout
+from raymerge.models.layout.layers import Layout
 
 # Brings the sizes that task vectors have into the middle of float16's range.
 _UNIT = 2**-8

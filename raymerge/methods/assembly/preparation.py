@@ -19,10 +19,10 @@ from raymerge.methods.bmm.sums import sum_moments
 from raymerge.methods.grams import collect_grams, forward_dtype
 from raymerge.methods.rules import collects_grams
 from raymerge.methods.two_sided.rounds import Iterate
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.models.layout import Layer, Layout
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.models.layout.layers import Layer, Layout
 from raymerge.models.resident import ResidentModel
-from raymerge.storage.store import Artifact, Store, read_each
+from raymerge.storage.store.artifacts import Artifact, Store, read_each
 from raymerge.tasks.example import Tokens
 from raymerge.tasks.plan import Plan
 from raymerge.training.distillation_data import DistillationData

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from raymerge.methods.combining import mean_by_change, signed_mean
-from raymerge.methods.weighing import Weighing, site_of
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.models.layout import Layer, Layout
+from raymerge.methods.assembly.weighing import Weighing, position_of
+from raymerge.methods.linalg.combining import mean_by_change, signed_mean
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.models.layout.layers import Layer, Layout
 from raymerge.storage.lazy import LazySequence
 
 
@@ -38,7 +38,7 @@ class TaskVectors:
     def weights(self, layer: Layer, name: str) -> list[float]:
         if not self.weighing.weights or name in layer.left_out:
             return [1.0] * len(self.experts)
-        return self.weighing.of_experts(site_of(self.layout, layer, name))
+        return self.weighing.of_experts(position_of(self.layout, layer, name))
 
     def weighted(self, layer: Layer, name: str, device: torch.device) -> Sequence[torch.Tensor]:
         deltas, weights = self.deltas(layer, name, device), self.weights(layer, name)

@@ -3,7 +3,7 @@
 import torch
 
 from raymerge.methods.assembly.narrowing import unit_of
-from raymerge.methods.factor_cache import ridge_too_small
+from raymerge.methods.linalg.factor_cache import ridge_too_small
 from raymerge.storage.counts import count
 
 # `RQ` is kept divided by `Λ` plus this, which gives it the size of a task vector.

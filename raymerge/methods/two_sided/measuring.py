@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from raymerge.methods.two_sided.moments import MomentSum
-from raymerge.models.layout import Layer, Layout
+from raymerge.models.layout.layers import Layer, Layout
 from raymerge.training.teacher_outputs import TeacherOutputs
 from raymerge.training.trainable import TrainableModel
 

@@ -7,14 +7,14 @@ from functools import partial
 
 import torch
 
-from raymerge.methods.factor_cache import FactorCache
+from raymerge.methods.linalg.factor_cache import FactorCache
 from raymerge.methods.two_sided.measuring import moment_widths_of
 from raymerge.methods.two_sided.moments import DAMPING, Moment, weighted_mean
 from raymerge.methods.two_sided.rounds import SOLVER_STEPS, Iterate, Round
 from raymerge.methods.two_sided.system import System, Term
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.models.layout import Layer, Weights
-from raymerge.models.memory import Room, TensorCache
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.models.layout.layers import Layer, Weights
+from raymerge.models.memory import FreeMemory, TensorCache
 
 
 def kept_bytes(
@@ -44,7 +44,9 @@ def kept_bytes(
 class OwnedLayers(ExitStack):
     """Every tensor is (out, in), and comes to the device for its arithmetic wherever it is kept."""
 
-    def __init__(self, layers: Sequence[Layer], last: Round, start: Iterate, room: Room) -> None:
+    def __init__(
+        self, layers: Sequence[Layer], last: Round, start: Iterate, room: FreeMemory
+    ) -> None:
         super().__init__()
         self.layers, self._start, self._data = layers, start, last.distillation
         self._device, self._is_dense = self._data.settings.device, last.rank is None

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from raymerge.config.values import Grid, grid_keys, grid_value
 from raymerge.methods.assembly.candidate import Params, Setting
 from raymerge.methods.two_sided.forms import moment_rank
-from raymerge.models.layout import Layer, Layout
+from raymerge.models.layout.layers import Layer, Layout
 from raymerge.tasks.plan import Plan
 
 

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from raymerge.config.values import ROLES, Grid, grid_value
-from raymerge.models.layout import Layer
-from raymerge.storage.store import Artifact, Store
+from raymerge.models.layout.layers import Layer
+from raymerge.storage.store.artifacts import Artifact, Store
 from raymerge.training.distillation_data import DistillationData
 
 ROUND_ROWS, HELD_OUT_ROWS = 128, 32

@@ -23,7 +23,7 @@ from raymerge.methods.two_sided.rounds import (
     held_out_rows,
     round_rows,
 )
-from raymerge.models.layout import Weights
+from raymerge.models.layout.layers import Weights
 from raymerge.models.resident import ResidentModel
 from raymerge.tasks.batches import token_count
 from raymerge.training.group import CheckpointTimer, Group, Step

@@ -7,9 +7,9 @@ import torch
 
 from raymerge.methods.two_sided.moments import Moment, weighted_mean
 from raymerge.methods.two_sided.rounds import Round
-from raymerge.models.layout import Layer
+from raymerge.models.layout.layers import Layer
 from raymerge.storage.lazy import LazySequence
-from raymerge.storage.store import Artifact
+from raymerge.storage.store.artifacts import Artifact
 from raymerge.training.distiller import Distiller
 from raymerge.training.whitened_descent import Sides
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from importlib import import_module
 
-from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.models.families.family import ModelFamily
 from raymerge.models.families.other import FAMILY as OTHER
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.models.families.family import ModelFamily
 
 

@@ -13,9 +13,9 @@ from transformers.pytorch_utils import Conv1D
 
 from raymerge.config.values import Role
 from raymerge.errors import RaymergeError
-from raymerge.models.checkpoint import Checkpoint, text_config
-from raymerge.models.linear_map import DEFAULT_ROLES, LinearMap, is_linear
-from raymerge.models.routed_experts import unfuse_experts
+from raymerge.models.checkpoints.checkpoint import Checkpoint, text_config
+from raymerge.models.layout.linear_map import DEFAULT_ROLES, LinearMap, is_linear
+from raymerge.models.layout.routed_experts import unfuse_experts
 
 _SUPPORTED = "docs/models.md lists the models that can be merged."
 

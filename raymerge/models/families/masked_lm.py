@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.models.families.family import ModelFamily
 
 

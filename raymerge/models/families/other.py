@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.models.families.family import ModelFamily
 
 # The heads that other families keep for each expert, merge, or have no use for.

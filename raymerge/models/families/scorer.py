@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from raymerge.models.checkpoint import Checkpoint, padding_id
+from raymerge.models.checkpoints.checkpoint import Checkpoint, padding_id
 from raymerge.models.families.family import ModelFamily
 
 

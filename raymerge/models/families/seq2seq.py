@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from raymerge.config.values import Role
-from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.models.families.family import ModelFamily
-from raymerge.models.linear_map import LinearMap
+from raymerge.models.layout.linear_map import LinearMap
 
 _CROSS_ATTENTION = re.compile(r"EncDecAttention|encoder_attn")
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from raymerge.config.job import Job, Polish
 from raymerge.config.tasks import TaskSpec
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.models.heads import has_scorable_head
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.models.heads.task_heads import has_scorable_head
 from raymerge.pipeline.planning.task_reader import CalibrationFile, TaskReader
 from raymerge.tasks.data.splitting import sample
 from raymerge.tasks.plan import Command, Expert

@@ -11,7 +11,7 @@ from raymerge.config.job import Job
 from raymerge.config.job_file import JobFile, KeyPath
 from raymerge.errors import choices_hint
 from raymerge.methods.rules import rule_of
-from raymerge.models.layout import Layout
+from raymerge.models.layout.layers import Layout
 
 _FIRST_RELEASES_RIVALS = ("tsv", "iso-c", "task-arithmetic")
 # Each is a float32 copy of the model, on disk and in the object store.

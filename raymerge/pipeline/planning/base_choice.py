@@ -9,13 +9,18 @@ from raymerge.config.job import MEAN_BASE, ExpertSource, Job, Method
 from raymerge.config.job_file import JobFile, KeyPath
 from raymerge.config.values import beside_job
 from raymerge.errors import RaymergeError
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.models.discovery import find_layout
-from raymerge.models.expert_mean import ExpertMean, reference_among, stored_mean, whole_model
-from raymerge.models.layout import Layout
-from raymerge.models.stated_base import BaseFinder, StatedBase
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.models.checkpoints.expert_mean import (
+    ExpertMean,
+    reference_among,
+    stored_mean,
+    whole_model,
+)
+from raymerge.models.checkpoints.stated_base import BaseFinder, StatedBase
+from raymerge.models.layout.discovery import find_layout
+from raymerge.models.layout.layers import Layout
 from raymerge.pipeline.planning.checkpoint_check import check_checkpoints, shares_head
-from raymerge.storage.store import Store
+from raymerge.storage.store.artifacts import Store
 from raymerge.tasks.kinds import kind_of
 
 # The last sentence of a refusal, where it points at a key that this job doesn't have.

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from raymerge.config.job_file import JobFile
 from raymerge.config.tasks import TaskSpec
-from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.pipeline.planning.task_reader import CalibrationFile, TaskReader
 from raymerge.tasks.example import Example, Limits
 from raymerge.tasks.plan import CalibrationSet

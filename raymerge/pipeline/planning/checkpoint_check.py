@@ -6,18 +6,18 @@ from typing import Any
 
 from raymerge.config.job import Job
 from raymerge.config.job_file import JobFile, KeyPath
-from raymerge.models.adapter import Adapter
-from raymerge.models.checkpoint import Checkpoint, text_config
-from raymerge.models.compatibility import require_descendant
-from raymerge.models.edits import Edits
+from raymerge.models.checkpoints.adapter import Adapter
+from raymerge.models.checkpoints.checkpoint import Checkpoint, text_config
+from raymerge.models.checkpoints.edits import Edits
+from raymerge.models.checks.compatibility import require_descendant
+from raymerge.models.checks.lost_training import require_no_wrapped_layers, require_training
+from raymerge.models.checks.rounding import rounding_notices
+from raymerge.models.checks.vocabulary import Union
 from raymerge.models.families.scorer import head_labels
-from raymerge.models.heads import has_head
-from raymerge.models.layout import Layout
-from raymerge.models.lost_training import require_no_wrapped_layers, require_training
-from raymerge.models.mean_head import mean_head
-from raymerge.models.rounding import rounding_notices
-from raymerge.models.sentence_modules import agreed_embedders, is_embedder
-from raymerge.models.vocabulary import Union
+from raymerge.models.heads.mean_head import mean_head
+from raymerge.models.heads.sentence_modules import agreed_embedders, is_embedder
+from raymerge.models.heads.task_heads import has_head
+from raymerge.models.layout.layers import Layout
 from raymerge.tasks.kinds import kind_of
 from raymerge.tasks.kinds.embedding import EmbeddingKind
 

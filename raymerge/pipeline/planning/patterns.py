@@ -7,7 +7,7 @@ from dataclasses import replace
 from raymerge.config.job import ExpertSource
 from raymerge.config.job_file import JobFile, KeyPath
 from raymerge.config.tasks import TaskSpec
-from raymerge.models.runs import checkpoints_matching, is_pattern
+from raymerge.models.checkpoints.runs import checkpoints_matching, is_pattern
 
 
 def is_one_pattern(file: JobFile) -> bool:

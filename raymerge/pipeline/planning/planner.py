@@ -13,17 +13,17 @@ from raymerge.config.values import beside_job
 from raymerge.errors import choices_hint
 from raymerge.evaluation.engines import require_engine
 from raymerge.methods.rules import rule_of
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.models.discovery import find_layout, with_dtype
-from raymerge.models.edits import Edits
-from raymerge.models.expert_mean import ExpertMean
-from raymerge.models.finder import Finder
-from raymerge.models.heads import has_scorable_head, require_scorable
-from raymerge.models.layout import Layout
-from raymerge.models.lineage import Lineage, against_base
-from raymerge.models.parts import as_adapter, restricted
-from raymerge.models.stated_base import BaseFinder
-from raymerge.models.training_shards import require_gathered
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.models.checkpoints.edits import Edits
+from raymerge.models.checkpoints.expert_mean import ExpertMean
+from raymerge.models.checkpoints.finder import Finder
+from raymerge.models.checkpoints.stated_base import BaseFinder
+from raymerge.models.checkpoints.training_shards import require_gathered
+from raymerge.models.checks.lineage import Lineage, against_base
+from raymerge.models.heads.task_heads import has_scorable_head, require_scorable
+from raymerge.models.layout.discovery import find_layout, with_dtype
+from raymerge.models.layout.layers import Layout
+from raymerge.models.layout.parts import as_adapter, restricted
 from raymerge.pipeline.planning.agreement import agreement_tasks, held_out_share
 from raymerge.pipeline.planning.anchor_choice import rival_anchors, settle_anchor
 from raymerge.pipeline.planning.base_choice import (

@@ -4,10 +4,10 @@ from typing import Any
 
 from raymerge.config.job_file import JobFile
 from raymerge.config.tasks import SPLITS
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.models.discovery import layout_from_config
-from raymerge.models.edits import Edits
-from raymerge.models.layout import Layout
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.models.checkpoints.edits import Edits
+from raymerge.models.layout.discovery import layout_from_config
+from raymerge.models.layout.layers import Layout
 from raymerge.pipeline.planning.checkpoint_check import shares_head
 from raymerge.pipeline.planning.planner import Planner, ResumeState
 from raymerge.pipeline.planning.task_reader import CalibrationFile, TaskReader

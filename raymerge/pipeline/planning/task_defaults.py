@@ -6,7 +6,7 @@ from functools import cache
 
 from raymerge.config.job_file import JobFile
 from raymerge.config.tasks import SPLITS
-from raymerge.models.checkpoint import Checkpoint, load_tokenizer
+from raymerge.models.checkpoints.checkpoint import Checkpoint, load_tokenizer
 from raymerge.tasks.kinds import kind_of
 
 

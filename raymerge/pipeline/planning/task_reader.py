@@ -8,8 +8,8 @@ import torch
 from raymerge.config.job_file import KeyPath
 from raymerge.config.tasks import TaskSpec
 from raymerge.config.values import DataSource
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.storage.store import digest
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.storage.store.artifacts import digest
 from raymerge.tasks.data.pixels import pixel_values
 from raymerge.tasks.data.splitting import sample
 from raymerge.tasks.example import Example, Tokens

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping
 
 from raymerge.config.job_file import JobFile
-from raymerge.models.checkpoint import Checkpoint, load_tokenizer
-from raymerge.models.image_processor import has_image_processor, load_image_processor
-from raymerge.models.runs import run_with_tokenizer
-from raymerge.models.vocabulary import Vocabulary
+from raymerge.models.checkpoints.checkpoint import Checkpoint, load_tokenizer
+from raymerge.models.checkpoints.image_processor import has_image_processor, load_image_processor
+from raymerge.models.checkpoints.runs import run_with_tokenizer
+from raymerge.models.checks.vocabulary import Vocabulary
 
 
 def choose_tokenizer(

@@ -7,7 +7,7 @@ from raymerge.config.anchor import BASE_WEIGHT, Anchor
 from raymerge.config.schedule import COMPONENTS, is_by_expert, selectors
 from raymerge.errors import RaymergeError, choices_hint
 from raymerge.methods.rules import rule_of
-from raymerge.models.layout import Layout
+from raymerge.models.layout.layers import Layout
 
 
 def check_weights(

@@ -8,7 +8,7 @@ from raymerge.methods.assembly.candidate import Candidate
 from raymerge.methods.rules import given_scale, rule_of
 from raymerge.methods.sizes import Sizes
 from raymerge.pipeline.context import Context, State
-from raymerge.pipeline.stages.scoring_costs import anchor_bytes, halving_operations, uploaded_bytes
+from raymerge.pipeline.costs.scoring import anchor_bytes, halving_operations, uploaded_bytes
 from raymerge.pipeline.stages.stage import Stage, StageEstimate
 from raymerge.searching.journal import row_metrics_in
 from raymerge.searching.selection import Choice, choose_anchor

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from raymerge.config.anchor import METHOD_OPTIONS
-from raymerge.methods.rule import Survey
 from raymerge.methods.rules import rule_of, streams_anchor
+from raymerge.methods.rules.rule import Survey
 from raymerge.methods.sizes import Sizes
-from raymerge.models.layout import Layer
+from raymerge.models.layout.layers import Layer
 from raymerge.pipeline.context import Context, State
 from raymerge.pipeline.stages.stage import SMOKE_STEPS, MemoryEstimate, Stage, StageEstimate
 from raymerge.runtime.worker import Work, Worker

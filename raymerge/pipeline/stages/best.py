@@ -10,7 +10,7 @@ from raymerge.pipeline.exported import Exported
 from raymerge.pipeline.stages.stage import Stage
 from raymerge.report.recipe import BASE_METHOD, as_yaml, read_recipe, recipe_of, recipe_of_base
 from raymerge.searching.selection import merit
-from raymerge.storage.output import REPLIES
+from raymerge.storage.output.folder import REPLIES
 
 log = logging.getLogger(__name__)
 #: The keys of a recipe that say where its inputs lie, which may have moved since.

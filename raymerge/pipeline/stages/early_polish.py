@@ -7,7 +7,7 @@ from raymerge.methods.assembly.candidate import Candidate
 from raymerge.methods.sizes import Sizes
 from raymerge.methods.two_sided.solver import TwoSidedSolver
 from raymerge.pipeline.context import Context, State
-from raymerge.pipeline.pacing import seconds_after, seconds_of
+from raymerge.pipeline.costs.pacing import seconds_after, seconds_of
 from raymerge.pipeline.stages import sharing
 from raymerge.pipeline.stages.polish import Polishing
 from raymerge.pipeline.stages.polish_training import Places, seconds_allowed, train_stably

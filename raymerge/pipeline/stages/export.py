@@ -4,20 +4,20 @@ import shutil
 from pathlib import Path
 
 from raymerge.methods.sizes import Sizes
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.models.embedder import Embedder
-from raymerge.models.export import export_model
-from raymerge.models.heads import NamedHead, has_head
-from raymerge.models.layout import Weights
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.models.export.writer import export_model
+from raymerge.models.heads.embedder import Embedder
+from raymerge.models.heads.task_heads import NamedHead, has_head
+from raymerge.models.layout.layers import Weights
 from raymerge.pipeline.context import Context, State
+from raymerge.pipeline.costs.scoring import assembly_bytes
 from raymerge.pipeline.exported import record_export
 from raymerge.pipeline.stages.lora import ADAPTER
-from raymerge.pipeline.stages.scoring_costs import assembly_bytes
 from raymerge.pipeline.stages.stage import MemoryEstimate, Stage, StageEstimate
 from raymerge.report.model_card import model_card
 from raymerge.report.recipe import read_recipe
 from raymerge.storage.files import write_text
-from raymerge.storage.output import DRAWS_FILE, REPLIES, REPORT
+from raymerge.storage.output.folder import DRAWS_FILE, REPLIES, REPORT
 from raymerge.tasks.plan import Plan
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from raymerge.methods.sizes import Sizes
 from raymerge.methods.solvers import solver_of
 from raymerge.pipeline.context import Context, State
-from raymerge.pipeline.stages.scoring_costs import scoring_memory
+from raymerge.pipeline.costs.scoring import scoring_memory
 from raymerge.pipeline.stages.stage import Stage, StageEstimate
 from raymerge.searching.selection import choose_winner, merit, score_finalists
 

@@ -8,18 +8,18 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
+from raymerge.methods.linalg.truncation import truncated
 from raymerge.methods.sizes import Sizes
-from raymerge.methods.truncation import truncated
 from raymerge.methods.two_sided.moments import Moment, weighted_mean
-from raymerge.models.adapter import Adapter
-from raymerge.models.checkpoint import ADAPTER_CONFIG, Checkpoint
-from raymerge.models.layout import Layer
-from raymerge.models.parts import adapted
+from raymerge.models.checkpoints.adapter import Adapter
+from raymerge.models.checkpoints.checkpoint import ADAPTER_CONFIG, Checkpoint
+from raymerge.models.layout.layers import Layer
+from raymerge.models.layout.parts import adapted
 from raymerge.pipeline.context import Context, State
 from raymerge.pipeline.stages.stage import Stage, StageEstimate
 from raymerge.runtime.worker import Work, Worker
 from raymerge.storage import paths
-from raymerge.storage.store import read_each
+from raymerge.storage.store.artifacts import read_each
 from raymerge.tasks.plan import Plan
 
 #: Its name among a result's models, and its folder in the export.

@@ -7,10 +7,10 @@ from raymerge.methods.assembly.candidate import Candidate
 from raymerge.methods.sizes import Sizes, moment_widths
 from raymerge.methods.solvers import solver_of
 from raymerge.methods.two_sided.whitening import whiteners
-from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.pipeline.context import Context, Polished, State
-from raymerge.pipeline.pacing import seconds_after, seconds_of
-from raymerge.pipeline.stages.polish_costs import polish_estimate
+from raymerge.pipeline.costs.pacing import seconds_after, seconds_of
+from raymerge.pipeline.costs.polish import polish_estimate
 from raymerge.pipeline.stages.polish_training import (
     Places,
     as_stopped,

@@ -11,18 +11,18 @@ from itertools import islice
 
 from raymerge.methods.assembly.assembler import Assembler
 from raymerge.methods.assembly.candidate import Candidate
-from raymerge.methods.factor_cache import FactorCache
+from raymerge.methods.linalg.factor_cache import FactorCache
 from raymerge.methods.sizes import Sizes
 from raymerge.methods.two_sided.whitening import unit_whiteners
-from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.pipeline.context import Context
-from raymerge.pipeline.stages.polish_costs import max_workers, training_memory
+from raymerge.pipeline.costs.polish import max_workers, training_memory
 from raymerge.runtime.executor import GroupWork
 from raymerge.runtime.worker import Worker
 from raymerge.storage import paths
-from raymerge.storage.bucket import StoragePath
-from raymerge.storage.holds import Hold
-from raymerge.storage.store import Artifact, Store, digest
+from raymerge.storage.remote.bucket import StoragePath
+from raymerge.storage.store.artifacts import Artifact, Store, digest
+from raymerge.storage.store.holds import Hold
 from raymerge.training.distiller import Checkpoints, Deadline, Distiller
 from raymerge.training.group import Group, Step
 from raymerge.training.parallel import TrainingMemory

@@ -16,12 +16,12 @@ from raymerge.evaluation.evaluator import Evaluator
 from raymerge.evaluation.objective import Objective
 from raymerge.methods.assembly.candidate import Candidate
 from raymerge.methods.bmm.params import BmmParams, PosteriorDraw
-from raymerge.models.sources import Direct
+from raymerge.models.checkpoints.sources import Direct
 from raymerge.pipeline.context import Context, State
 from raymerge.pipeline.stages.stage import SMOKE_STEPS, Stage, with_job
 from raymerge.report.result import Result
 from raymerge.storage.files import replacing
-from raymerge.storage.output import DRAWS_FILE
+from raymerge.storage.output.folder import DRAWS_FILE
 from raymerge.tasks.plan import Plan
 
 log = logging.getLogger(__name__)

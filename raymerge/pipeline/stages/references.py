@@ -6,7 +6,7 @@ from raymerge.evaluation.evaluator import AsReleased
 from raymerge.evaluation.objective import Objective
 from raymerge.methods.sizes import Sizes
 from raymerge.pipeline.context import Context, State
-from raymerge.pipeline.stages.scoring_costs import scoring_memory
+from raymerge.pipeline.costs.scoring import scoring_memory
 from raymerge.pipeline.stages.stage import Stage, StageEstimate
 from raymerge.pipeline.weak_experts import notice_weak_experts
 from raymerge.tasks.plan import Plan

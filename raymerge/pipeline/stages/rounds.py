@@ -30,9 +30,9 @@ from raymerge.methods.two_sided.rounds import (
     round_rows,
 )
 from raymerge.methods.two_sided.rounds_member import STEPS_A_ROUND, RoundsWork
-from raymerge.models.memory import Room
+from raymerge.models.memory import FreeMemory
 from raymerge.pipeline.context import Context, Solution, State
-from raymerge.pipeline.stages.scoring_costs import every_anchor_bytes
+from raymerge.pipeline.costs.scoring import every_anchor_bytes
 from raymerge.pipeline.stages.stage import (
     SMOKE_STEPS,
     MemoryEstimate,
@@ -41,7 +41,7 @@ from raymerge.pipeline.stages.stage import (
     with_job,
 )
 from raymerge.runtime.executor import GroupWork
-from raymerge.storage.store import Store
+from raymerge.storage.store.artifacts import Store
 from raymerge.tasks.plan import Plan
 from raymerge.training.group import Group, Step
 
@@ -134,7 +134,7 @@ def _memory(sizes: Sizes) -> list[MemoryEstimate]:
     teachers = [each.teacher for each in plan.calibration_sets]
     options = teachers, sizes.layout.read_itemsize, rank, has_responses(plan), response_rank(plan)
     # The first member's, since no other has more linear weights.
-    owned = kept_bytes(Group(Room(None, 0), 0, workers).owned(layers), *options)
+    owned = kept_bytes(Group(FreeMemory(None, 0), 0, workers).owned(layers), *options)
     spills = owned["merge"] + owned["solution"] + owned["moments"]
     rows, student = math.ceil(ROUND_ROWS / workers), sizes.student(trains=False)
     backward = sizes.activations(rows, KEPT_TO_MEASURE) + sizes.logits(rows)

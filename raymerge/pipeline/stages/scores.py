@@ -7,12 +7,12 @@ from raymerge.evaluation.evaluator import EXPERTS, AsReleased
 from raymerge.evaluation.grading import by_row
 from raymerge.methods.sizes import Sizes
 from raymerge.pipeline.context import Context, State
-from raymerge.pipeline.stages.scoring_costs import assembled_bytes
+from raymerge.pipeline.costs.scoring import assembled_bytes
 from raymerge.pipeline.stages.stage import Stage, StageEstimate
 from raymerge.pipeline.weak_experts import notice_weak_experts
 from raymerge.report.replies import reply_counts, write_replies
 from raymerge.report.uncertainty import errors, gain
-from raymerge.storage.output import REPLIES
+from raymerge.storage.output.folder import REPLIES
 from raymerge.tasks.metrics.metric import RowScores
 
 

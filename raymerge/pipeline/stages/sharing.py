@@ -8,10 +8,10 @@ from raymerge.methods.assembly.preparation import Preparation
 from raymerge.methods.bmm.factorisation import decomposes
 from raymerge.methods.sizes import Sizes, gram_widths
 from raymerge.methods.two_sided.rounds import Iterate
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.models.layout import Layer
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.models.layout.layers import Layer
 from raymerge.pipeline.context import Context, State
-from raymerge.pipeline.stages.scoring_costs import making_bytes
+from raymerge.pipeline.costs.scoring import making_bytes
 from raymerge.pipeline.stages.stage import MemoryEstimate, Stage, StageEstimate
 from raymerge.runtime.worker import Worker
 

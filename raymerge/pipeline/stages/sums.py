@@ -1,7 +1,7 @@
 """Summing the experts' Grams and their products with the task vectors, for BMM."""
 
 from raymerge.methods.sizes import Sizes, gram_bytes, layer_gram_bytes, layer_matrix_bytes
-from raymerge.models.layout import Layer
+from raymerge.models.layout.layers import Layer
 from raymerge.pipeline.context import Context, State
 from raymerge.pipeline.stages.stage import MemoryEstimate, Stage, StageEstimate
 from raymerge.runtime.worker import Work, Worker

@@ -10,8 +10,8 @@ from raymerge.methods.sizes import Sizes
 from raymerge.methods.solvers import solver_of
 from raymerge.methods.space import Space
 from raymerge.pipeline.context import Context, State
-from raymerge.pipeline.pacing import TrialDeadline
-from raymerge.pipeline.stages.scoring_costs import (
+from raymerge.pipeline.costs.pacing import TrialDeadline
+from raymerge.pipeline.costs.scoring import (
     assembled_bytes,
     halving_operations,
     uploaded_bytes,
@@ -22,7 +22,7 @@ from raymerge.runtime.problem import Problem
 from raymerge.searching.dispatcher import TrialBudget
 from raymerge.searching.journal import Trial
 from raymerge.searching.rungs import row_sets
-from raymerge.storage.output import TRACKERS
+from raymerge.storage.output.folder import TRACKERS
 from raymerge.tasks.plan import Plan
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from raymerge.runtime.losses import Fault
 
 
 @dataclass(frozen=True)
-class Loan:
+class TrialConfig:
     """A trial's config, in an object that Tune doesn't look into."""
 
     host: str
@@ -27,7 +27,7 @@ class TrialProxy(tune.Trainable):
         self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        self._name, (self._number, self._point, records) = astuple(new_config["loan"])
+        self._name, (self._number, self._point, records) = astuple(new_config["assigned"])
         self._records, self._host = list(records), None
         return True
 

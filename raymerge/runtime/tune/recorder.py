@@ -13,7 +13,7 @@ from raymerge.runtime.losses import MAX_DEATHS, Fault
 from raymerge.runtime.pool import Member
 from raymerge.runtime.problem import require_no_halt, rung_order
 from raymerge.runtime.ray_executor import RayExecutor
-from raymerge.runtime.tune.proxy import Loan
+from raymerge.runtime.tune.proxy import TrialConfig
 from raymerge.runtime.tune.trials import TrialLoop
 from raymerge.runtime.worker import Work
 
@@ -32,7 +32,7 @@ class Recorder(tune.Callback):
         self.error: Exception | None = None
         self.stopper = _Stopper()
 
-    def begin_trial(self) -> Loan | None:
+    def begin_trial(self) -> TrialConfig | None:
         """Start the next trial, if there is one and a worker is ready for it."""
         if not self._dispatcher.has_more:
             return None
@@ -44,7 +44,7 @@ class Recorder(tune.Callback):
             member.is_lent = False
             return None
         self._lent[trial.number] = member
-        return Loan(member.name, rung_order(trial))
+        return TrialConfig(member.name, rung_order(trial))
 
     def drop_lent_workers(self) -> None:
         """End the workers that a stopped search has left in the middle of a rung."""

@@ -38,8 +38,8 @@ class JournalSearcher(Searcher):
 
     def suggest(self, trial_id: str) -> Any:
         with self._recorder.stopping_on_error():
-            if loan := self._recorder.begin_trial():
-                return {"trial": loan.order[0], "loan": loan}
+            if assigned := self._recorder.begin_trial():
+                return {"trial": assigned.order[0], "assigned": assigned}
         # Tune never asks a finished searcher again, and a running trial may yet lose its worker.
         return None if self._dispatcher.running or self._dispatcher.has_more else Searcher.FINISHED
 

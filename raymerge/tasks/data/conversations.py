@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from raymerge.config.tasks import Columns
 from raymerge.errors import RaymergeError, choices_hint
-from raymerge.tasks.data.literals import parse_literal
+from raymerge.tasks.data.formats.literals import parse_literal
 from raymerge.tasks.data.preferences import CHOSEN, PAIR, preferred_column, with_implicit_prompt
 from raymerge.tasks.data.row import Conversation, Row
 

@@ -9,14 +9,14 @@ from typing import Any
 from raymerge.config.values import HubData
 from raymerge.errors import RaymergeError
 from raymerge.storage.text import inner_suffix
-from raymerge.tasks.data.arrow_rows import Categories, arrow_records, parquet_records
-from raymerge.tasks.data.conll import CONLL_SUFFIXES, conll_records
-from raymerge.tasks.data.hub import dataset_records, is_saved_dataset, load_dataset
-from raymerge.tasks.data.json_rows import json_records
+from raymerge.tasks.data.formats.arrow_rows import Categories, arrow_records, parquet_records
+from raymerge.tasks.data.formats.conll import CONLL_SUFFIXES, conll_records
+from raymerge.tasks.data.formats.hub import dataset_records, is_saved_dataset, load_dataset
+from raymerge.tasks.data.formats.json_rows import json_records
+from raymerge.tasks.data.formats.tables import Records, csv_records, fold, workbook_records
 from raymerge.tasks.data.row import ReorderedNames, Row
 from raymerge.tasks.data.rows import Rows, Unread
 from raymerge.tasks.data.shards import shards_of
-from raymerge.tasks.data.tables import Records, csv_records, fold, workbook_records
 from raymerge.tasks.data.unused import unused_files
 
 #: Given a file, and the columns of which a header has one.

@@ -14,7 +14,7 @@ from raymerge.config.values import DataPart, DataSource, HubData
 from raymerge.errors import RaymergeError
 from raymerge.storage.files import replacing
 from raymerge.tasks.data.files import read_rows
-from raymerge.tasks.data.hub import is_saved_dataset
+from raymerge.tasks.data.formats.hub import is_saved_dataset
 from raymerge.tasks.data.pixels import Picture, PixelCache
 from raymerge.tasks.data.row import Row
 from raymerge.tasks.data.rows import Rows

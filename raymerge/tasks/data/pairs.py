@@ -11,10 +11,10 @@ from raymerge.config.tasks import Columns
 from raymerge.config.values import HubData
 from raymerge.errors import RaymergeError
 from raymerge.tasks.data.files import read_rows
-from raymerge.tasks.data.literals import parse_literal
+from raymerge.tasks.data.formats.literals import parse_literal
+from raymerge.tasks.data.formats.tables import fold
 from raymerge.tasks.data.row import Row, whole_number
 from raymerge.tasks.data.rows import Rows
-from raymerge.tasks.data.tables import fold
 
 #: The cells in which a row lists its documents. No file's column has a leading space.
 RELEVANT, IRRELEVANT = " relevant documents", " irrelevant documents"

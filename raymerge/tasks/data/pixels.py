@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from raymerge.errors import RaymergeError
-from raymerge.storage.driver import localize
+from raymerge.storage.remote.driver import localize
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from raymerge.errors import RaymergeError
-from raymerge.tasks.data.literals import parse_literal
-from raymerge.tasks.data.tables import fold
+from raymerge.tasks.data.formats.literals import parse_literal
+from raymerge.tasks.data.formats.tables import fold
 
 _ABSENT = object()
 

@@ -9,21 +9,26 @@ from pathlib import Path
 from raymerge.config.values import HubData
 from raymerge.errors import RaymergeError
 from raymerge.storage.text import text_lines
-from raymerge.tasks.data.arrow_rows import Categories
-from raymerge.tasks.data.conll import CONLL_SUFFIXES, conll_records, is_comment, unquoted
 from raymerge.tasks.data.files import READERS, Reader, read_rows
-from raymerge.tasks.data.hub import is_saved_dataset
-from raymerge.tasks.data.literals import parse_literal
-from raymerge.tasks.data.row import Row
-from raymerge.tasks.data.rows import OPENING_ROWS, Rows
-from raymerge.tasks.data.tables import (
+from raymerge.tasks.data.formats.arrow_rows import Categories
+from raymerge.tasks.data.formats.conll import CONLL_SUFFIXES, conll_records, is_comment, unquoted
+from raymerge.tasks.data.formats.hub import is_saved_dataset
+from raymerge.tasks.data.formats.literals import parse_literal
+from raymerge.tasks.data.formats.tables import (
     LINES_ABOVE_THE_HEADER,
     Records,
     csv_records,
     fold,
     workbook_records,
 )
-from raymerge.tasks.data.word_rows import WordColumns, has_a_word_a_row, is_id, sentence_records
+from raymerge.tasks.data.formats.word_rows import (
+    WordColumns,
+    has_a_word_a_row,
+    is_id,
+    sentence_records,
+)
+from raymerge.tasks.data.row import Row
+from raymerge.tasks.data.rows import OPENING_ROWS, Rows
 
 _WORDS, _TAGS = ("words",), ("ner_tags", "labels")
 # Only where each row has one word, since a sentence's `label` is often its class.

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Collection, Iterable, Sequence
 
+from raymerge.tasks.data.formats.tables import fold
 from raymerge.tasks.data.row import Row
-from raymerge.tasks.data.tables import fold
 
 # What data sets commonly say about a row, and no model is shown.
 _HARMLESS = re.compile(

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from raymerge.config.tasks import KINDS, TaskSpec
-from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.models.families.family import ModelFamily
 
 if TYPE_CHECKING:

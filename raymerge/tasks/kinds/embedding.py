@@ -5,9 +5,9 @@ from typing import ClassVar
 
 from raymerge.config.tasks import TaskSpec
 from raymerge.config.values import DataSource
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.models.embedder import Embedder
-from raymerge.models.heads import has_head
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.models.heads.embedder import Embedder
+from raymerge.models.heads.task_heads import has_head
 from raymerge.tasks.example import Tokens
 from raymerge.tasks.kinds.kind import TaskKind, TaskSources
 from raymerge.tasks.kinds.with_head import token_limit

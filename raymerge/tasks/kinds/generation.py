@@ -10,7 +10,7 @@ from raymerge.config.scorers import ScorerSpec
 from raymerge.config.tasks import SPLITS, Split, TaskSpec
 from raymerge.config.values import DataPart, DataSource, HubData
 from raymerge.errors import RaymergeError
-from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.tasks.data.conversations import CALLS_TOOLS, OTHER_KEY_COLUMNS, as_exchange, form_of
 from raymerge.tasks.data.files import read_rows
 from raymerge.tasks.data.questions import Question, as_detail, prompt_question

@@ -7,8 +7,8 @@ from typing import Any, Self, TypeVar
 from raymerge.config.tasks import SPLITS, Split, TaskSpec
 from raymerge.config.values import DataSource
 from raymerge.errors import RaymergeError
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.storage.bucket import StoragePath
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.storage.remote.bucket import StoragePath
 from raymerge.tasks.batches import parted, token_count
 from raymerge.tasks.data.conversations import CALLS_TOOLS, REASONING
 from raymerge.tasks.data.row import Row

@@ -7,12 +7,12 @@ from pathlib import Path
 from raymerge.config.tasks import TaskSpec
 from raymerge.config.values import DataSource, HubData
 from raymerge.errors import RaymergeError
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.models.heads import is_classifier
-from raymerge.models.image_processor import load_image_processor
-from raymerge.models.zero_shot import HeadMaker
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.models.checkpoints.image_processor import load_image_processor
+from raymerge.models.heads.task_heads import is_classifier
+from raymerge.models.heads.zero_shot import HeadMaker
 from raymerge.storage.locks import locked
-from raymerge.storage.store import LOCKS, Store
+from raymerge.storage.store.artifacts import LOCKS, Store
 from raymerge.tasks.data.images import ImagePreprocessor, image_bytes, read_image_rows
 from raymerge.tasks.data.questions import Question
 from raymerge.tasks.data.row import Row

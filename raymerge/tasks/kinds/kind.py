@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 from raymerge.config.job_file import JobFile
 from raymerge.config.tasks import Split, TaskSpec
 from raymerge.config.values import DataPart, DataSource, HubData
-from raymerge.models.checkpoint import Checkpoint, load_tokenizer
+from raymerge.models.checkpoints.checkpoint import Checkpoint, load_tokenizer
 from raymerge.models.families.family import ModelFamily
-from raymerge.models.layout import Layout
+from raymerge.models.layout.layers import Layout
 from raymerge.tasks.data.questions import Question
 from raymerge.tasks.data.row import Row
 from raymerge.tasks.data.rows import Rows

@@ -8,8 +8,8 @@ from typing import Any
 
 from raymerge.config.tasks import TaskSpec
 from raymerge.config.values import HubData
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.models.heads import head_kind
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.models.heads.task_heads import head_kind
 from raymerge.tasks.data.label_sets import holds_flags, label_set, listed_labels
 from raymerge.tasks.data.row import Row, fold_text
 from raymerge.tasks.data.rows import Rows

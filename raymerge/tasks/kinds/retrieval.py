@@ -13,8 +13,8 @@ import numpy as np
 from raymerge.config.tasks import SPLITS, Split, TaskSpec
 from raymerge.config.values import DataSource, HubData
 from raymerge.errors import RaymergeError
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.tasks.data.beir import beir_folder, read_documents, read_queries
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.tasks.data.formats.beir import beir_folder, read_documents, read_queries
 from raymerge.tasks.data.pairs import IRRELEVANT, RELEVANT, read_pairs
 from raymerge.tasks.data.questions import Question
 from raymerge.tasks.data.row import Row, text_key

@@ -8,7 +8,7 @@ import torch
 
 from raymerge.config.tasks import Split, TaskSpec
 from raymerge.config.values import DataSource, HubData
-from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.tasks.batches import token_count
 from raymerge.tasks.data.files import read_rows
 from raymerge.tasks.data.questions import Question

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 from raymerge.config.tasks import KINDS, TaskSpec
 from raymerge.errors import RaymergeError, choices_hint
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.models.heads import head_kind, labels_of
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.models.heads.task_heads import head_kind, labels_of
 from raymerge.tasks.data.labels import class_indices, true_class
 from raymerge.tasks.data.row import Row, fold_text, whole_number
 from raymerge.tasks.example import Answer, Example, Prediction

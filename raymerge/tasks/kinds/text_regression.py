@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from raymerge.config.tasks import TaskSpec
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.models.heads import head_kind
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.models.heads.task_heads import head_kind
 from raymerge.tasks.data.row import Row
 from raymerge.tasks.example import Answer, Example, Prediction, as_number
 from raymerge.tasks.kinds.with_head import KindWithHead

@@ -8,8 +8,8 @@ from typing import Any
 from raymerge.config.tasks import TaskSpec
 from raymerge.config.values import DataSource, HubData
 from raymerge.errors import RaymergeError
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.models.heads import head_kind
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.models.heads.task_heads import head_kind
 from raymerge.tasks.data.labels import listed_class_indices
 from raymerge.tasks.data.questions import Question
 from raymerge.tasks.data.row import Row, fold_text

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from raymerge.config.tasks import SPLITS, Columns, Split, TaskSpec
 from raymerge.config.values import DataSource, HubData
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.models.heads import has_head, labels_of, require_scorable
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.models.heads.task_heads import has_head, labels_of, require_scorable
 from raymerge.tasks.data.files import read_rows
 from raymerge.tasks.data.questions import Question
 from raymerge.tasks.data.row import Row, fold_text, text_key

@@ -1,9 +1,9 @@
 """The scorers that a generation task may name. Each imports its library only when it is used."""
 
 from raymerge.config.scorers import ScorerSpec
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.storage.bucket import StoragePath
-from raymerge.storage.store import Store
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.storage.remote.bucket import StoragePath
+from raymerge.storage.store.artifacts import Store
 from raymerge.tasks.scorers.code import PassAtOne
 from raymerge.tasks.scorers.function import UserFunction
 from raymerge.tasks.scorers.instructions import Instructions

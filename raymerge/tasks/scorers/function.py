@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Self, SupportsFloat
 from raymerge.config.scorers import ScorerSpec
 from raymerge.config.tasks import Columns
 from raymerge.errors import RaymergeError, choices_hint
-from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.storage.text import read_text
 from raymerge.tasks.data.row import Row
 from raymerge.tasks.example import Example, Prediction

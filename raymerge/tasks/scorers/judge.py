@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from raymerge.errors import RaymergeError
-from raymerge.models.checkpoint import load_tokenizer
+from raymerge.models.checkpoints.checkpoint import load_tokenizer
 from raymerge.tasks.example import LoglikelihoodRequest
 from raymerge.tasks.prompts import Prompter, fill, following
 from raymerge.tasks.scorers.scorer import JudgeError, Judging

@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 from raymerge.config.scorers import ScorerSpec
 from raymerge.config.tasks import Columns
 from raymerge.errors import RaymergeError, choices_hint
-from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.tasks.data.row import Row, whole_number
 from raymerge.tasks.example import Answer, Example, Prediction
 from raymerge.tasks.metrics.perplexity import TokenProbability

@@ -12,8 +12,8 @@ from typing import Any, ClassVar, NamedTuple, SupportsFloat
 
 from raymerge.config.tasks import LmEval
 from raymerge.errors import RaymergeError, choices_hint
-from raymerge.storage.driver import localize
-from raymerge.storage.hub_limit import patiently
+from raymerge.storage.remote.driver import localize
+from raymerge.storage.remote.hub_limit import retrying_on_429
 from raymerge.tasks.example import Example, Prediction
 from raymerge.tasks.metrics.jackknife import grouped_jackknife
 from raymerge.tasks.metrics.metric import Metric
@@ -165,7 +165,7 @@ def load_tasks(name: str) -> dict[str, Any]:
         # Merely loading such a task runs its test of the code runner.
         if entry and entry.cfg and entry.cfg.get("unsafe_code"):
             raise RaymergeError(_RUNS_CODE)
-        tasks: dict[str, Any] = patiently(partial(manager.load, name))["tasks"]
+        tasks: dict[str, Any] = retrying_on_429(partial(manager.load, name))["tasks"]
     except RaymergeError:
         raise
     except Exception as error:  # A task runs its author's code, which may raise anything.

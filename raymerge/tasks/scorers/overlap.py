@@ -7,8 +7,8 @@ from typing import Self
 
 from raymerge.config.scorers import ScorerSpec
 from raymerge.config.tasks import Columns
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.tasks.data.literals import parse_literal
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.tasks.data.formats.literals import parse_literal
 from raymerge.tasks.data.row import Row
 from raymerge.tasks.example import Answer, Example, Prediction
 from raymerge.tasks.prompts import Prompter

@@ -4,7 +4,7 @@ from typing import ClassVar, Self
 
 from raymerge.config.scorers import Judge, ScorerSpec
 from raymerge.config.tasks import Columns
-from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.tasks.data.row import Row
 from raymerge.tasks.example import Example, Prediction
 from raymerge.tasks.prompts import Prompter

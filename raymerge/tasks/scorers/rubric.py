@@ -9,8 +9,8 @@ from typing import ClassVar, Self
 
 from raymerge.config.scorers import Endpoint, ScorerSpec
 from raymerge.config.tasks import Columns
-from raymerge.models.checkpoint import Checkpoint
-from raymerge.storage.store import Store, digest
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.storage.store.artifacts import Store, digest
 from raymerge.tasks.data.row import Row
 from raymerge.tasks.example import Example, Prediction
 from raymerge.tasks.prompts import Prompter, fill

@@ -10,7 +10,7 @@ import torch
 from raymerge.config.scorers import Judge, ScorerSpec
 from raymerge.config.tasks import Columns, Split
 from raymerge.errors import RaymergeError
-from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.tasks.data.row import Row
 from raymerge.tasks.example import Answer, Example, Prediction, Tokens
 from raymerge.tasks.metrics.metric import Metric

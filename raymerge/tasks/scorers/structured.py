@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 from raymerge.config.scorers import ScorerSpec
 from raymerge.config.tasks import Columns
 from raymerge.errors import RaymergeError
-from raymerge.models.checkpoint import Checkpoint
+from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.tasks.data.row import Row
 from raymerge.tasks.example import Answer, Example, Prediction
 from raymerge.tasks.prompts import Prompter

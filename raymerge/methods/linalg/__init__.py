@@ -1,0 +1,1 @@
+"""Holds the decompositions and the weighted sums that several methods share."""

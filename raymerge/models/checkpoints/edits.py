@@ -1,0 +1,38 @@
+"""What the merged model takes from its experts besides weights: settings, tokens and end tokens."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+if TYPE_CHECKING:
+    from raymerge.models.checkpoints.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True, eq=False)
+class Edits:
+    """The job's base and its tokenizer carry these, so every model is run as the export will be."""
+
+    #: New values of the language model's config.
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    #: The keywords of each `AddedToken` that is appended to the tokenizer.
+    added_tokens: tuple[Mapping[str, Any], ...] = ()
+    end_tokens: tuple[int, ...] = ()
+    #: For each merged checkpoint and the base, its own id of each new token that it has.
+    own_ids: Mapping["Checkpoint", Mapping[int, int]] = field(default_factory=dict)
+    #: A language model's added tokens that the base has rows for, such as a chat template's.
+    control_ids: tuple[int, ...] = ()
+    #: By table, the rows that stand in for the base's. They are made when first read.
+    priors: dict[str, torch.Tensor] = field(default_factory=dict)
+
+    @cached_property
+    def new_ids(self) -> list[int]:
+        return sorted({merged for own in self.own_ids.values() for merged in own})
+
+    def key(self, fingerprint: Any) -> list[object]:
+        """Return what changes the weights or their outputs. A longer context alone doesn't."""
+        holders = [(fingerprint(x), sorted(own.items())) for x, own in self.own_ids.items() if own]
+        changes = holders or self.settings.keys() - {"max_position_embeddings"}
+        return [self.settings, holders] if changes else []

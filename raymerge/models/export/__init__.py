@@ -1,0 +1,1 @@
+"""Writes a merged model as a folder that transformers loads."""

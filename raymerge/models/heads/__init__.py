@@ -1,0 +1,1 @@
+"""Reads the task heads and pooling modules that lie outside the merged backbone."""

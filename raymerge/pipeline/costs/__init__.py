@@ -1,0 +1,1 @@
+"""Estimates a run's memory and time, and fits the run to its budget."""

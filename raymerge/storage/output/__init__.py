@@ -1,0 +1,1 @@
+"""Writes a run's output folder without harming the user's files in it."""

@@ -1,0 +1,1 @@
+"""Reaches files in a bucket, on the model hub or on the driver's node."""

@@ -1,0 +1,1 @@
+"""Keeps statistics and predictions under hashes of what they depend on."""

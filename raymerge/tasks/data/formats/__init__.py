@@ -1,0 +1,1 @@
+"""Reads each file format as records."""
