@@ -16,12 +16,13 @@ import os
 import tempfile
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
+import numpy as np
 import torch
 
 from benchmarks import wide_llama
@@ -36,15 +37,15 @@ from raymerge.methods.assembly.assembler import Assembler
 from raymerge.methods.assembly.candidate import Candidate
 from raymerge.methods.assembly.layer_arrays import Arrays, LayerArrays
 from raymerge.methods.assembly.transfer import as_array, as_tensor
-from raymerge.methods.bmm.params import BmmParams
-from raymerge.methods.bmm.spectrum import decompose
 from raymerge.methods.linalg.factor_cache import FactorCache
-from raymerge.methods.two_sided.params import TwoSidedParams
 from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.models.export.writer import export_model
 from raymerge.models.layout.layers import Layer
 from raymerge.pipeline.planning.planner import make_plan
 from raymerge.report.progress import silence_libraries
+from raymerge.solvers.bmm.params import BmmParams
+from raymerge.solvers.bmm.spectrum import decompose
+from raymerge.solvers.two_sided.params import TwoSidedParams
 from raymerge.tasks.plan import Plan
 
 ON_GPU = torch.cuda.is_available()
@@ -79,15 +80,14 @@ def random_layer(plan: Plan, layer: Layer) -> LayerArrays:
     def changes(names: list[str]) -> Arrays:
         return {name: torch.rand(base[name].shape).mul_(1e-3).numpy() for name in names}
 
-    grams = {}
+    solved: dict[Hashable, np.ndarray] = {}
     for source, width in {m.source: layer.input_width(n) for n, m in layer.solved.items()}.items():
         inputs = torch.randn(64, width) / 8
-        grams[source] = (inputs.T @ inputs).numpy()
-    return LayerArrays(
-        {name: as_array(tensor) for name, tensor in base.items()},
-        {"random": changes(list(base))}, 1.0,
-        {_KIND: grams}, {_KIND: changes(list(layer.solved))}, changes(list(layer.matrices)),
-    )  # fmt: skip
+        solved["gram", _KIND, source] = (inputs.T @ inputs).numpy()
+    solved |= {("residual", _KIND, name): x for name, x in changes(list(layer.solved)).items()}
+    solved |= {("solution", name): x for name, x in changes(list(layer.matrices)).items()}
+    held = {name: as_array(tensor) for name, tensor in base.items()}
+    return LayerArrays(held, {"random": changes(list(base))}, 1.0, solved)
 
 
 def compare_solves(plan: Plan) -> None:
@@ -100,9 +100,9 @@ def compare_solves(plan: Plan) -> None:
 
     def plainly() -> None:
         for name, matrix in layer.solved.items():
-            gram = as_tensor(arrays.grams[_KIND][matrix.source]).to(DEVICE, copy=True)
+            gram = as_tensor(arrays.solved["gram", _KIND, matrix.source]).to(DEVICE, copy=True)
             gram.diagonal().add_(_RIDGE)
-            residual = as_tensor(arrays.residuals[_KIND][name]).to(DEVICE)
+            residual = as_tensor(arrays.solved["residual", _KIND, name]).to(DEVICE)
             change = torch.linalg.solve(gram, residual, left=False)
             change += as_tensor(arrays.anchors["random"][name]).to(DEVICE)
             change.add_(as_tensor(arrays.base[name]).to(DEVICE)).to(plan.layout.dtype)

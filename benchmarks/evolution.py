@@ -24,7 +24,7 @@ from raymerge.evaluation.grading import EvalRequest, Grader, ScoreRequest
 from raymerge.evaluation.objective import Objective
 from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.pipeline.planning.planner import make_plan
-from raymerge.pipeline.setting_up import open_workbench
+from raymerge.pipeline.setting_up import open_workers
 from raymerge.report.progress import Progress
 from raymerge.runtime.executor import Executor
 from raymerge.runtime.worker import Work, Worker
@@ -73,7 +73,7 @@ def evolve(file: JobFile, method: str, seconds: float, out: Path) -> list[dict[s
     found: list[dict[str, Any]] = []
     with (
         tempfile.TemporaryDirectory() as scratch,
-        open_workbench(plan, Progress(), "local") as bench,
+        open_workers(plan, Progress(), "local") as bench,
     ):
         setup = _Setup(plan, method, scratch)
         for candidate in _candidates(setup, bench.executor, plan.job.search.seed):

@@ -30,7 +30,7 @@ from raymerge.config.units import gb
 from raymerge.pipeline.check import describe
 from raymerge.pipeline.costs.memory_plan import MemoryPlan
 from raymerge.pipeline.planning.planner import make_plan
-from raymerge.pipeline.stages import stages_of
+from raymerge.pipeline.solver import stages_of
 from raymerge.report.progress import silence_libraries
 from raymerge.runtime.machine import Machine
 
@@ -96,7 +96,9 @@ def planned_peaks(planned: MemoryPlan) -> dict[str, float]:
     peaks = {
         stage.id: max(rows[part.title] for part in estimate.memory)
         for stage, estimate in zip(stages_of(planned.plan), planned.estimates, strict=True)
-        if estimate.memory and stage.id not in ("sharing", "references", "finalists")
+        if estimate.memory
+        and stage.id not in ("references", "finalists")
+        and "layers" not in stage.id
     }
     return peaks | {"trials": rows["Scoring"], "scores": rows["Scoring"]}
 

@@ -18,7 +18,7 @@ from raymerge.pipeline.costs.memory_plan import MemoryPlan
 from raymerge.pipeline.costs.rates import Rates, stage_seconds
 from raymerge.pipeline.costs.scoring import assembled_bytes, uploaded_bytes
 from raymerge.pipeline.planning.sketch import sketch_plan
-from raymerge.pipeline.stages import stages_of
+from raymerge.pipeline.solver import stages_of
 from raymerge.report.progress import silence_libraries
 from raymerge.runtime.machine import Machine
 

@@ -24,7 +24,6 @@ from raymerge.config.job_file import load_job
 from raymerge.evaluation.objective import Objective
 from raymerge.evaluation.row_metrics import RowMetrics
 from raymerge.methods.assembly.candidate import Candidate
-from raymerge.methods.bmm.solver import BmmSpace
 from raymerge.methods.lattice import Point
 from raymerge.pipeline.planning.planner import make_plan
 from raymerge.report.progress import silence_libraries
@@ -34,6 +33,7 @@ from raymerge.searching.journal import Trial
 from raymerge.searching.rungs import rung_rows
 from raymerge.searching.searcher import BayesianSearcher
 from raymerge.searching.selection import choose_winner, score_finalists
+from raymerge.solvers.bmm.solver import BmmSpace
 from raymerge.tasks.proxy_scores import class_proxy_score
 
 ANCHOR = Candidate("tsv", 1.2)

@@ -9,8 +9,8 @@ import torch
 
 from raymerge.methods.assembly.layer_arrays import LayerArrays
 from raymerge.models.device import DeviceSettings
-from raymerge.pipeline.context import Context, State, Workbench
-from raymerge.pipeline.stages import stages_of
+from raymerge.pipeline.context import Context, EvalContext, State
+from raymerge.pipeline.solver import stages_of
 from raymerge.report.progress import Progress
 from raymerge.runtime.budget import Budget
 from raymerge.runtime.local import LocalExecutor
@@ -35,9 +35,9 @@ def run_until(plan: Plan, last: str, settings: DeviceSettings) -> tuple[Context,
         Hold(store, out).living() as hold,
         executor.serving(WorkerSetup(plan, settings), workers),
     ):
-        bench = Workbench(plan, settings, executor, progress)
+        served = EvalContext(plan, settings, executor, progress)
         budget = Budget(out / BUDGET, None, executor.gpus, progress.started)
-        context = Context.of(bench, output, Journal(out / JOURNAL), hold, budget)
+        context = Context.of(served, output, Journal(out / JOURNAL), hold, budget)
         state = context.first_state()
         for stage in stages_of(replace(plan, command="merge")):
             state = stage.run(context, state)

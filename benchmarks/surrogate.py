@@ -72,9 +72,11 @@ def record_table(plan: Plan, space: Space, anchor: Candidate, points: int, path:
 
 def _local_worker(plan: Plan, anchor: Candidate) -> Worker:
     settings = choose_engine(plan.job, plan.layout, False)[0]
-    preparation = run_until(plan, "anchors", settings)[0].preparation
+    context, state = run_until(plan, "anchors", settings)
     return worker_with(
-        plan, settings, [preparation.load_layer(x, anchor) for x in plan.layout.layers]
+        plan,
+        settings,
+        [context.preparation.load_layer(x, anchor, state.solution) for x in plan.layout.layers],
     )
 
 

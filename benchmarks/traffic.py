@@ -53,7 +53,7 @@ def main() -> None:
     options = parser.parse_args()
     silence_libraries()
     # As at 8B, where they would take 140 GB.
-    vars(importlib.import_module("raymerge.methods.two_sided.forms"))["_MAX_RESPONSE_BYTES"] = 0
+    vars(importlib.import_module("raymerge.solvers.two_sided.forms"))["_MAX_RESPONSE_BYTES"] = 0
     with tempfile.TemporaryDirectory() as name, quiet_console():
         llama = narrowed_8b(options.narrower, options.shallower)
         job = job_in_8b_forms(llama, Path(name), options.method)

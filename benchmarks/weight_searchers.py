@@ -26,12 +26,12 @@ from benchmarks.train_experts import DEFAULT_CACHE, SUITES
 from raymerge.config.job_file import load_job, parse_overrides
 from raymerge.evaluation.row_metrics import row_count
 from raymerge.methods.assembly.candidate import Candidate
-from raymerge.methods.weight_search import WeightParams
 from raymerge.pipeline.context import Context
 from raymerge.pipeline.setting_up import open_run
-from raymerge.pipeline.stages import stages_of
+from raymerge.pipeline.solver import stages_of
 from raymerge.report.progress import Progress
 from raymerge.searching.journal import Journal
+from raymerge.solvers.plain.solver import WeightParams
 from raymerge.storage.output.folder import JOURNAL
 
 Keys = dict[str, Any]

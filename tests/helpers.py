@@ -6,7 +6,6 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
@@ -20,16 +19,18 @@ from raymerge.config.job_file import load_job
 from raymerge.evaluation.grading import EvalRequest, Grader, ScoreRequest
 from raymerge.methods.assembly.assembler import Assembler
 from raymerge.methods.assembly.candidate import Candidate
-from raymerge.methods.bmm.params import BmmParams
 from raymerge.methods.grams import collect_grams
 from raymerge.methods.linalg.factor_cache import FactorCache
-from raymerge.methods.two_sided import rounds_member
 from raymerge.models.device import DeviceSettings
 from raymerge.models.export.writer import export_model
 from raymerge.models.heads.task_heads import NamedHead
 from raymerge.models.resident import ResidentModel
+from raymerge.pipeline import commands
+from raymerge.pipeline.costs.pacing import run_stage
 from raymerge.pipeline.planning.planner import make_plan
+from raymerge.pipeline.solver import solver_of
 from raymerge.runtime import executors
+from raymerge.solvers.two_sided import rounds_member
 from raymerge.storage.lazy import LazySequence
 from raymerge.tasks.example import Prediction
 from raymerge.training.distiller import Distiller
@@ -74,9 +75,12 @@ def grams_of(plan, expert, rows, budget=1e9, **options):
 
 
 def prepare_layers(plan, anchor_scale=1.0, device=CPU):
-    context, _ = run_until(plan, "anchors", replace(ON_CPU, on_gpu=device != CPU))
+    context, state = run_until(plan, "anchors", replace(ON_CPU, on_gpu=device != CPU))
     chosen = anchor_of(plan, anchor_scale)
-    return [context.preparation.load_layer(layer, chosen) for layer in plan.layout.layers]
+    return [
+        context.preparation.load_layer(layer, chosen, state.solution)
+        for layer in plan.layout.layers
+    ]
 
 
 def anchor_of(plan, anchor_scale=1.0):
@@ -84,8 +88,7 @@ def anchor_of(plan, anchor_scale=1.0):
 
 
 def candidate_of(plan, anchor_scale=1.0):
-    method = plan.job.method
-    return Candidate(*plan.anchors, anchor_scale, BmmParams(method.ridge, method.scale, method.mix))
+    return Candidate(*plan.anchors, anchor_scale, solver_of(plan).default_change())
 
 
 def merged_weights(job, overrides=None, anchor_scale=1.0, device=CPU):
@@ -176,8 +179,13 @@ def polish_interrupted_after(steps):
 
 def ctrl_c_at(stage):
     """Press Ctrl-C as this stage begins, if the block comes to it."""
-    found = type(import_module(f"raymerge.pipeline.stages.{stage}").STAGE)
-    return mock.patch.object(found, "run", side_effect=KeyboardInterrupt)
+
+    def interrupting(context, each, state):
+        if each.id == stage:
+            raise KeyboardInterrupt
+        return run_stage(context, each, state)
+
+    return mock.patch.object(commands, "run_stage", interrupting)
 
 
 def run(*arguments, **options):

@@ -14,13 +14,13 @@ from raymerge.config.job import Job
 from raymerge.evaluation.grading import Grader, ScoreRequest
 from raymerge.evaluation.objective import Objective
 from raymerge.methods.assembly.candidate import Candidate
-from raymerge.methods.bmm.solver import BmmSpace
 from raymerge.runtime.executor import Executor
 from raymerge.runtime.executors import open_executor
 from raymerge.runtime.problem import Problem
 from raymerge.runtime.sizing import Workers
 from raymerge.runtime.worker import Outcome, Work
 from raymerge.searching.rungs import rung_rows
+from raymerge.solvers.bmm.solver import BmmSpace
 from raymerge.tasks.example import Example, Prediction
 from raymerge.tasks.task import Task
 

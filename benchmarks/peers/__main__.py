@@ -50,7 +50,9 @@ def job_of(case: Case, folder: Path, store: str) -> dict[str, Any]:
 def our_merge(job: dict[str, Any]) -> Weights:
     """Compute all that `raymerge merge` does, from the check to the export."""
     plan = make_plan(load_job(job), "merge")
-    context, state = run_until(plan, "sharing", DeviceSettings("transformers", "float32", False))
+    context, state = run_until(
+        plan, "solution_layers", DeviceSettings("transformers", "float32", False)
+    )
     positions, merged = range(len(plan.layout.layers)), state.winner.candidate
     weights = (item for at in positions for item in context.layer_weights(merged, at).items())
     return {f"vision_model.{name.removeprefix('vision_model.')}": each for name, each in weights}

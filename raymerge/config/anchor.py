@@ -14,12 +14,13 @@ from pydantic import (
 )
 
 from raymerge.config.schedule import schedule
+from raymerge.config.solvers import SOLVERS
 from raymerge.config.values import Finite, Fraction, Positive, Role, Section, Text
 from raymerge.errors import choices_hint
 
 METHOD_ENTRY_POINTS = "raymerge.methods"
 
-#: The options of each built-in method. Their defaults are in `methods/`.
+#: The options of each built-in method. Their defaults are in `methods/rules/`.
 METHOD_OPTIONS = {
     "average": (),
     "task-arithmetic": ("combine",),
@@ -63,7 +64,7 @@ Component = Literal["attention", "mlp", Role, "norms", "embeddings"]
 
 
 def installed_methods() -> dict[str, EntryPoint]:
-    taken = {*METHOD_OPTIONS, "bmm", "two-sided"}
+    taken = {*METHOD_OPTIONS, *SOLVERS}
     return {
         point.name: point
         for point in entry_points(group=METHOD_ENTRY_POINTS)

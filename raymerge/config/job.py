@@ -1,28 +1,31 @@
 """The typed job. docs/job.md describes every key."""
 
-import math
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    SerializeAsAny,
+    field_validator,
+    model_validator,
+)
 
-from raymerge.config.anchor import Anchor, Only, Setting, is_plain_method, require_method
+from raymerge.config.anchor import Only, Setting
+from raymerge.config.method import Method, parse_method
 from raymerge.config.tasks import KINDS, TaskSpec
 from raymerge.config.values import (
     DataFile,
-    Finite,
-    FiniteGrid,
     Floor,
-    Fraction,
     Location,
     PlainName,
     Positive,
     Range,
-    RidgeGrid,
     Seconds,
     Section,
     Source,
     Text,
-    as_grid,
 )
 
 JOB_FORMAT = 1
@@ -34,8 +37,6 @@ MEAN_BASE = "mean"
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
 
 _MIN_GPU_SHARE = 0.01
-BMM_KEYS = frozenset({"statistics", "mix", "factorisation"})
-TWO_SIDED_KEYS = frozenset({"rounds", "moments", "rank", "reach", "emphasis"})
 
 
 class ExpertSource(Source):
@@ -44,76 +45,6 @@ class ExpertSource(Source):
     trained_on: Literal["ancestor", "fine-tune"] | None = None
     #: For an adapter: the model to fold it into, in place of the one that its config names.
     onto: Source | None = None
-
-
-class Method(Section):
-    name: str = "two-sided"
-    anchor: Anchor = Anchor(name="tsv")
-    ridge: RidgeGrid = as_grid(0.01)
-    scale: FiniteGrid = as_grid(1.0)
-
-    statistics: Literal["activations", "data-free", "mixed"] | None = None
-    mix: Fraction = 0.5
-    factorisation: Literal["auto", "cholesky", "eigen"] = "auto"
-
-    rounds: PositiveInt = 8
-    moments: Literal["auto", "dense", "compact"] = "auto"
-    rank: PositiveInt | None = None
-    reach: FiniteGrid = as_grid(1.0)
-    emphasis: dict[Text, Finite] = Field(default_factory=dict)
-
-    @classmethod
-    def expand_shorthand(cls, value: Any) -> Any:
-        if isinstance(value, str):
-            value = {"name": value}
-        if not isinstance(value, dict):
-            return value
-        if is_plain_method(value.get("name")):
-            # A plain merge is BMM's anchor, left as it is.
-            return {"name": value["name"], "anchor": value, "ridge": math.inf}
-        if "name" not in value and BMM_KEYS & value.keys() and not TWO_SIDED_KEYS & value.keys():
-            return {"name": "bmm", **value}
-        return value
-
-    @field_validator("name")
-    @classmethod
-    def _check_name(cls, name: str) -> str:
-        return require_method(name, "two-sided", "bmm")
-
-    @model_validator(mode="after")
-    def _check_keys(self) -> Self:
-        owner, keys = ("bmm", BMM_KEYS) if self.is_two_sided else ("two-sided", TWO_SIDED_KEYS)
-        if foreign := sorted(keys & self.model_fields_set):
-            raise ValueError(
-                f"`{foreign[0]}` belongs to {owner}. Remove it, or set `name: {owner}`"
-            )
-        if self.factorisation == "eigen" and self.statistics == "mixed":
-            raise ValueError("each mix has eigenvectors of its own. Remove `factorisation`")
-        if self.rank and self.moments == "dense":
-            raise ValueError("`rank` belongs to compact moments. Remove it, or remove `moments`")
-        return self
-
-    @property
-    def is_default(self) -> bool:
-        """Whether no name or key chooses the method, so that the job's data does."""
-        return not self.model_fields_set & {"name", *TWO_SIDED_KEYS}
-
-    @property
-    def is_plain(self) -> bool:
-        return self.name not in ("bmm", "two-sided")
-
-    @property
-    def is_bmm(self) -> bool:
-        return self.name == "bmm"
-
-    @property
-    def is_two_sided(self) -> bool:
-        return self.name == "two-sided"
-
-    @property
-    def solves(self) -> bool:
-        """Whether any ridge is finite. An infinite one keeps the anchor."""
-        return any(math.isfinite(ridge) for block in self.ridge for ridge in block)
 
 
 class Search(Section):
@@ -153,6 +84,8 @@ class Polish(Section):
     steps: NonNegativeInt | None = None
     #: Ends it after this many of the steps, at the learning rates that all of them would have.
     stop_at: PositiveInt | None = None
+    #: From each of these steps on, the number that takes the place of `steps`.
+    replanned: dict[PositiveInt, PositiveInt] | None = None
     learning_rate: Positive | None = None
     #: Multiplies the default learning rates.
     rate_factor: Positive | None = None
@@ -165,6 +98,13 @@ class Polish(Section):
     @classmethod
     def expand_shorthand(cls, value: Any) -> Any:
         return ({} if value else {"steps": 0}) if isinstance(value, bool) else value
+
+    @field_validator("replanned")
+    @classmethod
+    def _check_totals(cls, totals: dict[int, int]) -> dict[int, int]:
+        for done in (done for done, total in totals.items() if total < done):
+            raise ValueError(f"after {done} steps there can't be fewer in all. Raise that total")
+        return dict(sorted(totals.items()))
 
 
 class Posterior(Section):
@@ -259,7 +199,9 @@ class Job(Section):
     #: Whether experts that were tuned from a base with a head share it.
     share_head: bool | None = None
     preset: Literal["paper"] | None = None
-    method: Method = Method()
+    method: Annotated[SerializeAsAny[Method], BeforeValidator(parse_method)] = Field(
+        default_factory=lambda: parse_method({})
+    )
     only: Only | None = None
     objective: ObjectiveSpec = ObjectiveSpec()
     search: Search = Search()
@@ -282,6 +224,10 @@ class Job(Section):
             is_nameless = isinstance(method, dict) and method.get("name") is None
             return value | {"method": method | {"name": "bmm"}} if is_nameless else value
         return value
+
+    @property
+    def has_budget(self) -> bool:
+        return bool(self.budget or self.resources.gpu_hours)
 
     def floor_of(self, task: TaskSpec) -> float | None:
         return self.objective.floor if task.floor is None else task.floor

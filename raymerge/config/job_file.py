@@ -12,8 +12,10 @@ import yaml
 from pydantic import ValidationError
 
 from raymerge.config.anchor import is_plain_method
-from raymerge.config.job import Job, Method
+from raymerge.config.job import Job
+from raymerge.config.method import options_of, parse_method
 from raymerge.config.migration import migrated
+from raymerge.config.solvers import SOLVERS
 from raymerge.config.tasks import USES
 from raymerge.config.values import HubData, Section
 from raymerge.config.yaml_file import read_yaml
@@ -144,7 +146,7 @@ def _override(content: dict[str, Any], key: str, value: Any) -> str:
             child = {_SHORTHAND_KEYS.get(part, "checkpoint"): child}
         elif child is None or (part in ("polish", "posterior") and isinstance(child, bool)):
             keeps_default_anchor = part == "anchor" and parts[-1] != "checkpoint"
-            child = {"name": Method().anchor.name} if keeps_default_anchor else {}
+            child = {"name": parse_method({}).anchor.name} if keeps_default_anchor else {}
         elif not isinstance(child, dict | list):
             raise RaymergeError(f"--set {key}: '{part}' holds one value. Set it as a whole.")
         # A copy, since YAML aliases let several keys share one mapping.
@@ -182,6 +184,8 @@ def _explain(problem: Mapping[str, Any], origin: _Origin, content: Mapping[str, 
 def _keys_at(place: KeyPath) -> list[str]:
     if place and place[-1] in ("calibration", "validation", "test", "file", "data"):
         return list(HubData.model_fields)
+    if place == ("method",):
+        return list({key: None for name in SOLVERS for key in options_of(name).model_fields})
     section: type[Section] = Job
     for part in place:
         if known := section.model_fields.get(str(part)):

@@ -5,6 +5,8 @@ from typing import Any
 
 from raymerge.config.anchor import METHOD_OPTIONS, installed_methods
 from raymerge.config.job import Job, Trackers
+from raymerge.config.method import options_of
+from raymerge.config.solvers import SOLVERS
 
 Schema = dict[str, Any]
 _TEXT, _COUNT, _FLAG = {"type": "string"}, {"type": "integer"}, {"type": "boolean"}
@@ -33,9 +35,11 @@ def job_schema() -> str:
 
 def _name_the_methods(sections: dict[str, Schema]) -> None:
     anchor, method = (sections[name]["properties"] for name in ("Anchor", "Method"))
-    plain = [*METHOD_OPTIONS, *installed_methods()]
-    del anchor["own"]
-    anchor["name"], method["name"] = {"enum": plain}, {"enum": ["two-sided", "bmm"]}
+    for name in SOLVERS:
+        method |= options_of(name).model_json_schema()["properties"]
+    del anchor["own"], sections["Method"]["required"]
+    anchor["name"] = {"enum": [*METHOD_OPTIONS, *installed_methods()]}
+    method["name"] = {"enum": SOLVERS}
     if installed := list(installed_methods()):
         # Only its function knows its options.
         plug_in = {

@@ -43,6 +43,9 @@ class Evaluator:
     predict: Callable[[str, Sequence[ScoreRequest]], Iterable[tuple[int, Predictions]]]
     cache: PredictionCache | None = None
 
+    def testing_on(self, rows: RowSet) -> "Evaluator":
+        return replace(self, row_sets={**self.row_sets, "test": [rows]})
+
     def consult_references(self, with_proxy_score: bool = False) -> tuple[Grader, RowScores]:
         """Have each task's expert, or the base, predict its validation rows.
 

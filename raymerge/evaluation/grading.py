@@ -167,6 +167,15 @@ def by_row(asked: EvalRequest, predictions: Predictions) -> dict[str, dict[int, 
     return {x: dict(zip(rows, predictions[x], strict=True)) for x, rows in asked.rows.items()}
 
 
+def restricted(
+    asked: EvalRequest, predictions: Predictions, rows: RowSet
+) -> tuple[EvalRequest, Predictions]:
+    """Return a request and its predictions on only these of its rows."""
+    known = by_row(asked, predictions)
+    kept = {name: [known[name][row] for row in rows[name]] for name in known}
+    return replace(asked, rows={name: rows[name] for name in known}), kept
+
+
 def whole_reply(prediction: Prediction, stop: Sequence[str]) -> str:
     return f"{prediction.reasoning}{before_stop(prediction.answer, stop)}".rstrip()
 

@@ -52,6 +52,10 @@ class ModelRunner:
             self._engine = start_engine(self._settings, self._plan, self._model)
         return self._engine
 
+    def take_rows(self, plan: Plan) -> None:
+        """Go on with a plan that differs only in its rows, and keep the engine."""
+        self._plan, self._tasks = plan, {task.name: task for task in plan.tasks}
+
     def sleep(self) -> None:
         for engine in filter(None, (self._engine, *self._judges.values())):
             engine.sleep()

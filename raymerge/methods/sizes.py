@@ -45,8 +45,7 @@ class Sizes:
         self.layer = 4 * max(sum(map(math.prod, x.shapes.values())) for x in layers)
         self.layer_grams = max(map(layer_gram_bytes, layers))
         self.layer_matrices = max(map(layer_matrix_bytes, layers))
-        #: The bytes of BMM's sums, and of one shard of an export.
-        self.sums = sum(gram_bytes(layout, kind) + 4 * self.solved for kind in plan.gram_kinds)
+        #: The bytes of one shard of an export.
         self.shard = min(SHARD_BYTES, self.model)
         #: The operations of one token's forward pass, and of each solved matrix times its Gram.
         self.token_operations = 2 * self.solved

@@ -12,11 +12,10 @@ SCALE_STEPS = 80
 
 
 class Space(Lattice):
-    """As it stands it has no dimensions, which suits a plain merge."""
+    """A search space with no dimensions, to which a solver's subclass adds its own."""
 
     def __init__(self, job: Job, generates: bool, depth: int) -> None:
         super().__init__({})
-        self._method = job.method
         self._blocks = job.search.blocks or min(paper_protocol(generates).blocks, depth)
 
     def start(self) -> Point:

@@ -7,18 +7,22 @@ from raymerge.config.job_file import JobFile
 from raymerge.config.tasks import SPLITS
 from raymerge.config.units import duration, gb
 from raymerge.errors import RaymergeError
-from raymerge.methods.solvers import solver_of
 from raymerge.pipeline.costs.budgeting import SAMPLED_ROWS, Forecast, budget_seconds
 from raymerge.pipeline.costs.memory_plan import MemoryPlan
-from raymerge.pipeline.costs.rates import START_SECONDS
-from raymerge.pipeline.planning.planner import tasks_without_rows
+from raymerge.pipeline.costs.rates import Rates
+from raymerge.pipeline.planning.job_check import tasks_without_rows
+from raymerge.pipeline.planning.planner import draft_plan, read_rows
+from raymerge.pipeline.planning.sampling import sampled_plan
 from raymerge.pipeline.planning.sketch import sketch_plan
-from raymerge.pipeline.setting_up import checked_plan
+from raymerge.pipeline.solver import solver_of
 from raymerge.report.progress import Progress, silence_libraries
 from raymerge.runtime.machine import Machine
 from raymerge.storage.store.artifacts import Store
 from raymerge.tasks.plan import Command, Plan
 from raymerge.training.distiller import polish_rank, polish_steps
+
+# Imports, and the start of Ray and its workers. vLLM's own start is added to that.
+_START_SECONDS, _VLLM_START_SECONDS = 25, 60
 
 
 def check_job(
@@ -33,8 +37,9 @@ def check_job(
     memory = MemoryPlan.of(sketch_plan(file, command), machine)
     if not configs_only and not memory.shortages():
         # Rows of their real lengths take the place of the usual ones.
-        progress, sampled = Progress(), SAMPLED_ROWS if file.job.budget else None
-        memory = MemoryPlan.of(checked_plan(file, command, progress, None, sampled), machine)
+        progress, draft = Progress(), draft_plan(file, command)
+        plan = sampled_plan(draft, SAMPLED_ROWS) if file.job.budget else read_rows(draft)
+        memory = MemoryPlan.of(plan, machine)
         for notice in memory.plan.notices:
             progress.give_notice(notice)
     else:
@@ -94,22 +99,26 @@ def describe(memory: MemoryPlan) -> Iterator[str]:
 
 def _describe_time(memory: MemoryPlan) -> Iterator[str]:
     plan = memory.plan
-    forecast = Forecast(plan, memory.settings, memory.workers, START_SECONDS)
+    settings, rates = memory.settings, Rates.measure(plan.layout, memory.settings, memory.workers)
+    start = _START_SECONDS + _VLLM_START_SECONDS * (settings.uses_vllm and settings.on_gpu)
+    forecast = Forecast(plan, settings, memory.workers.count, rates, start)
     if not (budget := budget_seconds(plan.job, memory.machine.gpus)):
         seconds = sum(forecast.seconds(plan).values())
         yield f"Time: roughly {max(1, round(seconds / 60))} min, if nothing is stored yet"
         return
-    allowance = forecast.fit(budget)
-    yield f"Budget: {duration(budget)}. {allowance.describe(plan)}"
-    for stage, seconds in forecast.allowed(allowance).items():
+    allocation = forecast.fit(budget)
+    yield forecast.describe(allocation, budget)
+    for stage, seconds in forecast.allocated(allocation).items():
         if seconds >= 0.5:
             yield f"  {stage.replace('_', ' ').capitalize():<16}{duration(seconds):>14}"
-    yield "The polish and the trials take whatever time the other stages leave."
+    yield "A run times its workers and plans again. The polish and the trials take what is left."
 
 
 def _describe_polish(plan: Plan) -> str:
     if plan.polish is None:
         return "none"
     rank = polish_rank(plan)
-    steps = polish_steps(plan)
-    return f"{steps} steps, on {f'changes of rank {rank}' if rank else 'whole weights'}"
+    steps = (
+        "the steps that the budget allows" if plan.job.has_budget else f"{polish_steps(plan)} steps"
+    )
+    return f"{steps}, on {f'changes of rank {rank}' if rank else 'whole weights'}"

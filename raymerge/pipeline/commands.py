@@ -1,4 +1,4 @@
-"""`search`, `merge` and `eval`. The stages of the first two are listed in `stages/`."""
+"""`search`, `merge` and `eval`. The stages of the first two are listed by the job's solver."""
 
 from contextlib import nullcontext
 from dataclasses import replace
@@ -16,9 +16,10 @@ from raymerge.models.device import DeviceSettings
 from raymerge.models.heads.task_heads import NamedHead, head_for_scoring
 from raymerge.models.layout.discovery import find_layout, with_dtype
 from raymerge.pipeline.context import Context, State
+from raymerge.pipeline.costs.pacing import run_stage
 from raymerge.pipeline.planning.base_choice import names_its_base
-from raymerge.pipeline.setting_up import checked_plan, open_run, open_workbench
-from raymerge.pipeline.stages import stages_of
+from raymerge.pipeline.setting_up import checked_plan, open_run, open_workers
+from raymerge.pipeline.solver import stages_of
 from raymerge.report.logs import RunLog
 from raymerge.report.page import write_report
 from raymerge.report.progress import Progress
@@ -67,21 +68,21 @@ def evaluate(file: JobFile, model: str, where: Executor | str | None) -> Result:
     uses_store = not names_its_base(file) or any(kind_of(task).sees_images for task in job.tasks)
     with Hold(Store(job.store), model).living() if uses_store else nullcontext():
         plan, checkpoint = _with_model(checked_plan(file, "eval", progress), model)
-        with open_workbench(plan, progress, where) as bench:
-            state = bench.first_state()
+        with open_workers(plan, progress, where) as context:
+            state = context.first_state()
             if not plan.job.objective.labels or any(task.stands_for for task in plan.tasks):
-                state = replace(state, grader=bench.evaluator(state).consult_references()[0])
+                state = replace(state, grader=context.evaluator(state).consult_references()[0])
             asked = [(AsReleased(checkpoint), split) for split in SPLITS]
-            rows = bench.evaluator(state).together("Scores", asked)
+            rows = context.evaluator(state).together("Scores", asked)
     scores = {split: state.objective.summary(rows[model, split]) for model, split in asked}
-    return _header(bench.settings) | {"scores": {"model": scores}}
+    return _header(context.settings) | {"scores": {"model": scores}}
 
 
 def run_stages(context: Context, run_log: RunLog, extras: Result) -> Result:
     plan, state = context.plan, context.first_state()
     for stage in stages_of(plan):
         with context.progress.timing(stage.id):
-            state = stage.run(context, state)
+            state = run_stage(context, stage, state)
         run_log.publish()
         if state.is_settled:
             break
@@ -112,6 +113,7 @@ def _result(context: Context, state: State) -> Result:
         "seconds": progress.seconds,
         "stage_seconds": progress.stage_seconds,
         "budget": plan.job.budget,
+        "budget_cuts": context.budget.cuts,
         "gpu_hours": context.budget.hours,
         "wall_seconds": progress.wall_seconds,
     }

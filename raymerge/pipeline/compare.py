@@ -14,6 +14,7 @@ from rich.text import Text
 
 from raymerge.config.anchor import METHOD_OPTIONS, installed_methods
 from raymerge.config.job_file import JobFile, load_job
+from raymerge.config.solvers import SOLVERS
 from raymerge.config.tasks import SPLITS
 from raymerge.errors import RaymergeError
 from raymerge.pipeline.commands import search
@@ -28,7 +29,7 @@ from raymerge.tasks.plan import Plan
 
 COMPARISON_FORMAT = 1
 # The same for every method, or no part of making and tuning it.
-_UNTIMED_STAGES = ("check", "references", "export", "scores")
+_UNTIMED_STAGES = ("check", "references", "test_references", "export", "scores")
 log = logging.getLogger(__name__)
 
 
@@ -42,7 +43,7 @@ def compare_methods(
     """Writes compare.json after each method. One that can't be run is listed with the cause."""
     heard: set[str] = set()
     progress, path = Progress(heard), out / "compare.json"
-    names = asked or [*METHOD_OPTIONS, *installed_methods(), "bmm", "two-sided"]
+    names = asked or [*METHOD_OPTIONS, *installed_methods(), *reversed(SOLVERS)]
     jobs = _jobs(job, keys, names)
     # Faults of the job itself show now, and once.
     first = checked_plan(_job_with(job, keys, "average"), "search", progress)
@@ -121,11 +122,7 @@ def _job_with(job: Path, keys: Mapping[str, Any], method: Any) -> JobFile:
     """Load the job with another method, and without the keys that belong to its own."""
     replaced = {"method": method, "preset": None, "posterior": None, "search.options": None}
     file = load_job(job, {**keys, **replaced})
-    return (
-        file
-        if file.job.method.is_two_sided
-        else load_job(job, {**keys, **replaced, "polish": None})
-    )
+    return file if file.job.method.distils else load_job(job, {**keys, **replaced, "polish": None})
 
 
 def _row(result: Result, earlier: Result) -> Result:

@@ -5,27 +5,26 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
 
 from raymerge.config.tasks import SPLITS
 from raymerge.evaluation.evaluator import Evaluator
-from raymerge.evaluation.grading import Grader, Predictions, ScoreRequest
+from raymerge.evaluation.grading import Grader, Predictions, RowSet, ScoreRequest
 from raymerge.evaluation.objective import Objective
 from raymerge.evaluation.prediction_cache import PredictionCache
 from raymerge.evaluation.row_metrics import RowMetrics, join_row_metrics
 from raymerge.methods.assembly.candidate import Candidate, Model
 from raymerge.methods.assembly.narrowing import narrows_layers
 from raymerge.methods.assembly.preparation import Preparation
-from raymerge.methods.sizes import scoring_tokens
-from raymerge.methods.solvers import solver_of
+from raymerge.methods.assembly.solution import Solution
 from raymerge.methods.space import Space
-from raymerge.methods.two_sided.rounds import Iterate, Round
 from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.models.checkpoints.expert_mean import MEANS, ExpertMean
 from raymerge.models.device import DeviceSettings
 from raymerge.pipeline.exported import Exported, earlier_result, find_exported
+from raymerge.pipeline.solver import solver_of
 from raymerge.report.progress import Progress
 from raymerge.report.result import Result
 from raymerge.runtime.budget import Budget
@@ -43,17 +42,8 @@ from raymerge.tasks.plan import Plan
 from raymerge.training.distillation_data import DistillationData
 from raymerge.training.distiller import Distiller
 
-
-@dataclass(frozen=True)
-class Solution:
-    """What the two-sided rounds have reached."""
-
-    iterate: Iterate
-    last_round: Round
-    #: Tells apart two makings of that round, which may differ by more than rounding.
-    making: str | None
-    #: How many rounds were run.
-    count: int
+if TYPE_CHECKING:
+    from raymerge.pipeline.costs.pace import Pace
 
 
 @dataclass(frozen=True)
@@ -88,7 +78,9 @@ class State:
     chosen_best: Best | None = None
     #: The models to report on, by their names in result.json, with their validation scores.
     models: Mapping[str, tuple[Model, RowScores]] = field(default_factory=dict)
-    #: The rounds and the polish, whose keys no other job is likely to share.
+    #: The test rows on which the experts and the base were scored early, under a budget.
+    test_rows: RowSet | None = None
+    #: The solution and the polish, whose keys no other job is likely to share.
     scratch: tuple[Artifact, ...] = ()
     #: Entries that no later start can use.
     temporary: tuple[Artifact, ...] = ()
@@ -112,9 +104,9 @@ class State:
         return self.chosen_best
 
     def as_run(self, plan: Plan) -> Plan:
-        """Return the plan with the number of rounds that it came to, for a recipe."""
+        """Return the plan with the options that the solver came to, for a recipe."""
         method = plan.job.method
-        method = method.with_defaults(rounds=self.solution.count) if self.solution else method
+        method = self.solution.as_run(method) if self.solution else method
         return replace(plan, job=plan.job.with_defaults(method=method))
 
     def reporting(self, **entries: Any) -> Self:
@@ -130,7 +122,7 @@ class State:
 
 
 @dataclass(frozen=True)
-class Workbench:
+class EvalContext:
     """A plan with its workers, which is all that `eval` needs."""
 
     plan: Plan
@@ -185,8 +177,8 @@ class Workbench:
 
 
 @dataclass(frozen=True)
-class Context(Workbench):
-    """A workbench for a run that has an output and uses the store."""
+class Context(EvalContext):
+    """All that the stages of a search or a merge are given: its workers, output and store."""
 
     output: Output
     journal: Journal
@@ -201,14 +193,22 @@ class Context(Workbench):
     reported: Result | None
     #: Whether earlier starts have scored trials that no result has taken into account.
     has_unreported_trials: bool
+    #: None unless there is a budget to keep.
+    pace: "Pace | None"
 
     @classmethod
     def of(
-        cls, bench: Workbench, output: Output, journal: Journal, hold: Hold, budget: Budget
+        cls,
+        workers: EvalContext,
+        output: Output,
+        journal: Journal,
+        hold: Hold,
+        budget: Budget,
+        pace: "Pace | None" = None,
     ) -> Self:
         """Name the run's artifacts in the store, and hold them."""
-        plan, store = bench.plan, Store(bench.plan.job.store)
-        distillation = DistillationData.of(plan, store, bench.settings)
+        plan, store = workers.plan, Store(workers.plan.job.store)
+        distillation = DistillationData.of(plan, store, workers.settings)
         preparation = Preparation.of(plan, store, distillation)
         shared = (*distillation.output_artifacts, *preparation.artifacts)
         hold.add([*(artifact.name for artifact in shared), *_planned_artifacts(plan)])
@@ -216,14 +216,14 @@ class Context(Workbench):
         reported = earlier_result(output.place) if exported else None
         counted = (reported or {}).get("search", {}).get("trials")
         return cls(
-            plan, bench.settings, bench.executor, bench.progress, output, journal, store, hold,
-            budget, distillation, preparation, bool(journal.trials), exported, reported,
-            len(journal.ended) not in (0, counted),
+            plan, workers.settings, workers.executor, workers.progress, output, journal, store,
+            hold, budget, distillation, preparation, bool(journal.trials), exported, reported,
+            len(journal.ended) not in (0, counted), pace,
         )  # fmt: skip
 
     @property
     def uses_only_what_is_stored(self) -> bool:
-        """Whether the run is finishing, with no trial to export that needs its rounds again."""
+        """Whether the run is finishing, with no trial to export that needs a new solution."""
         return self.budget.is_finishing and not self.has_unreported_trials
 
     def standing_export(self, state: State) -> Exported | None:
@@ -236,18 +236,14 @@ class Context(Workbench):
         if isinstance(model, Checkpoint):
             return self.store.fingerprint(model)
         sources: list[str] = []
-        if model.change and not model.change.uses_rounds:
-            sources = [artifact.key for artifact in self.preparation.moment_artifacts.values()]
-        elif model.change and (solution := state.solution):
-            sources = [solution.last_round.path.key, *filter(None, [solution.making])]
         if model.is_polished and state.polished:
             sources.append(self.store.fingerprint(state.polished.model))
         if (layout := self.plan.layout).dtype != layout.base_dtype:
             sources.append(str(layout.dtype))
         if model.change and narrows_layers(layout, True):
             sources.append("narrowed")
-        if model.change and self.preparation.decomposes:
-            sources.append("eigen")
+        if model.change and state.solution:
+            sources = state.solution.key(sources)
         return self.preparation.anchors[model.anchor].artifact.key, model.to_key(), sources
 
     def validation_scores(
@@ -282,7 +278,7 @@ class Context(Workbench):
         return tensors
 
     @contextmanager
-    def making_alone(self, artifacts: Sequence[Artifact], stage: str) -> Iterator[None]:
+    def exclusively(self, artifacts: Sequence[Artifact], stage: str) -> Iterator[None]:
         """Hold these artifacts, and wait for any other run that is making them."""
         self.hold.add(artifact.name for artifact in artifacts)
 
@@ -294,13 +290,8 @@ class Context(Workbench):
             yield
 
     def _note_pace(self, request: ScoreRequest, outcome: Outcome) -> None:
-        tasks, asked = {task.name: task for task in self.plan.tasks}, request.asked
-        tokens = sum(
-            scoring_tokens(tasks[name], [tasks[name].examples[asked.split][row] for row in rows])
-            for name, rows in asked.rows.items()
-        )
-        seconds = sum(cost for name, cost in outcome.costs.items() if name.endswith("_seconds"))
-        self.budget.note_scoring(2 * self.plan.layout.solved_count * tokens, seconds)
+        if self.pace:
+            self.pace.note_scoring(self.plan, request.asked, outcome.costs["scoring_seconds"])
 
     def _cache(self, state: State) -> PredictionCache:
         return PredictionCache(self.plan, self.settings, self.store, partial(self.key_of, state))

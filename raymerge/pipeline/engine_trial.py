@@ -3,13 +3,13 @@
 import logging
 
 from raymerge.evaluation.engines.vllm_support import is_doubtful
-from raymerge.pipeline.context import Workbench
+from raymerge.pipeline.context import EvalContext
 from raymerge.runtime.worker import Work, Worker
 
 log = logging.getLogger(__name__)
 
 
-def vllm_failure(bench: Workbench) -> str | None:
+def vllm_failure(bench: EvalContext) -> str | None:
     """Start the run's engine on the base, and return a notice if transformers must stand in."""
     plan, settings = bench.plan, bench.settings
     if (

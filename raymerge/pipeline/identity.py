@@ -1,8 +1,10 @@
 """A hash for each job key that shapes a score or a model: of contents, so files may move."""
 
+import math
 from typing import Any
 
 from raymerge.config.tasks import SPLITS
+from raymerge.config.values import as_grid
 from raymerge.evaluation.prediction_cache import judge_key
 from raymerge.methods.rules import rule_of
 from raymerge.models.export.end_tokens import decoding_fingerprint
@@ -17,6 +19,13 @@ _IF_SET = (
     EARLY_POLISH, ".scorer", ".sampling", "only", "search.options", ".head", "hold_out",
     "export.lora", "share_head", "chat template",
 )  # fmt: skip
+_POLISH_KEYS_IF_SET = "first", "stop_at", "rate_factor", "replanned"
+# A journal has a hash for each of these. These values stand where the method has no such option.
+_OTHER_METHODS_OPTIONS = {
+    "ridge": as_grid(math.inf), "scale": as_grid(1.0), "statistics": None, "mix": 0.5,
+    "factorisation": "auto", "rounds": 8, "moments": "auto", "rank": None, "reach": as_grid(1.0),
+    "emphasis": {},
+}  # fmt: skip
 Identity = dict[str, str]
 
 
@@ -40,7 +49,7 @@ def identity_of(plan: Plan, command: str, engine: str, store: Store) -> Identity
                 [row.identity() for row in calibration_set.rows],
             )
             for calibration_set in plan.calibration_sets
-            if method.is_two_sided
+            if method.distils
         ],
         "choice of anchor": len(plan.anchors) > 1,
         "set of rows for the anchor": [
@@ -55,14 +64,13 @@ def identity_of(plan: Plan, command: str, engine: str, store: Store) -> Identity
             exclude=None if job.objective.length_penalty else {"length_penalty"}
         ),
         "set of tasks": [task.name for task in plan.tasks],
-        "method.statistics": plan.statistics,
         "method.anchor": (
             method.anchor.model_dump(exclude={"checkpoint", "revision"}, exclude_none=True),
             plan.anchor_checkpoint and store.fingerprint(plan.anchor_checkpoint),
             *method.anchor.schedules,
         ),
     }
-    for key, value in method.model_dump(exclude={"anchor", "statistics"}).items():
+    for key, value in (_OTHER_METHODS_OPTIONS | method.identity()).items():
         parts[f"method.{key}"] = value
     for key, value in job.search.model_dump(
         exclude={"trials", "time", "finalists", "options", "rung_timeout"}
@@ -74,9 +82,7 @@ def identity_of(plan: Plan, command: str, engine: str, store: Store) -> Identity
     if command == "merge":
         # A search may change these as it goes on, since its trials don't depend on them.
         parts["polish"] = plan.polish and plan.polish.model_dump(
-            exclude={
-                key for key in ("first", "stop_at", "rate_factor") if not getattr(plan.polish, key)
-            }
+            exclude={key for key in _POLISH_KEYS_IF_SET if not getattr(plan.polish, key)}
         )
         parts["polish.steps"] = plan.polish and polish_steps(plan)
         parts["tokenizer"] = plan.tokenizer and store.tokenizer_fingerprint(plan.tokenizer)
@@ -86,10 +92,9 @@ def identity_of(plan: Plan, command: str, engine: str, store: Store) -> Identity
             if plan.polish
         ]
     elif plan.polish and plan.polish.first:
-        parts[EARLY_POLISH] = plan.polish.model_dump(), polish_steps(plan)
-    if plan.stops_rounds_early:
-        parts["method.rounds"] = "at most", method.rounds
-    if job.search.options is not None:
+        unset = None if plan.polish.replanned else {"replanned"}
+        parts[EARLY_POLISH] = plan.polish.model_dump(exclude=unset), polish_steps(plan)
+    if "options" in job.search.model_fields_set:
         parts["search.options"] = job.search.options
     if job.only:
         parts["only"] = job.only.model_dump()

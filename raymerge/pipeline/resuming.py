@@ -1,12 +1,11 @@
 """Whether a run may go on in its folder: never over others' files, or another job's trials."""
 
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from raymerge.config.job import Job
 from raymerge.config.job_file import JobFile
-from raymerge.config.migration import with_first_defaults
 from raymerge.config.tasks import SPLITS
 from raymerge.errors import RaymergeError
 from raymerge.evaluation.engines.vllm_support import is_doubtful
@@ -14,11 +13,11 @@ from raymerge.evaluation.row_metrics import PROXY_SCORE_VERSION
 from raymerge.models.checkpoints.adapter import Adapter
 from raymerge.models.checkpoints.expert_mean import ExpertMean
 from raymerge.models.device import DeviceSettings
-from raymerge.pipeline.costs.budgeting import SAMPLED_ROWS, Allowance
+from raymerge.pipeline.costs.budgeting import SAMPLED_ROWS, Allocation
 from raymerge.pipeline.exported import disown_exported
 from raymerge.pipeline.identity import EARLY_POLISH, Identity, changed_keys, identity_of
-from raymerge.pipeline.planning.planner import ResumeState
-from raymerge.report.result import read_result
+from raymerge.pipeline.migration import TEST_ROWS, is_first_release, migrated_identity, migrated_job
+from raymerge.pipeline.planning.inputs import ResumeState
 from raymerge.searching.journal import JOURNAL_FORMAT, Journal, Record
 from raymerge.storage import paths
 from raymerge.storage.output.folder import (
@@ -37,7 +36,6 @@ from raymerge.storage.store.artifacts import Store, digest
 from raymerge.tasks.plan import Plan
 
 _REMADE = ("result.json", "trials.csv", DRAWS_FILE, REPLIES, REPORT)
-_TEST_ROWS = "test_rows"
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,7 @@ class Budgeting:
     #: As the job asked for it, with at most `sampled_rows` of each split.
     asked: Plan
     sampled_rows: int | None
-    allowance: Allowance | None
+    allocation: Allocation | None
     #: Whether the budget was planned at this start, or found to be gone.
     is_new: bool
 
@@ -70,28 +68,18 @@ def inspect_folder(out: StoragePath, command: str) -> Journal:
     return journal
 
 
-def as_begun(file: JobFile, journal: Journal) -> JobFile:
-    """Keep a run on the rows and the type that its scores came from, whatever today's defaults."""
-    job = file.job
-    if not (header := journal.header) or not _has_work(journal):
+def with_recorded_defaults(file: JobFile, journal: Journal) -> JobFile:
+    """Keep a run on the defaults that its scores came from, whatever today's are."""
+    if not journal.header or not _has_work(journal):
         return file
-    # An identity has each of these only where it has had an effect.
-    unused = {"hold_out": 0.0, "share_head": False}
-    is_open = unused.keys() - header["identity"].keys() - job.model_fields_set
-    job = job.model_copy(update={key: unused[key] for key in is_open})
-    if header["command"] == "search" and _is_first_release(header):
-        job = with_first_defaults(job)
-    return replace(file, job=job)
+    return replace(file, job=migrated_job(file.job, journal.header, journal.anchor))
 
 
 def settled_in(journal: Journal) -> ResumeState:
     if (header := journal.header) is None or header["command"] != "search":
         return ResumeState()
-    has_several = header["identity"]["choice of anchor"] == digest(True)
-    has_work = _has_work(journal)
-    is_first, has_mean = header["format"] == 1, header.get("has_mean_base", False)
     return ResumeState(
-        header["revisions"], has_several, is_first and has_work, has_mean and has_work
+        header["revisions"], header.get("has_mean_base", False) and _has_work(journal)
     )
 
 
@@ -103,9 +91,9 @@ def sampled_rows(journal: Journal, job: Job) -> int | None:
     return SAMPLED_ROWS if any(_limits(job)) and _is_open(journal) else None
 
 
-def allowance_in(
+def allocation_in(
     journal: Journal, plan: Plan, settings: DeviceSettings, finishes: bool
-) -> tuple[bool, Allowance | None]:
+) -> tuple[bool, Allocation | None]:
     """Return whether the job's budget is to be planned anew, and otherwise what it chose before."""
     if not (earlier := (journal.header or {}).get("budget")):
         return _is_open(journal) and not finishes, None
@@ -115,7 +103,9 @@ def allowance_in(
         # Another timing of the machine would choose other rows, and so lose what the store holds.
         has_its_limits = finishes or earlier["limits"] == _limits(plan.job)
         is_kept = has_its_limits and earlier["asked"] == _asked(plan, settings)
-    return (False, Allowance(**earlier["allowance"])) if is_kept else (not finishes, None)
+    return (
+        (False, Allocation.from_record(earlier["allowance"])) if is_kept else (not finishes, None)
+    )
 
 
 def _is_open(journal: Journal) -> bool:
@@ -159,7 +149,7 @@ def forget_smoke_run(output: Output, header: Record) -> None:
         paths.remove(output.place / name)
 
 
-def with_engine_as_begun(plan: Plan, journal: Journal) -> Plan:
+def with_recorded_engine(plan: Plan, journal: Journal) -> Plan:
     """Pin the engine and the precision that `auto` chose for a search's first trials."""
     # A merge too, which may have been scored on transformers because vLLM failed on its model.
     was_on_transformers = (journal.header or {}).get("engine") == "transformers"
@@ -186,22 +176,20 @@ def begin(
     """Start the journal, unless that would cost another job its trials or its model."""
     identity = identity_of(plan, command, settings.engine, Store(plan.job.store))
     earlier, budget = (journal.header or {}).get("budget"), None
-    asked = _asked(budgeting.asked, settings) if earlier or budgeting.allowance else None
-    if budgeting.allowance:
+    asked = _asked(budgeting.asked, settings) if earlier or budgeting.allocation else None
+    if budgeting.allocation:
         budget = {
             "limits": earlier["limits"] if earlier and not budgeting.is_new else _limits(plan.job),
             "asked": asked,
-            "allowance": asdict(budgeting.allowance),
+            "allowance": budgeting.allocation.to_record(),
             "sampled_rows": budgeting.sampled_rows,
         }
     if journal.header and not overwrite:
         changed = _changes(journal, identity, plan)
         is_rebudgeted = earlier and earlier["asked"] == asked
-        # With no trials, nothing rests on the polish, or on the default rounds that follow from it.
-        free = {
-            EARLY_POLISH,
-            *["method.rounds"] * (command == "search" and plan.stops_rounds_early),
-        }
+        # With no trials, nothing rests on the polish, or on the defaults that follow from it.
+        is_open = plan.job.method.open_options if command == "search" else ()
+        free = {EARLY_POLISH, *(f"method.{option}" for option in is_open)}
         is_free = is_rebudgeted or (free >= set(changed) and not journal.reports)
         if changed and _has_work(journal) and not is_free:
             remedy = "add --overwrite to replace its model"
@@ -214,9 +202,9 @@ def begin(
             (command == "search" and _has_work(journal)) or journal.trials or journal.choices
         )
         if not changed and is_kept and has_begun:
-            if _is_first_release(journal.header) and _TEST_ROWS not in journal.choices:
+            if is_first_release(journal.header) and TEST_ROWS not in journal.choices:
                 tests = {key: identity[key] for key in identity if key.endswith(".test")}
-                journal.append("chose", choices={_TEST_ROWS: tests})
+                journal.append("chose", choices={TEST_ROWS: tests})
             return
     if overwrite:
         disown_exported(journal.path.parent)
@@ -237,18 +225,7 @@ def begin(
 
 def _changes(journal: Journal, identity: Identity, plan: Plan) -> list[str]:
     """Name what has changed since the run began, by the job's own keys."""
-    assert journal.header
-    recorded = journal.header["identity"]
-    if _is_first_release(journal.header):
-        recorded = recorded | {"export.dtype": digest(plan.layout.base_dtype)}
-        if plan.job.shared_rows == "train":
-            # That release counted test rows which are left out now, so the next start records ours.
-            recorded = {key: x for key, x in recorded.items() if not key.endswith(".test")}
-            recorded |= journal.choices.get(_TEST_ROWS, {})
-        if journal.header["command"] == "merge":
-            polish = (read_result(journal.path.parent) or {}).get("polish", {})
-            recorded["polish.steps"] = digest(polish.get("steps"))
-    changed = changed_keys(recorded, identity)
+    changed = changed_keys(migrated_identity(journal, identity, plan), identity)
     parts: dict[str, str] = {}
     for spec in plan.job.tasks:
         uses = (use for use in SPLITS if spec.data and use not in spec.model_fields_set)
@@ -265,7 +242,3 @@ def _has_work(journal: Journal) -> bool:
 def _search_to_resume(journal: Journal) -> Record | None:
     header = journal.header
     return header if header and header["command"] == "search" and _has_work(journal) else None
-
-
-def _is_first_release(header: Record) -> bool:
-    return "export.dtype" not in header["identity"]

@@ -3,7 +3,7 @@
 import logging
 import math
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,30 +12,29 @@ from typing import get_args
 
 from raymerge.config.job import Precision
 from raymerge.config.job_file import JobFile
-from raymerge.config.units import duration, gb
+from raymerge.config.units import gb
 from raymerge.errors import RaymergeError
 from raymerge.methods.rules import collects_grams
 from raymerge.methods.sizes import Sizes
-from raymerge.models.device import DeviceSettings
-from raymerge.pipeline.context import Context, Workbench
-from raymerge.pipeline.costs.budgeting import Forecast, budget_seconds
+from raymerge.pipeline.context import Context, EvalContext
+from raymerge.pipeline.costs.budgeting import Allocation, Forecast, budget_seconds
 from raymerge.pipeline.costs.memory_plan import MemoryPlan, cpu_worker_bytes, fit_workers
-from raymerge.pipeline.costs.rates import Rates
+from raymerge.pipeline.costs.pace import Pace, measure_pace
 from raymerge.pipeline.costs.scoring import scoring_bytes, shared_bytes
 from raymerge.pipeline.engine_trial import vllm_failure
-from raymerge.pipeline.planning.planner import ResumeState, make_plan
+from raymerge.pipeline.planning.planner import draft_plan, make_plan, read_rows
 from raymerge.pipeline.planning.sampling import sampled_plan
 from raymerge.pipeline.resuming import (
     Budgeting,
-    allowance_in,
-    as_begun,
+    allocation_in,
     begin,
     forget_smoke_run,
     inspect_folder,
     require_inputs_elsewhere,
     sampled_rows,
     settled_in,
-    with_engine_as_begun,
+    with_recorded_defaults,
+    with_recorded_engine,
 )
 from raymerge.pipeline.smoke import SMOKE_FOLDER, with_few_rows, with_few_steps
 from raymerge.report.logs import RunLog
@@ -46,7 +45,7 @@ from raymerge.runtime.executors import has_ray, open_executor
 from raymerge.runtime.local import LocalExecutor
 from raymerge.runtime.machine import Machine
 from raymerge.runtime.sizing import Node, Workers, slots
-from raymerge.runtime.worker import WorkerSetup
+from raymerge.runtime.worker import Work, WorkerSetup
 from raymerge.searching.journal import Journal
 from raymerge.storage import paths
 from raymerge.storage.output.folder import BUDGET, JOURNAL, claim
@@ -56,37 +55,32 @@ from raymerge.storage.store.holds import Hold
 from raymerge.tasks.plan import Command, Plan
 
 log = logging.getLogger(__name__)
-_WORKER_START_SECONDS = 12
-Settle = Callable[[DeviceSettings, Workers, int], Plan]
 
 
-def checked_plan(
-    file: JobFile,
-    command: Command,
-    progress: Progress,
-    resumed: ResumeState | None = None,
-    sampled: int | None = None,
-) -> Plan:
-    """Check the job. With `sampled`, read only so many rows of a split, for planning a budget."""
+def checked_plan(file: JobFile, command: Command, progress: Progress) -> Plan:
+    with _checking(progress):
+        plan = make_plan(file, command)
+    return _announced(plan, progress)
+
+
+@contextmanager
+def _checking(progress: Progress) -> Iterator[None]:
     silence_libraries()
     with progress.timing("check"), progress.bar("Check"):
-        if sampled:
-            # Its notices would count the sample's rows, and the plan that follows gives its own.
-            return sampled_plan(file, command, resumed, sampled)
-        plan = make_plan(file, command, resumed)
+        yield
+
+
+def _announced(plan: Plan, progress: Progress) -> Plan:
     for notice in plan.notices:
         progress.give_notice(notice)
     return plan
 
 
 @contextmanager
-def open_workbench(
-    plan: Plan,
-    progress: Progress,
-    where: Executor | str | None,
-    settle: Settle | None = None,
-) -> Iterator[Workbench]:
-    """Fit workers to the executor or the address. `settle` gives their plan, from the GPUs too."""
+def open_workers(
+    plan: Plan, progress: Progress, where: Executor | str | None
+) -> Iterator[EvalContext]:
+    """Fit the plan's workers to an executor, or to the Ray at an address."""
     asked = plan.job.resources
     with ExitStack() as stack:
         if not isinstance(executor := where, Executor):
@@ -97,34 +91,31 @@ def open_workbench(
             if isinstance(executor, LocalExecutor) and plan.command != "eval":
                 _warn_of_shortages(MemoryPlan.in_process(plan, _machine(plan)), progress)
         executor.require_room(Workers(1, asked.cpus or 1, asked.gpus or 0))
-        with _serving(plan, progress, executor, settle) as bench:
-            if plan.job.engine != "auto" or not (notice := vllm_failure(bench)):
-                yield bench
+        with _serving(plan, progress, executor) as context:
+            if plan.job.engine != "auto" or not (notice := vllm_failure(context)):
+                yield context
                 return
         progress.give_notice(notice)
         plan = replace(plan, job=plan.job.model_copy(update={"engine": "transformers"}))
-        with _serving(plan, progress, executor, settle) as bench:
-            yield bench
+        with _serving(plan, progress, executor) as context:
+            yield context
 
 
 @contextmanager
-def _serving(
-    plan: Plan, progress: Progress, executor: Executor, settle: Settle | None
-) -> Iterator[Workbench]:
+def _serving(plan: Plan, progress: Progress, executor: Executor) -> Iterator[EvalContext]:
     asked = plan.job.resources
     workers, settings, notice = fit_workers(plan, executor.nodes())
     executor.require_room(workers)
     if notice:
         progress.give_notice(notice)
     bytes_each = None if asked.workers else cpu_worker_bytes(plan, settings)
-    plan = settle(settings, workers, executor.gpus()) if settle else plan
     sizes = Sizes(plan, settings)
     if executor.is_a_cluster and plan.command != "eval":
         _warn_of_small_stores(sizes, workers, executor.nodes(), progress)
     setup = WorkerSetup(plan, settings, scoring_bytes(sizes))
     with executor.serving(setup, workers, bytes_each):
         log.info("Workers: %s. Engine: %s, %s.", executor, settings.engine, settings.precision)
-        yield Workbench(plan, settings, executor, progress)
+        yield EvalContext(plan, settings, executor, progress)
 
 
 @contextmanager
@@ -154,59 +145,80 @@ def open_run(
             stack.callback(paths.remove, root)
         hold = stack.enter_context(Hold(store, out).living())
         if not (smoke or overwrite):
-            file = as_begun(file, earlier)
-        resumed = None if smoke else settled_in(earlier)
+            file = with_recorded_defaults(file, earlier)
         sampled = None if smoke else sampled_rows(earlier, file.job)
-        plan = checked_plan(file, command, progress, resumed, sampled)
-        plan = with_few_steps(plan) if smoke else plan
-        require_inputs_elsewhere(out, plan)
+        with _checking(progress):
+            draft = draft_plan(file, command, None if smoke else settled_in(earlier))
+            asked = sampled_plan(draft, sampled) if sampled else read_rows(draft)
+        # A sample's notices would count its rows, and the plan that follows gives its own.
+        asked = asked if sampled else _announced(asked, progress)
+        asked = with_few_steps(asked) if smoke else asked
+        require_inputs_elsewhere(out, asked)
         output = stack.enter_context(claim(out))
         if smoke and earlier.header:
             forget_smoke_run(output, earlier.header)
-        journal, checked, is_logging = Journal(out / JOURNAL), plan, False
-
-        def settle(settings: DeviceSettings, workers: Workers, gpus: int) -> Plan:
-            nonlocal finishes, is_logging
-            # It is called again if vLLM fails, and must then plan from the same start.
-            plan = checked
-            store.hash_ahead([plan.base, *(expert.checkpoint for expert in plan.experts)])
-            (is_open, allowance), asked = allowance_in(journal, plan, settings, finishes), plan
-            if is_open and (seconds := budget_seconds(plan.job, gpus)):
-                start = progress.wall_seconds + _WORKER_START_SECONDS
-                with file.blaming(*(["budget"] if plan.job.budget else ["resources", "gpu_hours"])):
-                    allowance = Forecast(plan, settings, workers, start).fit(seconds)
-                log.info("Budget: %s. %s", duration(seconds), allowance.describe(plan))
-            if allowance:
-                limited = replace(file, job=allowance.limit_rows(file.job))
-                plan = allowance.apply(checked_plan(limited, command, progress, resumed))
-                finishes |= allowance.is_short
-            elif sampled:
-                plan = checked_plan(file, command, progress, resumed)
-            budgeting = Budgeting(asked, sampled, allowance, is_open)
-            begin(journal, command, plan, settings, budgeting, smoke, overwrite)
-            # Only now, so that a run that is refused leaves the folder as it was.
-            if not is_logging:
-                stack.enter_context(run_log.writing_to(output))
-                is_logging = True
-            if settings.precision not in get_args(Precision):
-                return plan
-            # For the recipe, since the rounds and the polish depend on it.
-            return replace(plan, job=plan.job.model_copy(update={"precision": settings.precision}))
-
-        pinned = plan if overwrite else with_engine_as_begun(plan, journal)
-        if plan.job.budget:
-            # Kept for the plan. While Ray starts, its processes make the cores seem far slower.
-            here = MemoryPlan.of(pinned, _machine(plan))
-            Rates.measure(pinned.layout, here.settings, here.workers)
-        bench = stack.enter_context(open_workbench(pinned, progress, where, settle))
-        limit, executor = plan.job.resources.gpu_hours, bench.executor
+        journal = Journal(out / JOURNAL)
+        pinned = asked if overwrite else with_recorded_engine(asked, journal)
+        workers = stack.enter_context(open_workers(pinned, progress, where))
+        executor, settings = workers.executor, workers.settings
+        store.hash_ahead([asked.base, *(expert.checkpoint for expert in asked.experts)])
         budget = Budget(
-            out / BUDGET, limit, executor.gpus, progress.started, seconds=plan.job.budget,
-            is_finishing=finishes,
+            out / BUDGET, asked.job.resources.gpu_hours, executor.gpus, progress.started,
+            seconds=asked.job.budget, is_finishing=finishes,
         )  # fmt: skip
-        stack.enter_context(budget)
-        executor.on_wait = budget.update
-        yield Context.of(bench, output, journal, hold, budget), run_log
+        executor.on_wait = stack.enter_context(budget).update
+        is_open, allocation = allocation_in(journal, asked, settings, finishes)
+        pace, plan = _pace(workers, budget), asked
+        if is_open and pace:
+            allocation = _allocation(file, workers, pace)
+        if allocation or sampled:
+            with _checking(progress):
+                plan = _announced(
+                    read_rows(draft, allocation.limits if allocation else None), progress
+                )
+        if allocation:
+            plan = allocation.apply(plan)
+            budget.cuts += allocation.cuts(asked)
+        begin(
+            journal,
+            command,
+            plan,
+            settings,
+            Budgeting(asked, sampled, allocation, is_open),
+            smoke,
+            overwrite,
+        )
+        # Only now, so that a run that is refused leaves the folder as it was.
+        stack.enter_context(run_log.writing_to(output))
+        yield Context.of(_with_plan(workers, plan), output, journal, hold, budget, pace), run_log
+
+
+def _pace(workers: EvalContext, budget: Budget) -> Pace | None:
+    seconds = budget_seconds(workers.plan.job, workers.executor.gpus())
+    if not seconds or budget.is_finishing:
+        return None
+    with workers.progress.timing("timing"), workers.progress.bar("Timing the workers"):
+        return measure_pace(workers.executor, seconds)
+
+
+def _allocation(file: JobFile, workers: EvalContext, pace: Pace) -> Allocation:
+    count, start = workers.executor.concurrency(Work.ENGINE), workers.progress.wall_seconds
+    forecast = Forecast(workers.plan, workers.settings, count, pace.rates, start)
+    with file.blaming(*(["budget"] if file.job.budget else ["resources", "gpu_hours"])):
+        allocation = forecast.fit(pace.seconds)
+    log.info(forecast.describe(allocation, pace.seconds))
+    return allocation
+
+
+def _with_plan(workers: EvalContext, plan: Plan) -> EvalContext:
+    """Give the workers the plan that is to be run, whose rows may not be those they began with."""
+    settings, setup = workers.settings, workers.executor.setup
+    if settings.precision in get_args(Precision):
+        # For the recipe, since the rounds and the polish depend on it.
+        plan = replace(plan, job=plan.job.model_copy(update={"precision": settings.precision}))
+    new = WorkerSetup(plan, settings, scoring_bytes(Sizes(plan, settings)))
+    workers.executor.take_setup(replace(new, id=setup.id) if setup.fits_engine(plan) else new)
+    return replace(workers, plan=plan)
 
 
 def object_store_for(plans: Iterable[Plan], progress: Progress) -> int | None:
@@ -230,7 +242,7 @@ def _needs_ray(plan: Plan) -> bool:
         return True
     workers, _, _ = fit_workers(plan, [_machine(plan).node])
     # A group's sums round by its size, and a recipe is to give its search's very weights.
-    has_group = plan.command == "merge" and (plan.job.method.is_two_sided or plan.polish)
+    has_group = plan.command == "merge" and (plan.job.method.distils or plan.polish)
     has_passes = plan.tasks or collects_grams(plan)
     is_shared_out = has_group or (has_passes and workers.count * workers.gpus > 1)
     return has_ray() and (workers.gpus > 1 or bool(is_shared_out and workers.count > 1))

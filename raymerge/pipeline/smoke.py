@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from raymerge.config.job import RowLimits
 from raymerge.config.job_file import JobFile
-from raymerge.pipeline.stages import stages_of
+from raymerge.pipeline.solver import stages_of
 from raymerge.pipeline.stages.stage import SMOKE_STEPS
 from raymerge.tasks.plan import Plan
 

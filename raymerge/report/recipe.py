@@ -137,9 +137,11 @@ def _polish(distiller: Distiller | None, is_first: bool) -> dict[str, Any] | boo
     rate = {"learning_rate": distiller.learning_rate} if distiller.learning_rate else {}
     rate |= {"rate_factor": distiller.rate_factor} if distiller.rate_factor != 1 else {}
     order = {"first": True} if is_first else {}
-    steps = {"steps": distiller.steps}
-    steps |= {"stop_at": distiller.last_step} if distiller.last_step < distiller.steps else {}
-    return {**steps, **rate, "rank": distiller.rank, "keep": "always", **order}
+    schedule = distiller.schedule
+    steps: dict[str, Any] = {"steps": schedule.steps}
+    steps |= {"replanned": dict(schedule.revisions)} if schedule.revisions else {}
+    steps |= {"stop_at": schedule.last_step} if schedule.last_step < schedule.total else {}
+    return {**steps, **rate, "rank": distiller.parameters.rank, "keep": "always", **order}
 
 
 def method_keys(plan: Plan, candidate: Candidate) -> dict[str, Any]:

@@ -87,5 +87,7 @@ def _remarks(result: Result, out: StoragePath | None) -> Iterator[str]:
         if any(counts.values()):
             listed = ", ".join(f"{model} {count}" for model, count in counts.items())
             yield f"{task}: of {models['merged']['replies']} replies, cut off or looping: {listed}."
+    for cut in result.get("budget_cuts", ()):
+        yield f"Cut by the budget: {cut}"
     if hours := result.get("gpu_hours"):
         yield f"GPU-hours: {hours:.2f}"

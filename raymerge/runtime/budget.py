@@ -3,8 +3,8 @@
 import json
 import math
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Self
 
 from raymerge.errors import RaymergeError
@@ -13,9 +13,13 @@ from raymerge.storage.records import parse_record
 from raymerge.storage.remote.bucket import StoragePath
 
 BUDGET_FORMAT = 1
-# GPU-hours end a run at their limit, so it aims short of that. A `budget` may be passed by this.
-_GPU_HOURS_AIMED_AT, _OVERRUN = 0.95, 0.05
+# GPU-hours end a run at their limit, so it aims short of that.
+_GPU_HOURS_AIMED_AT = 0.95
 _SECONDS_BETWEEN_SAVES = 15
+
+
+class OutOfTime(Exception):
+    """Ends a piece of work that the run can do without, because the rest needs its time."""
 
 
 class Budget:
@@ -27,14 +31,16 @@ class Budget:
         limit: float | None,
         count_gpus: Callable[[], int],
         started: float,
-        clock: Callable[[], float] = time.monotonic,
+        clock: Callable[[], float] | None = None,
         seconds: float | None = None,
         is_finishing: bool = False,
     ) -> None:
-        self._seconds, self._started = seconds, started
+        self._seconds, self._started, clock = seconds, started, clock or time.monotonic
         #: Whether to make the best model of what is stored, and start no round, polish or trial.
         self.is_finishing = is_finishing
-        self._scored = self._scoring_seconds = 0.0
+        #: A sentence for each thing that was left out for want of time.
+        self.cuts: list[str] = []
+        self._reserve = -math.inf
         self._file, self._limit, self._count_gpus, self._clock = file, limit, count_gpus, clock
         self.hours = self._saved_hours = _read(file)
         self._gpus, self._counted_at, self._saved_at = count_gpus(), started, started
@@ -60,19 +66,14 @@ class Budget:
     def seconds_left(self) -> float:
         return min((self._seconds or math.inf) - self.elapsed, self._gpu_seconds_left)
 
-    @property
-    def seconds_to_overrun(self) -> float:
-        allowed = (self._seconds or math.inf) * (1 + _OVERRUN) - self.elapsed
-        return min(allowed, self._gpu_seconds_left)
-
-    @property
-    def scoring_rate(self) -> float | None:
-        """The operations a second at which one worker has scored rows, if any has."""
-        return self._scored / self._scoring_seconds if self._scoring_seconds else None
-
-    def note_scoring(self, operations: float, seconds: float) -> None:
-        self._scored += operations
-        self._scoring_seconds += seconds
+    @contextmanager
+    def reserving(self, seconds: float) -> Iterator[None]:
+        """Make `update` raise `OutOfTime` in this block, once only this many seconds are left."""
+        self._reserve = seconds
+        try:
+            yield
+        finally:
+            self._reserve = -math.inf
 
     @property
     def _gpu_seconds_left(self) -> float:
@@ -82,7 +83,7 @@ class Budget:
         return (_GPU_HOURS_AIMED_AT * self._limit - self.hours) * 3600 / self._gpus
 
     def update(self) -> None:
-        """Raises once the limit is reached."""
+        """Count the GPU-hours so far, and raise if they or the time of a block have run out."""
         self._count()
         self._gpus = self._count_gpus()
         if self._counted_at - self._saved_at >= _SECONDS_BETWEEN_SAVES:
@@ -92,6 +93,8 @@ class Budget:
                 f"The run has used its {self._limit:g} GPU-hours. Its work is kept: raise "
                 "`resources.gpu_hours`, and run the command again."
             )
+        if self.seconds_left < self._reserve:
+            raise OutOfTime
 
     def save(self) -> None:
         self._count()

@@ -26,6 +26,8 @@ class Executor(ABC):
 
     #: Whether its nodes were started by others, who chose their sizes.
     is_a_cluster = False
+    #: What the workers that it is serving have.
+    setup: WorkerSetup
 
     def __init__(self) -> None:
         self.workers = Workers(1, 1, 0)
@@ -40,6 +42,10 @@ class Executor(ABC):
         self, setup: WorkerSetup, workers: Workers, bytes_each: float | None = None
     ) -> AbstractContextManager[None]:
         """Keep workers for one run. With a CPU worker's bytes, their number follows the nodes."""
+
+    @abstractmethod
+    def take_setup(self, setup: WorkerSetup) -> None:
+        """Give the workers another setup. They keep their engines if its id is the same."""
 
     @abstractmethod
     def map(

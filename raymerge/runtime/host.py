@@ -79,9 +79,8 @@ class Host:
         self._steps, self._function = None, assignment.function
         use_driver_files(assignment.driver_files)
         if assignment.setup != self._setup:
-            if self._worker:
-                self._worker.close()
-            self._setup, self._worker = assignment.setup, ray.get(assignment.setup).start()
+            earlier, self._worker = self._worker, None
+            self._setup, self._worker = assignment.setup, ray.get(assignment.setup).start(earlier)
         # A worker keeps its resident tensors for as long as it is given the same layers.
         if assignment.layers != self._references:
             self._references, self._layers = assignment.layers, read_on_demand(assignment.layers)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -44,11 +44,15 @@ class LocalExecutor(Executor):
         self.workers, self._layers, threads = workers, [], torch.get_num_threads()
         # What Ray's object store would hold, unless the layers are read once, by the export.
         self._layer_bytes = OBJECT_STORE_SHARE * self._machine.memory * setup.rereads_layers
+        self.setup, self.worker = setup, setup.start()
         try:
-            with closing(setup.start()) as self.worker:
-                yield
+            yield
         finally:
+            self.worker.close()
             torch.set_num_threads(threads)
+
+    def take_setup(self, setup: WorkerSetup) -> None:
+        self.setup, self.worker = setup, setup.start(self.worker)
 
     def concurrency(self, work: Work) -> int:
         # transformers builds and runs models under global settings, which threads would share.

@@ -88,7 +88,7 @@ class RayExecutor(Executor):
         self, setup: WorkerSetup, workers: Workers, bytes_each: float | None = None
     ) -> Iterator[None]:
         self.workers, self._bytes_each = workers, bytes_each if self.is_a_cluster else None
-        self._setup = ray.put(setup)
+        self.setup, self._setup = setup, ray.put(setup)
         files = serving_files(self._store) if self.is_a_cluster else nullcontext()
         try:
             with explaining_ray_errors(), files as self._driver_files:
@@ -97,6 +97,11 @@ class RayExecutor(Executor):
             self._layers = []
             if not setup.leaves_process_clean:
                 self.pool.close()
+
+    def take_setup(self, setup: WorkerSetup) -> None:
+        if setup.id != self.setup.id and not self.setup.leaves_process_clean:
+            self.pool.close()
+        self.setup, self._setup = setup, ray.put(setup)
 
     def present(self, work: Work, on_one_node: bool = False) -> int:
         """Count the workers that the nodes have room for now, or one that has to wait."""

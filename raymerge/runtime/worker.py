@@ -4,11 +4,12 @@ import gc
 import math
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 import torch
 
+from raymerge.evaluation.engines.vllm_sizes import engine_length, longest_sequence
 from raymerge.evaluation.grading import Predictions, ScoreRequest
 from raymerge.evaluation.runner import ModelRunner
 from raymerge.methods.assembly.assembler import Assembler
@@ -50,6 +51,12 @@ class WorkerSetup:
     settings: DeviceSettings
     #: What scoring takes of a GPU, besides vLLM's share. Shared layers stay in what is left.
     scoring_bytes: float = math.inf
+    #: Setups with the same id differ only in their rows, and can share one worker's engine.
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def fits_engine(self, plan: Plan) -> bool:
+        """Whether an engine that was started for this setup can take another plan's rows."""
+        return not self.settings.uses_vllm or longest_sequence(plan) <= engine_length(self.plan)
 
     @property
     def rereads_layers(self) -> bool:
@@ -60,17 +67,27 @@ class WorkerSetup:
         """Whether a later run may use the process. Only its end is sure to free vLLM's memory."""
         return not self.settings.uses_vllm
 
-    def start(self) -> "Worker":
+    def start(self, earlier: "Worker | None" = None) -> "Worker":
+        """Return a worker, which is the earlier one if only the rows have changed."""
         silence_libraries()
-        return Worker(self.plan, self.settings, self.scoring_bytes)
+        if earlier and earlier.setup_id == self.id:
+            earlier.take_rows(self.plan, self.scoring_bytes)
+            return earlier
+        if earlier:
+            earlier.close()
+        return Worker(self.plan, self.settings, self.scoring_bytes, self.id)
 
 
 class Worker:
     def __init__(
-        self, plan: Plan, settings: DeviceSettings, scoring_bytes: float = math.inf
+        self,
+        plan: Plan,
+        settings: DeviceSettings,
+        scoring_bytes: float = math.inf,
+        setup_id: str = "",
     ) -> None:
         self.plan, self.settings, self.device = plan, settings, settings.device
-        self._scoring_bytes = scoring_bytes
+        self._scoring_bytes, self.setup_id = scoring_bytes, setup_id
         self.model = ResidentModel(plan.base, plan.layout, self.device)
         self.runner = ModelRunner(plan, settings, self.model)
         self._cache = FactorCache(int(plan.job.resources.factor_cache_gb * 1e9))
@@ -81,6 +98,12 @@ class Worker:
         self._work: Work | None = None
         self._loaded: Model | None = None
         self._engine_id = uuid.uuid4().hex[:8]
+
+    def take_rows(self, plan: Plan, scoring_bytes: float) -> None:
+        self.plan, self._scoring_bytes = plan, scoring_bytes
+        self.runner.take_rows(plan)
+        # So that the next call counts anew what its device has to spare.
+        self._work = None
 
     def prepare(self, work: Work, layers: Sequence[LayerArrays], threads: int) -> None:
         """Free what another kind of work has left, and take up the layers that are now shared."""

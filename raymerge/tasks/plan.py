@@ -62,9 +62,7 @@ class Plan:
     #: Those that the run chooses among, by name.
     anchors: dict[str, Anchor]
     anchor_checkpoint: Checkpoint | None
-    #: The kinds of Gram that BMM will solve with: none, one, or two when they are mixed.
-    gram_kinds: tuple[str, ...]
-    #: Empty unless the two-sided solve, the polish or the anchor needs them.
+    #: Empty unless the method, the polish or the anchor needs them.
     calibration_sets: list[CalibrationSet]
     calibration_rows: int
     polish: Polish | None
@@ -73,8 +71,6 @@ class Plan:
     named_experts: dict[str, Checkpoint]
     #: The sources of sentence-transformers' modules, if the experts have those.
     embedders: list[Checkpoint]
-    #: Whether `method.rounds` is only the most, since the job didn't set it.
-    stops_rounds_early: bool = False
 
     def tasks_with(self, split: Split) -> list[Task]:
         return [task for task in self.tasks if split in task.examples]
@@ -106,11 +102,6 @@ class Plan:
     @property
     def model_config(self) -> Any:
         return self.layout.family.merged_config(self.base)
-
-    @property
-    def statistics(self) -> str | None:
-        """The value of `method.statistics` that gives `gram_kinds`."""
-        return "mixed" if len(self.gram_kinds) > 1 else next(iter(self.gram_kinds), None)
 
     @property
     def hub_revisions(self) -> dict[str, str | None]:

@@ -3,12 +3,10 @@
 import math
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from statistics import fmean
-from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -24,31 +22,42 @@ from raymerge.storage.store.artifacts import Artifact
 from raymerge.tasks.plan import Plan
 from raymerge.training.distillation_data import DistillationData
 from raymerge.training.group import CheckpointTimer, Group, Step
-from raymerge.training.lora import LoraAdapter
 from raymerge.training.parallel import (
     Gradients,
     Parallelism,
     assign,
-    laid_like,
     parallel_student,
     whole,
 )
-from raymerge.training.step_batches import STEP_ROWS, Batch, deal_batches, step_rows, step_size
+from raymerge.training.schedule import Schedule, StepTimer
+from raymerge.training.step_batches import (
+    STEP_ROWS,
+    Batch,
+    RowSource,
+    deal_batches,
+    shuffled_epochs,
+    step_size,
+)
 from raymerge.training.trainable import TrainableModel
+from raymerge.training.trained_parameters import ParameterGroup, TrainedParameters
 from raymerge.training.training_state import SavedStep, TrainingState
-from raymerge.training.whitened_descent import Sides, WhitenedDescent
+from raymerge.training.whitened_descent import WhitenedDescent
 
-_MIN_STEPS, _MAX_STEPS, _MOST_EPOCHS = 32, 256, 4
+_MIN_STEPS, _MAX_STEPS, _MOST_EPOCHS = 32, 256, 8
 # Experts are nearly certain on the rows that they were tuned on. This brings out the rest.
 _TEMPERATURE = 2.0
 # The default step for a tensor, as a share of the root mean square of the experts' changes to it.
 _RELATIVE_RATE = 0.07
-_WARM_UP = 0.1
 # A fixed limit, and not the machine's, so that a job means the same merge wherever it runs.
 _MAX_TRAINED_WEIGHTS, _POLISH_RANK = 5e8, 64
 
+#: Gives the sum of the student's losses over a batch's predictions.
+Loss = Callable[[TrainableModel, Batch], torch.Tensor]
 
-ParameterGroup = dict[str, Any]
+
+def teacher_divergence(student: TrainableModel, batch: Batch) -> torch.Tensor:
+    ((logits, targets),) = batch.teacher.batches(student, batch.rows)
+    return batch.teacher.outputs.loss(logits, targets, _TEMPERATURE).sum()
 
 
 @dataclass(frozen=True)
@@ -61,64 +70,51 @@ class Checkpoints:
 @dataclass(frozen=True)
 class Deadline:
     seconds: float
-    #: Gives the place for a model that was stopped after this many steps.
-    place_after: Callable[[int], StoragePath]
+    most_steps: int
 
 
 @dataclass(frozen=True)
 class Distiller:
     distillation: DistillationData
-    steps: int
-    learning_rate: float | None
-    #: 0 trains whole weights.
-    rank: int
-    seed: int
-    #: Gives the matrices that whiten each weight's steps. Adam takes the other weights, and LoRA.
-    whiteners: Callable[[], Mapping[str, Callable[[], Sides]]] = dict
+    schedule: Schedule
+    parameters: TrainedParameters
+    learning_rate: float | None = None
+    seed: int = 0
     #: Multiplies the default learning rates.
     rate_factor: float = 1.0
-    stop_at: int | None = None
-    deadline: Deadline | None = None
-
-    @property
-    def last_step(self) -> int:
-        return min(self.stop_at or self.steps, self.steps)
+    loss: Loss = teacher_divergence
+    rows: RowSource = shuffled_epochs
 
     def polish(
         self,
         model: ResidentModel,
         weights: Weights,
-        place: StoragePath,
+        folder_for: Callable[[Schedule], StoragePath],
         group: Group,
         way: Parallelism,
         checkpoints: Checkpoints,
+        deadline: Deadline | None = None,
     ) -> Iterator[Step]:
-        """Train from `weights` in a group, whose first member writes the model to `place`."""
-        time_up = CheckpointTimer(group, self.deadline.seconds) if self.deadline else None
+        """Train from `weights` in a group, whose first member then writes the model."""
+        timer = StepTimer(deadline.seconds, deadline.most_steps) if deadline else None
         data, layout, rates = self.distillation, self.distillation.layout, self._rates(group)
-        names = rates if self.rank else ()
-        adapter = LoraAdapter(layout, names, self.rank, data.settings.device, self.seed)
-        with parallel_student(data, model, not self.rank, way, group) as student, closing(adapter):
-            parameter = student.backbone.get_parameter
+        with parallel_student(data, model, not self.parameters.rank, way, group) as student:
+            parameter, schedule = student.backbone.get_parameter, self.schedule
             assign(parameter, weights)
-            if self.rank:
-                for calibration_set in data.calibration_sets:
-                    adapter.attach(student.linear_modules(calibration_set.head))
-                groups = self._lora_groups(adapter, rates)
-            else:
-                groups = self._whole_groups(student, rates)
-            steps = self._train(student, groups, group, way, checkpoints, time_up)
-            for step in steps if groups else ():
-                if self.deadline and step.is_last and step.done < self.last_step:
-                    place = self.deadline.place_after(step.done)
-                yield step
-            polished = ((n, adapter.applied(n, whole(parameter(n)))) for n in layout.shapes)
-            if group.rank == 0:
-                with paths.writing_model(place) as folder:
-                    rounded = ((name, x.to(layout.dtype_of(name)).cpu()) for name, x in polished)
-                    export_model(folder, rounded, data.base, layout, None, {})
-            elif way == Parallelism.SHARDS:
-                deque(polished, maxlen=0)
+            with self.parameters.attached(student, data, rates) as (groups, trained):
+                steps = self._train(student, groups, group, way, checkpoints, timer)
+                for step in steps if groups else ():
+                    schedule = replace(schedule, revisions=step.revisions)
+                    yield step
+                polished = ((name, trained(name, whole(parameter(name)))) for name in layout.shapes)
+                if group.rank == 0:
+                    with paths.writing_model(folder_for(schedule)) as folder:
+                        rounded = (
+                            (name, x.to(layout.dtype_of(name)).cpu()) for name, x in polished
+                        )
+                        export_model(folder, rounded, data.base, layout, None, {})
+                elif way == Parallelism.SHARDS:
+                    deque(polished, maxlen=0)
 
     def _train(
         self,
@@ -127,7 +123,7 @@ class Distiller:
         group: Group,
         way: Parallelism,
         checkpoints: Checkpoints,
-        time_up: CheckpointTimer | None,
+        timer: StepTimer | None,
     ) -> Iterator[Step]:
         data, trained = self.distillation, {name: x["params"][0] for name, x in groups.items()}
         optimizers = _optimizers(groups.values(), group.size > 1 and way != Parallelism.SHARDS)
@@ -140,35 +136,42 @@ class Distiller:
             group.gather(None)
             for file in checkpoints.latest.files:
                 checkpoints.artifact.drop_copy(file)
-        timer = CheckpointTimer(group, checkpoints.seconds)
-        for step, rows in islice(enumerate(step_rows(teachers, self.seed)), first, self.last_step):
+        saving, schedule = CheckpointTimer(group, checkpoints.seconds), self.schedule
+        if first == schedule.last_step:
+            return
+        for done, rows in islice(enumerate(self.rows(teachers, self.seed), 1), first, None):
             dealt = deal_batches(teachers, rows, group.size, student.token_budget)
             # Replicas meet in their last backward pass, and shards in every pass.
             passes = max(map(len, dealt)) if way == Parallelism.SHARDS else 1
             batches = dealt[group.rank]
             batches += [Batch(teachers[0], rows[0][:1], 0.0)] * (passes - len(batches))
-            losses = [partial(_loss, student, batch, group.size) for batch in batches]
+            losses = [partial(self._weighted_loss, student, batch, group.size) for batch in batches]
             if not math.isfinite(loss := fmean(group.gather(gradients.accumulate(losses)))):
                 raise RaymergeError(
                     "The polish diverged. Lower `polish.learning_rate`, or set `polish: false`."
                 )
             for optimizer in optimizers:
                 for each in optimizer.param_groups:
-                    each["lr"] = each["rate"] * self._pace(step)
+                    each["lr"] = each["rate"] * schedule.rate(done - 1)
                 optimizer.step()
                 optimizer.zero_grad()
-            is_last = step + 1 == self.last_step or bool(time_up and time_up.is_due())
-            if saves := not is_last and timer.is_due():
-                state.save(SavedStep(checkpoints.artifact, step + 1, group.size), group)
+            if timer:
+                # Every member goes by the first one's clock.
+                schedule = group.gather(timer.revised(schedule, done, step_size(teachers, rows)))[0]
+            is_last = done >= schedule.last_step
+            if saves := not is_last and saving.is_due():
+                state.save(SavedStep(checkpoints.artifact, done, group.size), group)
+                saving.restart()
+            if timer:
                 timer.restart()
-            size = step_size(teachers, rows)
-            yield Step(step + 1, f"Loss {loss:.4f}.", saves, group.size, is_last, size, loss)
+            note = f"Loss {loss:.4f}."
+            yield Step(done, note, saves, group.size, is_last, False, loss, schedule.revisions)
             if is_last:
                 return
 
-    def _pace(self, step: int) -> float:
-        warm_up = max(1.0, _WARM_UP * self.steps)
-        return min((step + 1) / warm_up, (self.steps - step) / max(1.0, self.steps - warm_up), 1.0)
+    def _weighted_loss(self, student: TrainableModel, batch: Batch, workers: int) -> torch.Tensor:
+        """Return a batch's part of the step's loss, times the workers, whose mean is then taken."""
+        return workers * batch.weight * self.loss(student, batch)
 
     def _rates(self, group: Group) -> dict[str, float]:
         """Return a learning rate for each tensor that an expert changed, less the vocabulary."""
@@ -188,27 +191,6 @@ class Distiller:
                     rates[name] = self.learning_rate or _RELATIVE_RATE * self.rate_factor * size
         rates = {name: rate for theirs in group.gather(rates) for name, rate in theirs.items()}
         return {name: rates[name] for name in layout.shapes if name in rates}
-
-    def _lora_groups(
-        self, adapter: LoraAdapter, rates: dict[str, float]
-    ) -> dict[str, ParameterGroup]:
-        groups = {}
-        for name, (up, down) in adapter.factors.items():
-            # `B` starts at zero, so its steps are the weight's. `A` has entries near rank^-½.
-            groups[f"{name}/B"] = {"params": [up], "rate": rates[name]}
-            groups[f"{name}/A"] = {"params": [down], "rate": 0.01 / self.rank**0.5}
-        return groups
-
-    def _whole_groups(
-        self, student: TrainableModel, rates: dict[str, float]
-    ) -> dict[str, ParameterGroup]:
-        sides, groups = self.whiteners(), {}
-        for name, rate in rates.items():
-            weight = student.backbone.get_parameter(name).requires_grad_()
-            groups[name] = {"params": [weight], "rate": rate}
-            if name in sides:
-                groups[name]["sides"] = partial(_laid_sides, sides[name], weight)
-        return groups
 
 
 def polish_rank(plan: Plan) -> int:
@@ -244,14 +226,3 @@ def _optimizers(groups: Collection[ParameterGroup], shares_out: bool) -> list[Op
     elif whitened:
         optimizers.append(WhitenedDescent(whitened))
     return optimizers
-
-
-def _laid_sides(sides: Callable[[], Sides], weight: torch.Tensor) -> Sides:
-    left, right = sides()
-    return laid_like(left, weight), laid_like(right, weight)
-
-
-def _loss(student: TrainableModel, batch: Batch, workers: int) -> torch.Tensor:
-    """Return a batch's part of the step's loss, times the workers, whose mean is then taken."""
-    ((logits, targets),) = batch.teacher.batches(student, batch.rows)
-    return workers * batch.weight * batch.teacher.outputs.loss(logits, targets, _TEMPERATURE).sum()

@@ -11,6 +11,7 @@ from torch import distributed
 
 from raymerge.models.layout.layers import Layer
 from raymerge.models.memory import FreeMemory
+from raymerge.training.schedule import Revisions
 
 Value = TypeVar("Value")
 
@@ -24,9 +25,11 @@ class Step(NamedTuple):
     is_saved: bool = False
     workers: int = 1
     is_last: bool = False
-    #: Its work, as a share of the mean step's.
-    size: float = 1.0
+    #: Whether it is the last for want of time.
+    is_late: bool = False
     loss: float = 0.0
+    #: The changes that have been made to the number of steps so far.
+    revisions: Revisions = ()
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The rows of each step of the polish, and each worker's batches of them."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from raymerge.tasks.batches import length_batches, token_count
@@ -9,6 +9,8 @@ from raymerge.training.teacher_outputs import TeacherOutputs
 
 STEP_ROWS = 16
 _BATCHES_SORTED_TOGETHER = 16
+#: Given the teachers and a seed, it yields each step's rows of each calibration set, without end.
+RowSource = Callable[[Sequence[TeacherOutputs], int], Iterator[tuple[list[int], ...]]]
 
 
 class Batch(NamedTuple):
@@ -18,7 +20,9 @@ class Batch(NamedTuple):
     weight: float
 
 
-def step_rows(teachers: Sequence[TeacherOutputs], seed: int) -> Iterator[tuple[list[int], ...]]:
+def shuffled_epochs(
+    teachers: Sequence[TeacherOutputs], seed: int
+) -> Iterator[tuple[list[int], ...]]:
     """Yield each step's rows by calibration set, which no number of workers changes."""
     rng = random.Random(seed)
     return zip(*[_epochs(teacher, rng) for teacher in teachers], strict=True)

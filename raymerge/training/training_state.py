@@ -8,6 +8,7 @@ import torch
 from raymerge.storage.store.artifacts import Artifact
 from raymerge.training.group import Group
 from raymerge.training.parallel import assign, laid_like, whole
+from raymerge.training.schedule import Revisions
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class SavedStep:
     artifact: Artifact
     step: int
     parts: int
+    revisions: Revisions = ()
 
     @property
     def files(self) -> list[str]:

@@ -12,8 +12,8 @@ from raymerge.cli.demo.preparation import BASE
 from raymerge.cli.demo.training import train_classifier
 from raymerge.errors import RaymergeError
 from raymerge.methods.assembly.assembler import Assembler
-from raymerge.methods.bmm.factorisation import decomposes
 from raymerge.methods.linalg.factor_cache import FactorCache
+from raymerge.solvers.bmm.factorisation import decomposes
 from tests import reference
 from tests.helpers import CPU, candidate_of, grams_of, merged_weights, plan_of, prepare_layers
 from tests.suites import calibration, read_rows, write_rows

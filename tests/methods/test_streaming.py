@@ -18,9 +18,9 @@ from raymerge.methods.assembly.preparation import Preparation
 from raymerge.methods.grams import plan_passes
 from raymerge.methods.linalg.factor_cache import FactorCache
 from raymerge.methods.rules import rule_named
-from raymerge.methods.two_sided.params import TwoSidedParams
 from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.models.layout.discovery import find_layout
+from raymerge.solvers.two_sided.params import TwoSidedParams
 from raymerge.storage.lazy import LazySequence
 from raymerge.storage.store.artifacts import Store
 from raymerge.training.distillation_data import DistillationData

@@ -7,24 +7,26 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from raymerge.errors import RaymergeError
-from raymerge.methods.two_sided.measuring import add_to_moments, moment_widths_of
-from raymerge.methods.two_sided.moments import (
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.models.memory import FreeMemory
+from raymerge.solvers.two_sided.measuring import add_to_moments, moment_widths_of
+from raymerge.solvers.two_sided.moments import (
     DenseSum,
     Moment,
     SketchedSum,
     sketch_probes,
     weighted_mean,
 )
-from raymerge.methods.two_sided.rounds import PROBED_STEPS, best_step, held_out_rows, round_rows
-from raymerge.methods.two_sided.system import System, Term
-from raymerge.methods.two_sided.whitening import whiteners
-from raymerge.models.checkpoints.checkpoint import Checkpoint
-from raymerge.models.memory import FreeMemory
+from raymerge.solvers.two_sided.rounds import PROBED_STEPS, best_step, held_out_rows, round_rows
+from raymerge.solvers.two_sided.system import System, Term
+from raymerge.solvers.two_sided.whitening import whiteners
 from raymerge.storage.store.artifacts import Store
 from raymerge.tasks.outputs import Classes, Targets
 from raymerge.training.distiller import Checkpoints, Distiller
 from raymerge.training.group import Group
 from raymerge.training.parallel import Parallelism
+from raymerge.training.schedule import Schedule
+from raymerge.training.trained_parameters import LowRankChanges, WholeWeights
 from tests.helpers import (
     CPU,
     distillation_of,
@@ -240,10 +242,13 @@ def test_the_polish_writes_a_model_nearer_to_the_experts(suite, form, on_gpu, re
     start = merged_weights(request.getfixturevalue(suite), {"method": "tsv"})
     before = divergence(start)
     rank = 4 * (form == "low-rank")
-    distiller = Distiller(distillation, 40, None, rank, 0, lambda: sides)
+    parameters = LowRankChanges(rank, 0) if rank else WholeWeights(lambda: sides)
+    distiller = Distiller(distillation, Schedule(40), parameters)
     alone = Group(FreeMemory(None, 0)), Parallelism.REPLICAS
     checkpoints = Checkpoints(Store(tmp_path).artifact("polish-checkpoints", 0), 1e9)
-    steps = distiller.polish(model, start.items(), tmp_path / "model", *alone, checkpoints)
+    steps = distiller.polish(
+        model, start.items(), lambda _: tmp_path / "model", *alone, checkpoints
+    )
     assert len(list(steps)) == 40
     written = Checkpoint(tmp_path / "model")
     polished = {name: layout.read(written, name, plan.base) for name in layout.shapes}
@@ -260,7 +265,11 @@ def test_a_job_with_no_method_falls_back_to_what_its_data_allow(text_job):
     assert (plan.job.method.name, len(plan.anchors), bool(plan.polish)) == ("two-sided", 1, True)
     bare = {f"tasks.{name}.calibration": None for name in ("low", "third", "pair")}
     plan = plan_of(text_job, {"method": None} | bare, "search")
-    assert (plan.job.method.name, plan.statistics, plan.polish) == ("bmm", "data-free", None)
+    assert (plan.job.method.name, plan.job.method.statistics, plan.polish) == (
+        "bmm",
+        "data-free",
+        None,
+    )
 
 
 @pytest.mark.parametrize(

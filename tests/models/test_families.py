@@ -20,7 +20,8 @@ from transformers import (
 import raymerge
 from raymerge.errors import RaymergeError
 from raymerge.evaluation.grading import EvalRequest, Grader
-from raymerge.pipeline.stages import finalists, verdict
+from raymerge.pipeline.stages import finalists
+from raymerge.pipeline.stages import validation as verdict
 from raymerge.searching import selection
 from raymerge.tasks.data.row import Row
 from tests.helpers import (

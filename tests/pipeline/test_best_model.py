@@ -31,7 +31,7 @@ from tests.suites import read_rows, write_rows
 
 POLISHED = {"polish.steps": 8}
 WITH_TRIALS = POLISHED | {"search.trials": 3, "search.blocks": 1}
-STAGES = ("rounds", "trials", "finalists", "verdict", "export", "scores", "front")
+STAGES = ("rounds", "trials", "finalists", "validation", "export", "pareto_front", "scores")
 
 
 @pytest.fixture
@@ -217,10 +217,10 @@ def test_no_sequence_of_starts_lowers_the_exported_models_score(
 @pytest.mark.usefixtures("slow_machine")
 def test_a_budget_that_is_dropped_holds_nothing_back(search):
     def least(self, budget):
-        return list(self._allowances(budget))[-1]
+        return list(self._allocations(budget))[-1]
 
     with mock.patch.object(Forecast, "fit", least):
-        assert search({"budget": 20})["search"]["winner"] == "anchor"
+        assert search({"budget": 20})["budget_cuts"]
     assert search(finish=True)["scores"]["merged"]["test"]["rows"]["low"] == 16
     result = search()
     assert (result["method"], result["scores"]["merged"]["test"]["rows"]["low"]) == (

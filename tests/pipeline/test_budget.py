@@ -12,43 +12,27 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import raymerge
 from raymerge.config.job_file import load_job
-from raymerge.methods.two_sided import forms, rounds_member
-from raymerge.pipeline import setting_up
 from raymerge.pipeline.check import check_job
 from raymerge.pipeline.costs import rates as estimate
-from raymerge.pipeline.costs.budgeting import Allowance, Forecast
+from raymerge.pipeline.costs.budgeting import Allocation, Forecast
 from raymerge.pipeline.costs.rates import Rates
 from raymerge.pipeline.stages import polish
-from raymerge.runtime.budget import Budget
 from raymerge.runtime.sizing import Workers
-from raymerge.searching.dispatcher import Dispatcher
-from raymerge.training.group import CheckpointTimer
+from raymerge.solvers.two_sided import forms, rounds_member
 from tests.helpers import ON_CPU, plan_of, polish_interrupted_after, trials_of, weights_of
+from tests.simulated_clock import RATE, SimulatedClock
 
 KEYS = {"method": None, "search.trials": None, "rows": None, "resources.workers": 1}
-#: At this rate the tiny suite's default takes some minutes.
-RATE = 1e8
 
 
 @pytest.fixture
 def slow_machine(monkeypatch):
-    """Plans see this rate, a polish step takes 3 s, and no time passes but a trial's 40 s."""
-    now, end = [0.0], Dispatcher.end
+    return SimulatedClock().install(monkeypatch)
 
-    def timed_end(*given):
-        now[0] += 40
-        end(*given)
 
-    def budget(*given, **keys):
-        now[0] = 0
-        return Budget(*given[:3], 0.0, lambda: now[0], **keys)
-
-    monkeypatch.setattr(Rates, "measure", lambda *_: Rates(RATE, RATE))
-    monkeypatch.setattr(Budget, "scoring_rate", None)
-    monkeypatch.setattr(Dispatcher, "end", timed_end)
-    monkeypatch.setattr(setting_up, "Budget", budget)
-    monkeypatch.setattr(polish, "time_steps", lambda *_: (0, 3))
-    return now
+def forecast_of(job, keys):
+    plan = plan_of(job, KEYS | {"budget": 1} | keys, "search")
+    return Forecast(plan, ON_CPU, 1, Rates(2 * RATE, 2 * RATE), 25)
 
 
 def assert_recipe_gives_the_model(run, out, **keys):
@@ -74,29 +58,26 @@ def test_a_models_rate_counts_the_work_between_its_products(text_job, monkeypatc
     products = 24 * plan.model_config.hidden_size
     rates = Rates.measure(plan.layout, ON_CPU, Workers(2, 1, 0))
     pace = estimate._LAYER_EFFICIENCY * RATE / 2 * products / (products + 2000)
-    assert rates.model == pytest.approx(rates.with_scoring(pace).model, rel=0.1)
+    assert rates.model == pytest.approx(rates.with_scoring(pace, False).model, rel=0.1)
 
 
-def test_a_plan_fits_its_budget_and_grows_with_it(text_job, slow_machine):
-    forecast = Forecast(
-        plan_of(text_job, KEYS | {"budget": 1}, "search"), ON_CPU, Workers(1, 1, 0), 25
-    )
+def test_a_plan_fits_its_budget_and_grows_with_it(text_job):
+    forecast = forecast_of(text_job, {})
     with pytest.raises(raymerge.RaymergeError, match="too little") as raised:
         forecast.fit(20)
     least = int(re.search(r"about (\d+) s", str(raised.value))[1])
-    allowances = [forecast.fit(budget) for budget in (least, 100, 300, 3000)]
-    assert [allowance.is_short for allowance in allowances] == [True, False, False, False]
-    for budget, allowance in zip((least, 100, 300, 3000), allowances, strict=True):
-        assert sum(forecast.allowed(allowance).values()) <= budget
-    for less, more in itertools.pairwise(allowances[1:]):
+    assert "only for the anchor" in forecast.describe(forecast.fit(least), least)
+    allocations = {budget: forecast.fit(budget) for budget in (100, 300, 3000)}
+    for budget, allocation in allocations.items():
+        assert sum(forecast.allocated(allocation).values()) <= budget
+    for less, more in itertools.pairwise(allocations.values()):
         assert less.steps < more.steps and less.rows["calibration"] <= more.rows["calibration"]
 
 
-def test_a_round_and_the_trials_shrink_with_their_allowance(text_job, slow_machine):
-    plan = plan_of(text_job, KEYS | {"budget": 1, "objective.floor": 0.9}, "search")
+def test_a_round_and_the_trials_shrink_with_their_allocation(text_job):
     small, large = (
-        Forecast(plan, ON_CPU, Workers(1, 1, 0), 25).allowed(
-            Allowance({"calibration": rows, "validation": None, "test": None}, 1, steps)
+        forecast_of(text_job, {"objective.floor": 0.9}).allocated(
+            Allocation({"calibration": rows, "validation": None, "test": None}, steps)
         )
         for rows, steps in ((16, 4), (256, 32))
     )
@@ -104,12 +85,16 @@ def test_a_round_and_the_trials_shrink_with_their_allowance(text_job, slow_machi
 
 
 def test_check_prints_the_plan_or_the_least_budget(text_job, slow_machine):
-    lines = "\n".join(check_job(load_job(text_job, KEYS | {"budget": "3m"}), "job", False, {}))
+    def check(budget):
+        return "\n".join(check_job(load_job(text_job, KEYS | {"budget": budget}), "job", False, {}))
+
     assert re.search(
-        r"Budget: 3 min. A task's rows: .*\d+ calibration.*\n(.*\n)*  Polish +\d", lines
+        r"Budget: 3 min. A task's rows: .*\d+ calibration.*\n(.*\n)*  Polish +\d", check("3m")
     )
-    with pytest.raises(raymerge.RaymergeError, match=r"budget.*The least that would do"):
-        list(check_job(load_job(text_job, KEYS | {"budget": 5}), "job", False, {}))
+    with pytest.raises(raymerge.RaymergeError, match=r"budget.*The least that would do") as raised:
+        check(5)
+    tight = check(int(re.search(r"about (\d+) s", str(raised.value))[1]))
+    assert "only for the anchor" in tight and not re.search(r"\d+ steps|polish: about", tight)
 
 
 def test_a_larger_budget_goes_on_and_a_smaller_one_loses_nothing(text_job, tmp_path, slow_machine):
@@ -117,12 +102,11 @@ def test_a_larger_budget_goes_on_and_a_smaller_one_loses_nothing(text_job, tmp_p
         return raymerge.search(text_job, tmp_path / "run", overrides=KEYS | {"budget": budget})
 
     small = search(80)
-    assert small["polish"]["steps"] * 3 < 80
     assert_recipe_gives_the_model(tmp_path / "run", tmp_path / "again")
     # The longer polish needn't win, and the result would then still be the first one's.
     with mock.patch.object(polish, "train_stably", wraps=polish.train_stably) as train:
         large = search(250)
-    assert train.call_args.args[1].steps > small["polish"]["steps"]
+    assert train.call_args.args[1].schedule.steps > small["polish"]["steps"]
     before, after = (x["scores"]["merged"]["validation"]["mean"] for x in (small, large))
     assert after >= before
     again = search(60)
@@ -140,30 +124,37 @@ def test_a_resume_keeps_its_plan_however_fast_the_machine_now_is(
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(polish, "train_stably", mock.Mock(side_effect=KeyboardInterrupt))
         raymerge.search(text_job, tmp_path / "run", overrides=keys)
-    monkeypatch.setattr(Rates, "measure", lambda *_: Rates(9 * RATE, 9 * RATE))
+    slow_machine.changes_at, slow_machine.factor = 0, 9
     result = raymerge.search(text_job, tmp_path / "run", overrides=keys)
     assert result["statistics"]["computed"] == 0
 
 
-def test_a_polish_that_runs_late_ends_early_and_its_recipe_gives_that_model(
-    text_job, tmp_path, slow_machine, monkeypatch
-):
-    keys = KEYS | {"budget": 250, "polish.steps": 12, "store": str(tmp_path / "store")}
-    search, asked = partial(raymerge.search, text_job, overrides=keys), itertools.count(1)
-    with monkeypatch.context() as patch:
-        # Each step asks the deadline's timer, and then the checkpoints'.
-        patch.setattr(CheckpointTimer, "is_due", lambda _: next(asked) == 2 * 9 - 1)
-        late = search(tmp_path / "run")
-    assert late["polish"] == {"kept": True, "steps": 9, "rank": 0}
+def test_the_jobs_own_steps_are_cut_for_one_run_and_never_passed(text_job, tmp_path, slow_machine):
+    keys = KEYS | {"polish.steps": 120, "store": str(tmp_path / "store")}
+    search = partial(raymerge.search, text_job, overrides=keys | {"budget": 80})
+    late = search(tmp_path / "run")
+    assert f"The polish made {late['polish']['steps']} of 120 steps." in late["budget_cuts"]
     assert_recipe_gives_the_model(tmp_path / "run", tmp_path / "again")
     assert search(tmp_path / "run")["scores"] == late["scores"]
-    assert search(tmp_path / "other")["polish"]["steps"] == 12
+    assert search(tmp_path / "other", overrides=keys | {"budget": 3000})["polish"]["steps"] == 120
 
 
-def test_trials_take_the_time_that_is_left(text_job, tmp_path, slow_machine):
-    keys = KEYS | {"budget": 400, "method": "bmm"}
-    assert 6 <= raymerge.search(text_job, tmp_path, overrides=keys)["search"]["trials"] <= 9
-    assert slow_machine[0] < 400
+@pytest.mark.parametrize("finishes", [False, True])
+def test_a_polish_that_was_revised_and_interrupted_has_a_true_recipe(
+    text_job, tmp_path, slow_machine, finishes
+):
+    keys = KEYS | {"budget": 100, "resources.checkpoint_every": 1e-9, "store": str(tmp_path / "s")}
+    slow_machine.changes_at, slow_machine.factor = 20, 3
+    with polish_interrupted_after(9):
+        raymerge.search(text_job, tmp_path / "run", overrides=keys)
+    slow_machine.factor = 1
+    result = raymerge.search(text_job, tmp_path / "run", overrides=keys, finish=finishes)
+    assert (result["polish"]["steps"] == 9) == finishes
+    assert (
+        min(yaml.safe_load((tmp_path / "run" / "recipe.yaml").read_text())["polish"]["replanned"])
+        < 9
+    )
+    assert_recipe_gives_the_model(tmp_path / "run", tmp_path / "again")
 
 
 @pytest.mark.parametrize(("stage", "winner"), [("Rounds", "anchor"), ("Polishing", "solution")])

@@ -15,7 +15,7 @@ from raymerge.errors import RaymergeError
 from raymerge.pipeline.check import check_job
 from raymerge.pipeline.costs.memory_plan import MemoryPlan
 from raymerge.pipeline.costs.scoring import shared_bytes
-from raymerge.pipeline.planning.planner import ResumeState, make_plan
+from raymerge.pipeline.planning.planner import make_plan
 from raymerge.pipeline.planning.sketch import sketch_plan
 from raymerge.tasks.scorers.libraries import library
 from tests.helpers import plan_of, row_scores_of
@@ -143,11 +143,11 @@ def test_the_configs_give_the_layout_that_the_weights_do(text_job, generation_jo
         assert sketch_plan(load_job(job), "search").layout == plan_of(job).layout
 
 
-def test_a_run_that_chose_among_anchors_keeps_them(text_job, monkeypatch):
+def test_a_large_model_is_searched_from_one_anchor(text_job, monkeypatch):
+    file = load_job(text_job, {"method": "ties"})
+    assert len(make_plan(file, "search").anchors) > 1
     monkeypatch.setattr("raymerge.pipeline.planning.anchor_choice._MAX_WEIGHTS_FOR_SEVERAL", 1)
-    file = load_job(text_job, {"method": "two-sided"})
     assert len(make_plan(file, "search").anchors) == 1
-    assert len(make_plan(file, "search", ResumeState(chooses_anchor=True)).anchors) == 3
 
 
 def test_only_vllm_spans_gpus(text_job):

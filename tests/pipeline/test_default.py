@@ -8,7 +8,6 @@ import torch
 import yaml
 
 import raymerge
-from raymerge.pipeline.stages import SEARCH
 from raymerge.searching.journal import Journal
 from raymerge.training import distiller
 from tests.helpers import greedy_accuracy, on_ray, result_of, trials_of, weights_of
@@ -48,7 +47,7 @@ def test_one_process_loads_the_model_once_and_the_log_has_its_lines(default_run)
     assert (
         timed
         == result["stage_seconds"].keys()
-        == {"check", *SEARCH} - {"grams", "sums", "early_polish", "lora", "posterior"}
+        >= {"check", "anchors", "rounds", "trials", "polish", "export", "scores"}
     )
 
 

@@ -6,8 +6,8 @@ import raymerge
 from raymerge.evaluation.calibration_error import calibration_error
 from raymerge.methods.assembly.assembler import Assembler
 from raymerge.methods.assembly.candidate import Candidate
-from raymerge.methods.bmm.params import PosteriorDraw
 from raymerge.methods.linalg.factor_cache import FactorCache
+from raymerge.solvers.bmm.params import PosteriorDraw
 from tests.helpers import CPU, candidate_of, plan_of, prepare_layers
 from tests.suites import encode_texts, make_tokenizer, read_rows
 
@@ -28,7 +28,7 @@ def test_draws_have_the_posteriors_covariance_in_the_last_matrix_alone(text_job)
         ((changed, weight),) = assembler.weights(draw, previous=mean)
         rows.append(weight - centre)
     assert changed == name == "encoder.layer.2.output.dense.weight"
-    gram = torch.tensor(layers[2].grams["activations"][name])
+    gram = torch.tensor(layers[2].solved["gram", "activations", name])
     expected = torch.linalg.inv(gram + 0.01 * torch.eye(len(gram))) / 50
     assert (torch.cat(rows).T.cov() - expected).norm() < 0.1 * expected.norm()
 

@@ -14,7 +14,6 @@ from raymerge.config.job_file import load_job
 from raymerge.errors import RaymergeError
 from raymerge.evaluation.objective import Objective
 from raymerge.evaluation.row_metrics import RowMetrics
-from raymerge.methods.bmm.solver import BmmSpace
 from raymerge.report.charts import Axis
 from raymerge.report.importance import influences
 from raymerge.report.page import write_report
@@ -24,6 +23,7 @@ from raymerge.report.trials import write_trials
 from raymerge.report.uncertainty import errors, gain
 from raymerge.searching.journal import Journal, Trial
 from raymerge.searching.selection import Choice
+from raymerge.solvers.bmm.solver import BmmSpace
 from tests.helpers import result_of, trials_of
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]

@@ -23,7 +23,8 @@ import raymerge
 from benchmarks.cluster.nodes import can_hide_folders, wait_for
 from benchmarks.cluster.waiting import WaitingWorker, serving
 from raymerge.models.memory import FreeMemory
-from raymerge.pipeline.stages import polish, polish_training
+from raymerge.pipeline.polishing import training as polish_training
+from raymerge.pipeline.stages import polish
 from raymerge.runtime.interfaces import choose_nccl_interface
 from raymerge.runtime.losses import LostLayerError
 from raymerge.runtime.pool import WorkerPool
@@ -69,8 +70,8 @@ class Dying(Distiller):
 
     folder: Path = Path()
 
-    def polish(self, model, weights, place, group, way, checkpoints):
-        for step in super().polish(model, weights, place, group, way, checkpoints):
+    def polish(self, model, weights, place, group, *others):
+        for step in super().polish(model, weights, place, group, *others):
             yield step
             mark = self.folder / f"died-{step.done}"
             if group.rank == 1 and step.done in (2, 4) and not mark.exists():
@@ -84,11 +85,11 @@ class Failing(Distiller):
 
     folder: Path = Path()
 
-    def polish(self, model, weights, place, group, way, checkpoints):
+    def polish(self, model, weights, place, group, *others):
         (self.folder / f"pid-{os.getpid()}").write_text(os.environ["NCCL_SOCKET_IFNAME"])
         # As under NCCL, where leaving a group waits for its other members.
         distributed.destroy_process_group = lambda: time.sleep(10**6)
-        for step in super().polish(model, weights, place, group, way, checkpoints):
+        for step in super().polish(model, weights, place, group, *others):
             yield step
             if group.rank == 1:
                 raise raymerge.RaymergeError("One member has failed.")

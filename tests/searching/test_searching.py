@@ -17,8 +17,6 @@ from raymerge.errors import RaymergeError
 from raymerge.evaluation.objective import Objective
 from raymerge.evaluation.row_metrics import RowMetrics, join_row_metrics
 from raymerge.methods.assembly.candidate import Candidate
-from raymerge.methods.bmm.solver import BmmSpace
-from raymerge.methods.two_sided.solver import TwoSidedSpace
 from raymerge.runtime.sizing import Node, Workers, size_workers
 from raymerge.runtime.tune.scheduler import StrictAsha
 from raymerge.searching.front import pareto_front
@@ -26,6 +24,8 @@ from raymerge.searching.journal import Journal, Trial
 from raymerge.searching.rungs import rung_rows
 from raymerge.searching.searcher import BayesianSearcher
 from raymerge.searching.selection import Choice, choose_anchor, choose_winner, score_finalists
+from raymerge.solvers.bmm.solver import BmmSpace
+from raymerge.solvers.two_sided.solver import TwoSidedSpace
 from raymerge.tasks.scorers.scorer import exact_match
 
 TASKS = [TaskSpec(name="t", kind="generation")]

@@ -13,7 +13,7 @@ from raymerge.models.device import accelerator
 from raymerge.pipeline.context import Context
 from raymerge.pipeline.costs.memory_plan import MemoryPlan
 from raymerge.pipeline.costs.rates import product_rate
-from raymerge.pipeline.stages import stages_of
+from raymerge.pipeline.solver import stages_of
 from raymerge.report.progress import Progress
 from raymerge.runtime.machine import Machine
 from raymerge.storage.counts import Counted, counting
@@ -41,9 +41,13 @@ class StageProfile(Progress):
         rows = [
             ["Stage", "Seconds", "Peak", "Of the rate", "Read", "Written", "Uploaded", "Factored"]
         ]
-        for id_, stage in {stage.id: stage for stage in stages_of(context.plan)}.items():
+        for stage in stages_of(context.plan):
+            id_ = stage.id
             estimate, seconds = stage.estimate(memory.sizes), self.stage_seconds[id_]
-            ideal = estimate.operations / float32 + estimate.model_operations / model
+            ideal = (
+                estimate.operations / float32
+                + (estimate.model_operations + estimate.scoring_operations) / model
+            )
             share = f"{ideal / seconds:.1%}" if ideal else "-"
             moved = _in_models(self.counts[id_], memory.sizes.model)
             rows.append([id_, f"{seconds:.1f}", gb(max(self._peaks[id_])), share, *moved])

@@ -45,6 +45,15 @@ def longest_sequence(plan: Plan, at_first: bool = False) -> int:
     return min(max(lengths, default=1), plan.base.positions)
 
 
+def engine_length(plan: Plan) -> int:
+    """Return the longest sequence that vLLM is started for.
+
+    A budget chooses its rows once the engine runs, and they may be longer than those read so far.
+    """
+    longest = longest_sequence(plan) * (2 if plan.job.has_budget else 1)
+    return min(max(longest, ROW_TOKENS + 1), plan.base.positions)
+
+
 def token_bytes(config: Any, dtype: torch.dtype) -> int:
     """Return the bytes of one token's keys and values."""
     # A state-space model has no heads, and keeps nothing for each token.
@@ -56,15 +65,14 @@ def token_bytes(config: Any, dtype: torch.dtype) -> int:
 
 def cpu_cache_bytes(plan: Plan, dtype: torch.dtype) -> int:
     longest, usual = (
-        token_bytes(plan.model_config, dtype)
-        * (longest_sequence(plan, at_first) + 2 * _BLOCK_TOKENS)
-        for at_first in (False, True)
+        token_bytes(plan.model_config, dtype) * (length + 2 * _BLOCK_TOKENS)
+        for length in (engine_length(plan), longest_sequence(plan, at_first=True))
     )
     return max(longest, min(usual * _CPU_SEQUENCES, _CPU_CACHE_BYTES))
 
 
 def hardware_options(plan: Plan, settings: DeviceSettings) -> dict[str, Any]:
-    longest = min(max(longest_sequence(plan), ROW_TOKENS + 1), plan.base.positions)
+    longest = engine_length(plan)
     own = _gpu_options(plan, settings, longest) if settings.on_gpu else _cpu_options(plan, settings)
     return {"max_model_len": longest, **own}
 

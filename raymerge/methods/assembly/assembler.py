@@ -1,22 +1,18 @@
-"""A candidate's weights: a blend around the two-sided solution, or BMM's inner level.
+"""Assembles a candidate's weights from the shared layers, a tensor at a time."""
 
-That is `W = W0 + s·(U_a + R (G + λI)⁻¹)` (Li et al., arXiv 2605.12843).
-"""
-
-import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from types import EllipsisType
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
 from raymerge.methods.assembly.anchors import AnchorBuilder
 from raymerge.methods.assembly.candidate import Candidate, Setting
-from raymerge.methods.assembly.layer_arrays import LayerArrays, gram_name
+from raymerge.methods.assembly.layer_arrays import LayerArrays
 from raymerge.methods.assembly.narrowing import widened
-from raymerge.methods.assembly.transfer import Uploader, as_tensor, one_ahead, use_on_current_stream
-from raymerge.methods.bmm import spectrum
+from raymerge.methods.assembly.solution import Rows, TensorLoader, Update
+from raymerge.methods.assembly.transfer import Uploader, one_ahead, use_on_current_stream
 from raymerge.methods.linalg.factor_cache import FactorCache
 from raymerge.models.layout.layers import Layer, Layout
 
@@ -33,13 +29,9 @@ class _Ingredients:
     #: Without an `anchor`, this is the finished tensor.
     base: torch.Tensor
     anchor: torch.Tensor | None = None
-    solution: torch.Tensor | None = None
-    responses: Sequence[tuple[float, torch.Tensor]] = ()
-    #: By kind of statistics. Empty if nothing is solved.
-    residuals: dict[str, torch.Tensor] = field(default_factory=dict)
-    gram_key: Hashable = None
-    grams: Callable[[], dict[str, torch.Tensor]] = dict
-    eigenvalues: torch.Tensor | None = None
+    solve: Callable[[], Update] | None = None
+    #: The tensors that `solve` reads.
+    brought: Sequence[torch.Tensor] = ()
 
 
 class Assembler:
@@ -100,9 +92,7 @@ class Assembler:
     def _fetch(
         self, positions: Iterable[int], candidate: Candidate, previous: Candidate | None
     ) -> Iterator[_Ingredients]:
-        coming: set[Hashable] = set()
-        # The matrices that read one input follow each other, and share its eigenvectors.
-        latest: dict[Hashable, torch.Tensor] = {}
+        memo: dict[Hashable, Any] = {}
         for position in positions:
             layer = self._layout.layers[position]
             changed = [
@@ -114,7 +104,7 @@ class Assembler:
             if changed:
                 arrays = self.layers[position]
                 for item in changed:
-                    yield self._ingredients(layer, arrays, *item, coming, latest)
+                    yield self._ingredients(layer, arrays, *item, memo)
 
     def _ingredients(
         self,
@@ -122,49 +112,26 @@ class Assembler:
         arrays: LayerArrays,
         name: str,
         setting: Setting,
-        coming: set[Hashable],
-        latest: dict[Hashable, torch.Tensor],
+        memo: dict[Hashable, Any],
     ) -> _Ingredients:
-        """Bring what one tensor is made of, less the Grams whose keys are in `coming`."""
-        bring, solves = self._bring, math.isfinite(setting.ridge)
-        is_dependent = solves or (arrays.finished and name not in layer.left_out)
+        is_dependent = setting.correction or (arrays.finished and name not in layer.left_out)
         if is_dependent and arrays.anchor_scale != setting.anchor_scale:
-            raise ValueError(f"The residuals weren't formed for scale {setting.anchor_scale}.")
+            raise ValueError(f"The layers weren't formed for scale {setting.anchor_scale}.")
         if arrays.finished and setting.is_anchor:
             # Trials change the matrices, so room for the anchor's would be wasted.
             key = None if name in arrays.base else ("finished", name)
-            return _Ingredients(layer, name, setting, bring(key, arrays.finished[name]))
-        solution = arrays.polished if setting.is_polished else arrays.solution
-        blend = _Ingredients(
-            layer, name, setting, bring(("base", name), arrays.base[name]),
-            bring(("anchor", setting.anchor, name), arrays.anchors[setting.anchor][name]),
-            bring((setting.is_polished, name), solution[name]) if setting.reach else None,
-            [
-                (setting.emphasis[index], bring(("response", index, name), responses[name]))
-                for index, responses in enumerate(arrays.responses[: len(setting.emphasis)])
-                if setting.emphasis[index] and name in responses
-            ],
-        )  # fmt: skip
-        if not solves or not arrays.grams:
-            return blend
-        names = {kind: gram_name(layer, name, kind) for kind in arrays.grams}
-        residuals = {k: bring(("residual", k, name), arrays.residuals[k][name]) for k in names}
-        grams = {kind: arrays.grams[kind][gram] for kind, gram in names.items()}
-        gram_key, uploaded, values = (*names.values(), setting.mix), {}, None
-        if arrays.eigenvalues:
-            ((kind, gram),) = names.items()
-            if gram not in latest:
-                latest.clear()
-                latest[gram] = bring(("gram", kind, gram), grams[kind])
-            uploaded, values = {kind: latest[gram]}, bring(gram, arrays.eigenvalues[gram])
-        elif gram_key not in coming and not self._cache.holds(gram_key, setting.ridge):
-            uploaded = {kind: bring(("gram", kind, names[kind]), grams[kind]) for kind in grams}
-            coming.add(gram_key)
-        return replace(
-            blend, residuals=residuals, gram_key=gram_key, eigenvalues=values,
-            # The factor may leave the cache between now and its turn.
-            grams=lambda: uploaded or {k: as_tensor(x).to(self._device) for k, x in grams.items()},
-        )  # fmt: skip
+            return _Ingredients(layer, name, setting, self._bring(key, arrays.finished[name]))
+        base = self._bring(("base", name), arrays.base[name])
+        anchor = self._bring(("anchor", setting.anchor, name), arrays.anchors[setting.anchor][name])
+        brought: list[torch.Tensor] = []
+
+        def bring(key: Hashable, array: np.ndarray) -> torch.Tensor:
+            brought.append(self._bring(key, array))
+            return brought[-1]
+
+        loader = TensorLoader(layer, name, arrays, bring, self._device, self._cache, memo)
+        solve = setting.correction.fetch(loader) if setting.correction else None
+        return _Ingredients(layer, name, setting, base, anchor, solve, brought)
 
     def _bring(self, key: Hashable, array: np.ndarray) -> torch.Tensor:
         """Return an array on the device, where those with a key stay while there is room."""
@@ -176,61 +143,22 @@ class Assembler:
         return tensor
 
     def _weight(self, given: _Ingredients) -> tuple[str, torch.Tensor]:
-        setting, responses = given.setting, [response for _, response in given.responses]
-        use_on_current_stream(given.base, given.anchor, given.solution, *responses)
+        use_on_current_stream(given.base, given.anchor, *given.brought)
         if given.anchor is None:
             return given.name, given.layer.orient(given.name, given.base)
-        correction = self._correction(given) if given.residuals else None
+        setting, update = given.setting, given.solve() if given.solve else None
         weight = torch.empty_like(given.base, dtype=self._layout.dtype_of(given.name))
         for rows in _slabs(weight):
             delta = setting.anchor_scale * widened(given.anchor[rows])
-            if correction is not None:
-                delta += correction[rows]
-            if given.solution is not None:
-                delta.lerp_(widened(given.solution[rows]), setting.reach)
-            for emphasis, response in given.responses:
-                if response.shape == weight.shape:
-                    delta.add_(widened(response[rows]), alpha=emphasis)
-                else:
-                    left, right = response[: len(weight)][rows], response[len(weight) :]
-                    delta.addmm_(widened(left), widened(right).T, alpha=emphasis)
+            if update:
+                update(delta, rows)
             weight[rows] = delta.mul_(setting.scale).add_(given.base[rows])
         return given.name, given.layer.orient(given.name, weight)
 
-    def _correction(self, given: _Ingredients) -> torch.Tensor:
-        ridge, mix, noise = given.setting.ridge, given.setting.mix, None
-        use_on_current_stream(given.eigenvalues, *given.residuals.values())
 
-        def gram() -> torch.Tensor:
-            use_on_current_stream(*(grams := given.grams()).values())
-            return _blend(grams, mix)
-
-        residual = _blend(given.residuals, mix)
-        if draw := given.setting.draw:
-            noise = torch.randn(residual.shape, generator=torch.Generator().manual_seed(draw[1]))
-            noise *= draw[0] ** -0.5
-        if given.eigenvalues is not None:
-            return spectrum.correction(residual, given.eigenvalues, gram(), ridge, noise)
-        factor = self._cache.factor(given.gram_key, ridge, gram)
-        solved = residual.to(factor.dtype, copy=True)
-        # Not cholesky_solve, which copies the factor on every call.
-        torch.linalg.solve_triangular(factor.T, solved, upper=True, left=False, out=solved)
-        if noise is not None:
-            # With G + λI = L Lᵀ, a row z L⁻¹ of standard normals has the covariance (G + λI)⁻¹.
-            solved += noise.to(solved)
-        torch.linalg.solve_triangular(factor, solved, upper=False, left=False, out=solved)
-        return solved.float()
-
-
-def _slabs(tensor: torch.Tensor) -> list[slice | EllipsisType]:
-    """Runs of rows that stay in a CPU's cache through all the steps that make them."""
+def _slabs(tensor: torch.Tensor) -> list[Rows]:
+    """Divide the rows into runs that stay in a CPU's cache through all the steps that make them."""
     if tensor.device.type != "cpu" or tensor.numel() <= _SLAB_ENTRIES:
         return [...]
     step = max(1, _SLAB_ENTRIES // tensor[0].numel())
     return [slice(first, first + step) for first in range(0, len(tensor), step)]
-
-
-def _blend(by_kind: dict[str, torch.Tensor], mix: float) -> torch.Tensor:
-    if len(by_kind) == 1:
-        return next(iter(by_kind.values()))
-    return by_kind["data-free"].lerp(by_kind["activations"], mix)

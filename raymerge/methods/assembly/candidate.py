@@ -1,10 +1,10 @@
 """The hyperparameters that name one merged model."""
 
-import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
+from raymerge.methods.assembly.solution import Correction
 from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.models.layout.layers import Layer, Layout
 from raymerge.tasks.plan import Plan
@@ -15,34 +15,25 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Setting:
-    """All that decides one tensor's value."""
+    """Names one tensor: the base's, plus `scale` times the corrected task vector of the anchor."""
 
     anchor: str
     anchor_scale: float
-    ridge: float = math.inf
     scale: float = 1.0
-    mix: float = 0.0
-    reach: float = 0.0
-    emphasis: tuple[float, ...] = ()
-    #: The posterior's precision, and the seed of a draw from it.
-    draw: tuple[float, int] | None = None
-    #: Whether the polished model takes the solution's place.
-    is_polished: bool = False
+    correction: Correction | None = None
 
     @property
     def is_anchor(self) -> bool:
-        is_solved = math.isfinite(self.ridge) or self.reach or any(self.emphasis)
-        return self.scale == 1 and not is_solved
+        return self.scale == 1 and self.correction is None
 
 
 class Params(ABC):
-    """What a solver does to the anchor."""
+    """The hyperparameters of what a solver does to the anchor."""
 
-    #: Whether the weights depend on the rounds' solution, and not on BMM's sums.
-    uses_rounds: ClassVar[bool] = False
-
-    def setting(self, anchor: Setting, layout: Layout, layer: Layer, name: str) -> Setting:
-        """Return a linear weight's setting, given the anchor's."""
+    def setting(
+        self, anchor: Setting, layout: Layout, layer: Layer, name: str, is_polished: bool
+    ) -> Setting:
+        """Return a tensor's setting, given the anchor's."""
         return anchor
 
     def task_vectors(self) -> "AnchorBuilder | None":
@@ -74,11 +65,7 @@ class Candidate:
         anchor = Setting(self.anchor, self.anchor_scale)
         if self.change is None or name in layout.token_tables:
             return anchor
-        if name not in layer.matrices:
-            return replace(anchor, reach=1.0, is_polished=True) if self.is_polished else anchor
-        return self.change.setting(
-            replace(anchor, is_polished=self.is_polished), layout, layer, name
-        )
+        return self.change.setting(anchor, layout, layer, name, self.is_polished)
 
     def to_key(self) -> dict[str, Any]:
         change = self.change and self.change.to_key()

@@ -1,4 +1,9 @@
-"""The merge rules by name. Each entry of `METHOD_OPTIONS` has a module that defines a `RULE`."""
+"""The merge rules by name. Each entry of `METHOD_OPTIONS` has a module that defines a `RULE`.
+
+A rule takes the experts' task vectors for one tensor, and gives the merged task vector. Each is
+read from disk when it is asked for, so a rule that keeps none of them, nor a view of one, takes
+the same memory for any number of experts.
+"""
 
 from functools import cache
 from importlib import import_module
@@ -35,7 +40,12 @@ def given_scale(anchor: Anchor) -> float:
 def collects_grams(plan: Plan) -> bool:
     """Whether the run stores activation Grams. A rule that is built whole makes its own."""
     rules = (rule for rule in map(rule_of, plan.anchors.values()) if not rule.is_built_whole)
-    return "activations" in plan.gram_kinds or any(rule.needs_grams for rule in rules)
+    return plan.job.method.needs_grams or any(rule.needs_grams for rule in rules)
+
+
+def needs_teachers(plan: Plan) -> bool:
+    """Whether any of the run's anchors is built from the experts' outputs."""
+    return any(rule_of(anchor).needs_teachers for anchor in plan.anchors.values())
 
 
 def streams_anchor(plan: Plan) -> bool:

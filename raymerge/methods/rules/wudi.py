@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from raymerge.methods.bmm.sums import sum_moments
+from raymerge.methods.linalg.gram_sums import sum_moments
 from raymerge.methods.rules.rule import MergeRule
 from raymerge.methods.rules.task_arithmetic import task_arithmetic
 

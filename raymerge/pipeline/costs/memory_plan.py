@@ -13,7 +13,7 @@ from raymerge.models.device import DeviceSettings
 from raymerge.models.heads.task_heads import has_head
 from raymerge.models.memory import GPU_SHARE, HOST_SHARE, FreeMemory
 from raymerge.pipeline.costs.scoring import PROCESS_BYTES, idle_engine_bytes, shared_bytes
-from raymerge.pipeline.stages import stages_of
+from raymerge.pipeline.solver import stages_of
 from raymerge.pipeline.stages.stage import MemoryEstimate, StageEstimate
 from raymerge.runtime.machine import OBJECT_STORE_SHARE, Machine
 from raymerge.runtime.sizing import Node, Workers, size_workers
@@ -64,8 +64,7 @@ class MemoryPlan:
         workers, machine = self.workers.on_single_gpus(), self.machine
         room = HOST_SHARE * machine.node.memory / workers.count
         if workers.gpus:
-            contexts = _CONTEXT_BYTES + self._driver_gpu_bytes
-            room = GPU_SHARE * (workers.gpus * machine.gpu_memory - contexts)
+            room = GPU_SHARE * (workers.gpus * machine.gpu_memory - _CONTEXT_BYTES)
         return Sizes(self.plan, self.settings, workers.count, room)
 
     @cached_property
@@ -190,14 +189,8 @@ class MemoryPlan:
             return Row(estimate, workers, host, 0)
         sharing = min(workers.count, max(1, int(1 / workers.gpus)))
         vllm = self._engine_room if estimate.engine else 0
-        gpu = sharing * (_CONTEXT_BYTES + estimate.device + vllm) + self._driver_gpu_bytes
+        gpu = sharing * (_CONTEXT_BYTES + estimate.device + vllm)
         return Row(estimate, workers, host, gpu)
-
-    @property
-    def _driver_gpu_bytes(self) -> float:
-        """The CUDA context that the driver keeps on the first GPU, once it has timed a budget."""
-        job = self.plan.job
-        return _CONTEXT_BYTES * bool(self.uses_ray and (job.budget or job.resources.gpu_hours))
 
     @property
     def _engine_room(self) -> float:

@@ -1,41 +1,103 @@
-"""How much of a run's budget a stage may take, by the pace that the run has shown."""
+"""Plans the rest of a run again before each stage, from the pace that its workers have shown."""
 
+import math
+from collections import deque
+from copy import copy
+
+from raymerge.evaluation.grading import EvalRequest, joined
 from raymerge.methods.sizes import Sizes
-from raymerge.pipeline.context import Context
-from raymerge.pipeline.costs.rates import END_SECONDS, Rates, stage_seconds
-from raymerge.pipeline.stages import stages_of
+from raymerge.pipeline.context import Context, State
+from raymerge.pipeline.costs.rates import END_SECONDS, stage_seconds
+from raymerge.pipeline.solver import stages_of
 from raymerge.pipeline.stages.stage import Stage, StageEstimate
+from raymerge.runtime.budget import OutOfTime
+from raymerge.runtime.worker import Work
 from raymerge.searching.journal import Trial
+from raymerge.searching.rungs import row_sets
+
+# The most of a budget that one model's test rows may take, once the machine has slowed down.
+_MOST_TEST_SHARE = 0.07
+_RECENT_TRIALS = 4
 
 
-def seconds_of(context: Context, estimate: StageEstimate) -> float:
-    rates = Rates.measure(context.plan.layout, context.settings, context.executor.workers)
-    return stage_seconds(_sizes(context), rates.with_scoring(context.budget.scoring_rate), estimate)
+def run_stage(context: Context, stage: Stage, state: State) -> State:
+    """Run a stage. One that the run can do without is given up when the rest needs its time."""
+    budget, cut = context.budget, stage.cut(context.plan)
+    # Trials that were scored need their solution again, however long that takes.
+    is_exempt = stage.paces_itself or budget.is_finishing or context.has_unreported_trials
+    if not (cut and context.pace) or is_exempt:
+        return stage.run(context, state)
+    try:
+        # Workers that are stopped in the middle of a call have to start again.
+        with budget.reserving(_Reserve(context, stage).seconds() + context.pace.start_seconds):
+            return stage.run(context, state)
+    except OutOfTime:
+        budget.cuts.append(cut)
+        budget.is_finishing = True
+        return state
 
 
-def seconds_after(context: Context, stage: Stage) -> float:
-    """Return what the stages after this one need. Trials take what is left, and so need none."""
-    if not context.budget.is_limited:
-        return 0
-    stages, sizes = stages_of(context.plan), _sizes(context)
-    later = (each for each in stages[stages.index(stage) + 1 :] if each.id != "trials")
-    return END_SECONDS + sum(seconds_of(context, each.estimate(sizes)) for each in later)
+def spare_seconds(context: Context, stage: Stage) -> float:
+    """Return the time that the later stages leave to this one, and to others that can give way."""
+    if not context.pace:
+        return math.inf
+    return context.budget.seconds_left - _Reserve(context, stage).seconds()
+
+
+def seconds_of(context: Context, estimate: StageEstimate, sizes: Sizes | None = None) -> float:
+    assert context.pace
+    return stage_seconds(sizes or sizes_of(context), context.pace.rates, estimate)
+
+
+def sizes_of(context: Context) -> Sizes:
+    return Sizes(context.plan, context.settings, context.executor.concurrency(Work.ENGINE))
+
+
+def test_share(context: Context, sizes: Sizes) -> float:
+    """Return the share of the test rows that there is time for, at the present pace."""
+    if not context.pace:
+        return 1
+    estimate = StageEstimate(scoring_operations=sizes.split_operations["test"])
+    return min(
+        _MOST_TEST_SHARE * context.pace.seconds / (seconds_of(context, estimate, sizes) or 1e-9), 1
+    )
+
+
+class _Reserve:
+    """The time that the stages after one need, less those that take only what is left."""
+
+    def __init__(self, context: Context, stage: Stage) -> None:
+        self._context, self._sizes, stages = context, sizes_of(context), stages_of(context.plan)
+        self._later = stages[[each.id for each in stages].index(stage.id) + 1 :]
+
+    def seconds(self) -> float:
+        context, sizes = self._context, copy(self._sizes)
+        whole = self._sizes.split_operations
+        sizes.split_operations = whole | {"test": whole["test"] * test_share(context, self._sizes)}
+        needed = (each.estimate(sizes) for each in self._later if not each.cut(context.plan))
+        return END_SECONDS + sum(seconds_of(context, each, sizes) for each in needed)
 
 
 class TrialDeadline:
+    """Follows the pace of the trials, and says when no more should start."""
+
     def __init__(self, context: Context, stage: Stage) -> None:
-        self._budget, self._reserve = context.budget, seconds_after(context, stage)
-        self._longest, self._last_end = 0.0, context.budget.elapsed
+        self._context, self._later = context, _Reserve(context, stage)
+        self._rungs = row_sets(context.plan, "validation")
+        self._recent: deque[float] = deque(maxlen=_RECENT_TRIALS)
+        self._last_end = context.budget.elapsed
+        self._reserve = self._later.seconds() if context.pace else -math.inf
 
     def note_end(self, trial: Trial) -> None:
-        own = sum(cost for name, cost in trial.costs.items() if name.endswith("_seconds"))
-        now = self._budget.elapsed
-        self._longest, self._last_end = max(self._longest, own, now - self._last_end), now
+        if pace := self._context.pace:
+            costs, now = trial.costs, self._context.budget.elapsed
+            own = sum(cost for name, cost in costs.items() if name.endswith("_seconds"))
+            self._recent.append(max(own, now - self._last_end))
+            self._last_end = now
+            asked = EvalRequest("validation", joined(self._rungs[: len(trial.rungs)]))
+            pace.note_scoring(self._context.plan, asked, costs.get("scoring_seconds", 0))
+            self._reserve = self._later.seconds()
 
     def is_near(self) -> bool:
         """Whether another trial might leave too little time for finishing."""
-        return self._budget.seconds_left < self._reserve + self._longest
-
-
-def _sizes(context: Context) -> Sizes:
-    return Sizes(context.plan, context.settings, context.executor.workers.count)
+        return self._context.budget.seconds_left < self._reserve + max(self._recent, default=0)

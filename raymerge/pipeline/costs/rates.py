@@ -18,8 +18,8 @@ from raymerge.runtime.sizing import Workers
 
 # Roughly the shares that whole stages reach on a CPU: of the matrix-product rate, and of a layer's.
 _EFFICIENCY, _LAYER_EFFICIENCY = 0.5, 0.6
-#: What precedes the first stage and follows the last: imports, and the start and the end of Ray.
-START_SECONDS, END_SECONDS = 25.0, 4.0
+#: What follows the last stage: the report, and the end of Ray.
+END_SECONDS = 4.0
 # For GPUs that this process can't time, as on a cluster's head. An A100 is about this fast.
 _USUAL_GPU_RATES = 17e12, 200e12
 # A shorter product would mostly time its own launch.
@@ -41,6 +41,8 @@ class Rates:
     float32: float
     #: In the precision that the model runs in, or the rate that would give its measured pace.
     model: float
+    #: The counted operations a second at which the engine has really scored rows, if it has.
+    scoring: float | None = None
 
     @classmethod
     def measure(cls, layout: Layout, settings: DeviceSettings, workers: Workers) -> Self:
@@ -53,13 +55,16 @@ class Rates:
         layer = _layer_rate(settings.device, settings.dtype, width, tokens)
         float32 = product_rate(settings.device, torch.float32)
         if settings.on_gpu:
-            # torch would keep what the timing took, and a worker is about to need this GPU.
+            # torch would keep what the timing took, and an engine is about to need this GPU.
             accelerator().empty_cache()
         return cls(share * float32, share * layer * _LAYER_EFFICIENCY / _EFFICIENCY)
 
-    def with_scoring(self, rate: float | None) -> Self:
-        """Return the rates that give the pace at which rows were really scored."""
-        return replace(self, model=rate / _EFFICIENCY) if rate else self
+    def with_scoring(self, rate: float, generates: bool) -> Self:
+        """Return the rates of a worker that has scored rows at this pace.
+
+        A classifier scores by the forward pass that it trains with. A generator mostly decodes.
+        """
+        return replace(self, scoring=rate, model=self.model if generates else rate / _EFFICIENCY)
 
 
 def stage_seconds(sizes: Sizes, rates: Rates, stage: StageEstimate) -> float:
@@ -69,6 +74,7 @@ def stage_seconds(sizes: Sizes, rates: Rates, stage: StageEstimate) -> float:
     eigen_cost = _GPU_EIGEN_COST if on_gpu else _CPU_EIGEN_COST
     exact = stage.operations + eigen_cost * stage.eigen_operations
     arithmetic = (exact / rates.float32 + stage.model_operations / rates.model) / _EFFICIENCY
+    arithmetic += stage.scoring_operations / (rates.scoring or _EFFICIENCY * rates.model)
     shared = arithmetic + on_gpu * stage.uploads / _UPLOAD_RATE
     exchanges = (workers > 1) * stage.exchanged / (_GPU_LINK_RATE if on_gpu else _CPU_LINK_RATE)
     return shared / workers + stage.disk / _DISK_RATE + exchanges + stage.seconds

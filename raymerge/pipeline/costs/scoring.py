@@ -1,21 +1,18 @@
 """The memory and the operations of assembling and scoring candidates, which several stages do."""
 
-import math
-
 from raymerge.evaluation.engines.handover import WAITING_TENSORS
 from raymerge.evaluation.engines.vllm_sizes import (
     WORK_BYTES,
     cpu_cache_bytes,
+    engine_length,
     longest_sequence,
     token_bytes,
 )
 from raymerge.methods.assembly.narrowing import narrows_layers
-from raymerge.methods.bmm.factorisation import decomposes, ridge_lattice
-from raymerge.methods.linalg.factor_cache import needs_float64
-from raymerge.methods.sizes import Sizes, gram_bytes
-from raymerge.methods.solvers import solver_of
+from raymerge.methods.sizes import Sizes
 from raymerge.models.families import parameters_of
 from raymerge.models.memory import GPU_SHARE
+from raymerge.pipeline.solver import solver_of
 from raymerge.pipeline.stages.stage import MemoryEstimate
 from raymerge.runtime.worker import Work
 from raymerge.searching.rungs import row_sets
@@ -43,7 +40,7 @@ def anchor_bytes(sizes: Sizes) -> float:
 
 def assembled_bytes(sizes: Sizes) -> float:
     """Count what a trial is assembled from."""
-    added = solver_of(sizes.plan).shared_bytes(sizes)
+    added = solver_of(sizes.plan).costs(sizes).shared
     if not _narrows(sizes):
         return anchor_bytes(sizes) + added
     matrices = (sizes.layout.base_dtype.itemsize + 2) * sizes.solved
@@ -62,19 +59,18 @@ def scoring_bytes(sizes: Sizes) -> float:
     return scoring_memory(sizes).device
 
 
-def making_bytes(sizes: Sizes) -> tuple[float, float]:
-    """Count what a worker takes of the host and of its device to make a shared layer."""
-    plan = sizes.plan
-    host = sizes.layer_matrices * (len(plan.gram_kinds) + plan.job.method.is_two_sided)
-    device = 2 * sizes.tensor * _narrows(sizes)
-    if plan.gram_kinds:
-        # In float64, with LAPACK's work space.
-        device = max(device, 3 * sizes.matrix + sizes.gram * (10 if decomposes(plan) else 1))
-    return host + _narrows(sizes) * sizes.layer / 2, device
+def layer_memory(sizes: Sizes) -> MemoryEstimate:
+    """Count what a worker takes to make one of the layers that trials share."""
+    costs, narrows = solver_of(sizes.plan).costs(sizes), _narrows(sizes)
+    host, device = costs.layer_host + narrows * sizes.layer / 2, 2 * sizes.tensor * narrows
+    remedy = costs.layer_remedy or "use a larger GPU" * sizes.settings.on_gpu
+    return MemoryEstimate(
+        "Sharing layers", host, max(device, costs.layer_device), remedy, shares_layers=True
+    )
 
 
 def _narrows(sizes: Sizes) -> bool:
-    return narrows_layers(sizes.layout, sizes.plan.job.method.is_two_sided or bool(sizes.sums))
+    return narrows_layers(sizes.layout, solver_of(sizes.plan).solves)
 
 
 def idle_engine_bytes(sizes: Sizes) -> float:
@@ -94,7 +90,7 @@ def scoring_memory(sizes: Sizes) -> MemoryEstimate:
         # vLLM gathers a layer's new tensors before it takes them.
         device += sizes.layer_matrices * sizes.stored / 4
         if settings.on_gpu:
-            split = weights + longest_sequence(plan) * token_bytes(config, settings.dtype)
+            split = weights + engine_length(plan) * token_bytes(config, settings.dtype)
             engine = split / settings.shards + WORK_BYTES
         if settings.shards > 1:
             host += settings.shards * (PROCESS_BYTES + _VLLM_BYTES)
@@ -115,7 +111,7 @@ def scoring_memory(sizes: Sizes) -> MemoryEstimate:
         device += itemsize * (
             parameters_of(judge) + settings.token_budget * judge.config.vocab_size
         )
-    changes = ["lower `resources.factor_cache_gb`"] if plan.gram_kinds else []
+    changes = list(filter(None, [solver_of(plan).costs(sizes).assembly_remedy]))
     changes += ["lower `resources.gpu_memory_share`"] if engine else []
     changes += ["name a smaller `judge`"] if judges else []
     remedy = ", or ".join(changes) or "set `precision: bfloat16`"
@@ -125,25 +121,14 @@ def scoring_memory(sizes: Sizes) -> MemoryEstimate:
 
 def assembly_bytes(sizes: Sizes) -> float:
     """Count what assembly holds on the device. On a CPU its ingredients are views, and free."""
-    plan, job = sizes.plan, sizes.plan.job
+    costs = solver_of(sizes.plan).costs(sizes)
     # Where the layers are narrowed, only the matrices are made from parts.
     largest = sizes.matrix if _narrows(sizes) else sizes.tensor
     work = largest * (2 + sizes.stored / 4) if sizes.settings.on_gpu else sizes.tensor
     fetched = max(largest * (1 + sizes.stored / 4) + sizes.matrix, sizes.tensor * sizes.stored / 4)
-    if decomposes(plan):
-        work, fetched = max(work, 3 * sizes.matrix + sizes.gram), fetched + sizes.gram
-    elif plan.gram_kinds:
-        every = sum(gram_bytes(sizes.layout, kind) for kind in plan.gram_kinds)
-        # A search comes back to several ridges for each Gram.
-        cache = min(
-            job.resources.factor_cache_gb * 1e9, (solver_of(plan).trials or math.inf) * every
-        )
-        lowest = min(ridge_lattice(job, sizes.layout.generates).low, *map(min, job.method.ridge))
-        # The latest factor, and the matrix that it solves. Each expert's Gram has unit trace.
-        wider = 1 + needs_float64(len(plan.experts), lowest)
-        work = max(work, (1 + wider) * sizes.matrix) + cache + wider * sizes.gram
-        fetched += sizes.gram * len(plan.gram_kinds)
-    return work + 2 * fetched * sizes.settings.on_gpu
+    return (
+        max(work, costs.work) + costs.kept + 2 * (fetched + costs.fetched) * sizes.settings.on_gpu
+    )
 
 
 def halving_operations(sizes: Sizes, survivors: float) -> float:

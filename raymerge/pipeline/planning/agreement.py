@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from raymerge.config.job import Job, Polish
 from raymerge.config.tasks import TaskSpec
 from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.models.heads.task_heads import has_scorable_head
 from raymerge.pipeline.planning.task_reader import CalibrationFile, TaskReader
 from raymerge.tasks.data.splitting import sample
-from raymerge.tasks.plan import Command, Expert
+from raymerge.tasks.plan import Expert, Plan
 from raymerge.tasks.task import Task
 
 _USUAL_SHARE = 0.2
@@ -16,11 +15,12 @@ _USUAL_SHARE = 0.2
 _REPLY_TOKENS = 64
 
 
-def held_out_share(job: Job, command: Command, polish: Polish | None) -> float:
+def held_out_share(plan: Plan) -> float:
     """Return the job's `hold_out`, which by default is 0 where validation rows choose nothing."""
+    job, polish = plan.job, plan.polish
     if job.hold_out is not None:
         return job.hold_out
-    chooses = command != "merge" or (polish and polish.keep == "if-better")
+    chooses = plan.command != "merge" or (polish and polish.keep == "if-better")
     return _USUAL_SHARE if chooses and any(x.has_rows("validation") for x in job.tasks) else 0
 
 

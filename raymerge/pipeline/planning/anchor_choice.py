@@ -13,7 +13,6 @@ from raymerge.errors import choices_hint
 from raymerge.methods.rules import rule_of
 from raymerge.models.layout.layers import Layout
 
-_FIRST_RELEASES_RIVALS = ("tsv", "iso-c", "task-arithmetic")
 # Each is a float32 copy of the model, on disk and in the object store.
 _MAX_WEIGHTS_FOR_SEVERAL = 1e9
 
@@ -34,26 +33,15 @@ def settle_anchor(file: JobFile, anchor: Anchor, model_type: str) -> Anchor:
 
 
 def rival_anchors(
-    file: JobFile, job: Job, default: Anchor, layout: Layout, has_several: bool, notices: list[str]
+    file: JobFile, job: Job, default: Anchor, layout: Layout, notices: list[str]
 ) -> dict[str, Anchor]:
-    """Return a search's anchors by name, with `default` first.
-
-    `has_several` says that the run began with several.
-    """
+    """Return a search's anchors by name, with `default` first."""
     method, asked = job.method, job.search.options
-    is_small = layout.solved_count <= _MAX_WEIGHTS_FOR_SEVERAL or has_several
-    if (
-        has_several
-        and method.is_two_sided
-        and "anchor" not in method.model_fields_set
-        and not asked
-    ):
-        return {name: Anchor(name=name) for name in _FIRST_RELEASES_RIVALS}
     grid: dict[str, Any] = asked or {}
-    if asked is None and method.name == default.name:
+    if asked is None and method.is_plain:
         searched = rule_of(default).searched
         grid = {key: values for key, values in searched.items() if key not in method.anchor.options}
-        if grid and not is_small:
+        if grid and layout.solved_count > _MAX_WEIGHTS_FOR_SEVERAL:
             notices.append(
                 "At this size only the scale is searched. Set `search.options` for more."
             )

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from raymerge.config.anchor import Anchor
-from raymerge.config.job import MEAN_BASE, ExpertSource, Job, Method
+from raymerge.config.job import MEAN_BASE, ExpertSource, Job
 from raymerge.config.job_file import JobFile, KeyPath
+from raymerge.config.method import parse_method
 from raymerge.config.values import beside_job
 from raymerge.errors import RaymergeError
 from raymerge.models.checkpoints.checkpoint import Checkpoint
@@ -48,7 +49,7 @@ def starting_at_the_average(job: Job) -> Job:
     )
     if has_rows or method.model_fields_set:
         return job.with_defaults(method=method.with_defaults(anchor=Anchor(name="average")))
-    return job.with_defaults(method=Method.model_validate("average"))
+    return job.with_defaults(method=parse_method("average"))
 
 
 @dataclass(frozen=True)

@@ -2,20 +2,18 @@
 
 from dataclasses import replace
 
-from raymerge.config.job_file import JobFile
 from raymerge.config.tasks import SPLITS, Split, TaskSpec
-from raymerge.pipeline.planning.planner import ResumeState, make_plan
+from raymerge.pipeline.planning.planner import Draft, read_rows
 from raymerge.tasks.kinds import kind_of
-from raymerge.tasks.plan import Command, Plan
+from raymerge.tasks.plan import Plan
 from raymerge.tasks.scorers.lm_eval_splits import split_documents
 
 
-def sampled_plan(file: JobFile, command: Command, resumed: ResumeState | None, most: int) -> Plan:
+def sampled_plan(draft: Draft, most: int) -> Plan:
     """Return a plan whose tasks have up to `most` rows of a split, and count those they lack."""
-    asked = file.job.rows
+    asked = draft.plan.job.rows
     limits = asked.model_copy(update={x: min(getattr(asked, x) or most, most) for x in SPLITS})
-    sample = replace(file, job=file.job.model_copy(update={"rows": limits}))
-    plan, tasks = make_plan(sample, command, resumed), []
+    plan, tasks = read_rows(draft, limits), []
     for task in plan.tasks:
         # A split falls short of the limit by the rows that are too long, or has no more.
         full = [split for split, rows in task.examples.items() if len(rows) > most / 2]

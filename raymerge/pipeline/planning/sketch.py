@@ -1,15 +1,13 @@
 """A plan from the job and its checkpoints' configs alone, for counting memory. It can't be run."""
 
-from typing import Any
-
 from raymerge.config.job_file import JobFile
 from raymerge.config.tasks import SPLITS
 from raymerge.models.checkpoints.checkpoint import Checkpoint
-from raymerge.models.checkpoints.edits import Edits
 from raymerge.models.layout.discovery import layout_from_config
-from raymerge.models.layout.layers import Layout
 from raymerge.pipeline.planning.checkpoint_check import shares_head
-from raymerge.pipeline.planning.planner import Planner, ResumeState
+from raymerge.pipeline.planning.inputs import ResumeState, find_inputs
+from raymerge.pipeline.planning.job_check import require_kinds_fit
+from raymerge.pipeline.planning.planner import settle_method, with_rows
 from raymerge.pipeline.planning.task_reader import CalibrationFile, TaskReader
 from raymerge.tasks.data.separation import Separation
 from raymerge.tasks.example import Example, Tokens
@@ -24,25 +22,17 @@ PROMPT_TOKENS, ANSWER_TOKENS, TEXT_TOKENS, IMAGE_SIDE, ROWS = 512, 128, 64, 384,
 
 
 def sketch_plan(file: JobFile, command: Command) -> Plan:
-    return _Sketcher(file, command, ResumeState()).plan()
-
-
-class _Sketcher(Planner):
-    _reads_weights = False
-
-    def _layout(self, base: Checkpoint, others: list[Checkpoint]) -> Layout:
-        return layout_from_config(base, self._generates(), others, shares_head(self.job, base))
-
-    def _check_checkpoints(self, *_: Any) -> tuple[None, Edits]:
-        """Check nothing, since only the checkpoints' configs are here."""
-        return None, Edits()
-
-    def _check_heads(self, *_: Any) -> None:
-        """Check nothing, since the heads are among the weights."""
-
-    def _reader(self, base: Checkpoint, layout: Layout, source: Checkpoint | None) -> TaskReader:
-        sources = TaskSources(self.file, base, layout, base, self._find, Separation(self.notices))
-        return _TypicalRows(sources)
+    notices: list[str] = []
+    inputs = find_inputs(file, command, ResumeState(), False, notices)
+    file, base = inputs.file, inputs.base
+    with file.blaming("base"):
+        layout = layout_from_config(
+            base, inputs.generates, inputs.merged, shares_head(file.job, base)
+        )
+    require_kinds_fit(file, base, layout)
+    plan = settle_method(inputs, command, layout, None, notices).plan
+    sources = TaskSources(file, base, plan.layout, base, inputs.locator.find, Separation(notices))
+    return with_rows(inputs, plan, _TypicalRows(sources), 0)
 
 
 class _TypicalRows(TaskReader):

@@ -1,56 +1,35 @@
-"""The stages of each command, in order. Each module named here defines a `STAGE`."""
+"""The stages that all methods share, in the runs that each solver's list is made of."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from raymerge.methods.rules import needs_teachers
 from raymerge.tasks.plan import Plan
 
 if TYPE_CHECKING:
     from raymerge.pipeline.stages.stage import Stage
 
-_PREPARATION = [
-    "grams",
-    "sums",
-    "teacher_outputs",
-    "anchors",
-]
-_SOLUTION = [
-    "rounds",
-    "sharing",
-    "given_merge",
-    "early_polish",
-]
-_DELIVERY = [
-    "polish",
-    "verdict",
+SOLUTION = ["solution_layers", "default_settings"]
+SEARCH = ["trials", "finalists"]
+POLISH = ["polish", "polished_layers", "polish_choice"]
+DELIVERY = [
+    "validation",
     "best",
     "lora",
     "export",
-    "posterior",
+    "pareto_front",
     "scores",
 ]
-SEARCH = [
-    *_PREPARATION,
-    "references",
-    "sharing",
-    "anchor_choice",
-    *_SOLUTION,
-    "trials",
-    "finalists",
-    *_DELIVERY,
-    "front",
-]
-MERGE = [
-    *_PREPARATION,
-    "given_anchor",
-    "references",
-    *_SOLUTION,
-    *_DELIVERY,
-]
 
 
-def stages_of(plan: Plan) -> list["Stage"]:
-    """Return the stages that apply to a plan. `eval` is sized as a merge."""
-    ids = SEARCH if plan.command == "search" else MERGE
-    stages = [import_module(f"{__name__}.{id_}").STAGE for id_ in ids]
-    return [stage for stage in stages if stage.applies(plan)]
+def anchoring(plan: Plan, *from_grams: "Stage") -> "list[Stage | str]":
+    """List the stages up to the solver's own. They give a scored model as early as they can."""
+    choice = ["references", "anchor_layers", "anchor_choice", "fixed_anchor", "test_references"]
+    if needs_teachers(plan):
+        return ["grams", *from_grams, "teacher_outputs", "anchors", *choice]
+    return ["grams", *from_grams, "anchors", *choice, "teacher_outputs"]
+
+
+def stage_named(module: str) -> "Stage":
+    stage: Stage = import_module(f"{__name__}.{module}").STAGE
+    return stage

@@ -18,12 +18,15 @@ log = logging.getLogger(__name__)
 
 
 class AnchorChoice(Stage):
+    def applies(self, plan: Plan) -> bool:
+        return plan.command == "search"
+
     def estimate(self, sizes: Sizes) -> StageEstimate:
         count = len(_candidates(sizes.plan))
         # The first is scored on all rows.
         others = (count - 1) * halving_operations(sizes, 0.5)
         return StageEstimate(
-            model_operations=sizes.split_operations["validation"] + others,
+            scoring_operations=sizes.split_operations["validation"] + others,
             uploads=uploaded_bytes(sizes, count, anchor_bytes(sizes)),
         )
 
@@ -44,9 +47,11 @@ class AnchorChoice(Stage):
         mean = objective.mean(choice.row_scores)
         log.info("The anchor, %s at scale %g, scores %.4f on validation.", name, scale, mean)
         scales = [candidate.anchor_scale for candidate in candidates]
-        if len(scales) > 1 and scale in (min(scales), max(scales)) and not method.is_two_sided:
-            key = "method.scale" if method.is_plain else "method.anchor.scale"
-            log.info("That is the edge of its grid: try `%s` with another --out.", key)
+        if len(set(scales)) > 1 and scale in (min(scales), max(scales)):
+            log.info(
+                "That is the edge of its grid: try `%s.scale` with another --out.",
+                method.anchor_key,
+            )
         return replace(state, chosen_anchor=choice)
 
 
@@ -55,10 +60,8 @@ def _candidates(plan: Plan) -> list[Candidate]:
     candidates = []
     for name, anchor in plan.anchors.items():
         default = given_scale(anchor)
-        scales = rule_of(anchor).scales if anchor.scale is None else ()
-        if plan.job.method.is_two_sided:
-            # The rounds undo a poor scale.
-            scales = ()
+        is_open = anchor.scale is None and plan.job.method.searches_anchor_scale
+        scales = rule_of(anchor).scales if is_open else ()
         ordered = sorted({default, *scales}, key=lambda scale: (abs(scale - default), scale))
         candidates += [Candidate(name, scale) for scale in ordered]
     return candidates

@@ -33,7 +33,8 @@ class ChoosingBest(Stage):
             state = replace(state, models={"anchor": state.models["anchor"]}, result=result)
         recipe = read_recipe(best.recipe)
         if best.origin == "earlier" and isinstance(polish := recipe.get("polish"), dict):
-            steps, rank = polish.get("stop_at") or polish.get("steps"), polish.get("rank")
+            total = [polish.get("steps"), *dict(polish.get("replanned") or {}).values()][-1]
+            steps, rank = polish.get("stop_at") or total, polish.get("rank")
             state = state.reporting(polish={"kept": True, "steps": steps, "rank": rank})
         models = {"merged": (best.model, best.validation)} | dict(state.models)
         is_base = best.origin != "winner" and recipe.get("method") == BASE_METHOD

@@ -5,23 +5,29 @@ from dataclasses import replace
 from functools import partial
 
 from raymerge.methods.sizes import Sizes
-from raymerge.methods.solvers import solver_of
 from raymerge.pipeline.context import Context, State
 from raymerge.pipeline.costs.scoring import scoring_memory
+from raymerge.pipeline.solver import solver_of
 from raymerge.pipeline.stages.stage import Stage, StageEstimate
 from raymerge.searching.selection import choose_winner, merit, score_finalists
+from raymerge.tasks.plan import Plan
 
 _UNFINISHED_SHARE = 0.4
 
 
 class Finalists(Stage):
+    def applies(self, plan: Plan) -> bool:
+        return plan.command == "search"
+
     def estimate(self, sizes: Sizes) -> StageEstimate:
         count = min(sizes.plan.job.search.finalists, solver_of(sizes.plan).trials or math.inf)
         count *= solver_of(sizes.plan).trials != 0
         # Those that ASHA let finish need no more, unless a metric is of all rows at once.
         share = _UNFINISHED_SHARE if sizes.plan.has_additive_metrics else 1
-        operations = count * share * sizes.split_operations["validation"]
-        return StageEstimate([scoring_memory(sizes)], model_operations=operations)
+        # With no trials, it scores the job's own settings.
+        models = count * share or bool(solver_of(sizes.plan).solves)
+        operations = models * sizes.split_operations["validation"]
+        return StageEstimate([scoring_memory(sizes)], scoring_operations=operations)
 
     def run(self, context: Context, state: State) -> State:
         plan, objective = context.plan, state.objective

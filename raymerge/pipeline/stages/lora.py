@@ -10,7 +10,6 @@ from safetensors.torch import save_file
 
 from raymerge.methods.linalg.truncation import truncated
 from raymerge.methods.sizes import Sizes
-from raymerge.methods.two_sided.moments import Moment, weighted_mean
 from raymerge.models.checkpoints.adapter import Adapter
 from raymerge.models.checkpoints.checkpoint import ADAPTER_CONFIG, Checkpoint
 from raymerge.models.layout.layers import Layer
@@ -36,7 +35,7 @@ class Truncation(Stage):
             max_workers=sizes.layout.depth,
             operations=2 * sizes.product_operations,
             eigen_operations=sum(side**3 for side in sides),
-            model_operations=sum(sizes.split_operations.values()),
+            scoring_operations=sum(sizes.split_operations.values()),
         )
 
     def run(self, context: Context, state: State) -> State:
@@ -44,18 +43,12 @@ class Truncation(Stage):
             return _with_adapter(context, state, standing.model.folder / ADAPTER)
         plan, layout, model = context.plan, context.plan.layout, state.best.model
         rank, grams = plan.job.export.lora or 0, context.preparation.gram_artifacts
-        measured = state.solution.last_round if state.solution else None
+        solution = state.solution
 
         def gram_of(layer: Layer, name: str, device: torch.device) -> torch.Tensor | None:
             source = layer.matrices[name].source
-            if measured:
-                moments = [
-                    Moment.from_parts(parts.__getitem__, f"in/{source}", measured.rank is None)
-                    for each in measured.moment_artifacts
-                    for keys in [[k for k in each.names(layer.name) if f"in/{source}/" in k]]
-                    if (parts := {key: each.read(layer.name, key).to(device) for key in keys})
-                ]
-                return weighted_mean(moments, [1.0] * len(moments)) if moments else None
+            if solution and (gram := solution.input_gram(layer, name, device)) is not None:
+                return gram
             own = (
                 x / (float(x.trace()) or 1) for x in read_each(grams, layer.name, source, device)
             )

@@ -1,118 +1,154 @@
 """The polish: distilling the teachers into the winner, on a group of workers."""
 
+import math
 from dataclasses import replace
-from functools import partial
 
 from raymerge.methods.assembly.candidate import Candidate
-from raymerge.methods.sizes import Sizes, moment_widths
-from raymerge.methods.solvers import solver_of
-from raymerge.methods.two_sided.whitening import whiteners
+from raymerge.methods.sizes import Sizes
 from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.pipeline.context import Context, Polished, State
-from raymerge.pipeline.costs.pacing import seconds_after, seconds_of
+from raymerge.pipeline.costs.pacing import seconds_of, sizes_of, spare_seconds
 from raymerge.pipeline.costs.polish import polish_estimate
-from raymerge.pipeline.stages.polish_training import (
-    Places,
-    as_stopped,
-    seconds_allowed,
-    time_steps,
-    train_stably,
-)
+from raymerge.pipeline.polishing.entries import PolishEntries
+from raymerge.pipeline.polishing.training import TimeLimit, train_stably
+from raymerge.pipeline.solver import solver_of
 from raymerge.pipeline.stages.stage import SMOKE_STEPS, Stage, StageEstimate
 from raymerge.storage import paths
 from raymerge.tasks.plan import Plan
 from raymerge.training.distiller import Distiller, most_steps, polish_rank, polish_steps
+from raymerge.training.schedule import Schedule
+from raymerge.training.trained_parameters import LowRankChanges, WholeWeights
 
-_MIN_STEPS = 4
 _SHARE_BEFORE_TRIALS = 0.6
 
 
 class Polishing(Stage):
+    paces_itself = True
+
     def applies(self, plan: Plan) -> bool:
-        return bool(plan.polish and not plan.polish.first)
+        return bool(plan.polish)
 
     def estimate(self, sizes: Sizes) -> StageEstimate:
         return polish_estimate(sizes)
 
+    def cut(self, plan: Plan) -> str | None:
+        is_forced = plan.polish and plan.polish.keep == "always" and _has_its_own_steps(plan)
+        return None if is_forced else "There was no time for the polish."
+
     def shrink(self, plan: Plan) -> Plan:
-        shrunk = plan.polish and plan.polish.model_copy(update={"steps": SMOKE_STEPS})
-        return replace(plan, polish=shrunk)
+        keys = {"steps": SMOKE_STEPS, "replanned": None}
+        return replace(plan, polish=plan.polish and plan.polish.model_copy(update=keys))
 
     def run(self, context: Context, state: State) -> State:
-        return self.polish(context, state, state.winner.candidate)
-
-    def polish(self, context: Context, state: State, start: Candidate) -> State:
-        plan, data = context.plan, context.distillation
-        assert plan.polish
-        rest = plan.polish.learning_rate, polish_rank(plan), plan.job.search.seed
-        distiller, measured = Distiller(data, polish_steps(plan), *rest), None
-        # The anchor's recipe has no rounds, and so no moments to whiten the steps with.
-        if start.change and (solution := state.solution):
-            distiller = replace(distiller, whiteners=partial(whiteners, solution.last_round))
-            measured = solution.last_round.path.key
-        if not (steps := self._steps(context, distiller, start)):
+        plan, asked = context.plan, context.plan.polish
+        start, steps = solver_of(plan).polish_start(state.winner.candidate), _first_steps(context)
+        if not (asked and start and steps):
             return state
-        distiller = replace(distiller, steps=steps, stop_at=plan.polish.stop_at)
-        key: tuple[object, ...] = context.key_of(state, start), data.key, (steps, *rest), measured
-        if factor := plan.polish.rate_factor:
-            distiller, key = replace(distiller, rate_factor=factor), (*key, factor)
-        places = Places(context.store, context.hold, key, steps)
-        saved = places.checkpoints
-        with context.making_alone([saved, places.model(steps)], "polish"):
-            if not (made := self._made(context, distiller, start, places)):
+        # The anchor's recipe has no solution, and so nothing to whiten the steps with.
+        whitening = state.solution.whitening() if start.change and state.solution else None
+        rank, seed = polish_rank(plan), plan.job.search.seed
+        whole = WholeWeights(whitening.whiteners) if whitening else WholeWeights()
+        distiller = Distiller(
+            context.distillation,
+            Schedule(steps, tuple((asked.replanned or {}).items()), asked.stop_at),
+            LowRankChanges(rank, seed) if rank else whole,
+            asked.learning_rate,
+            seed,
+            asked.rate_factor or 1.0,
+        )
+        settings = (steps, asked.learning_rate, rank, seed), whitening and whitening.key
+        key = context.key_of(state, start), context.distillation.key, *settings
+        entries = PolishEntries(
+            context.store, context.hold, (*key, *filter(None, [asked.rate_factor]))
+        )
+        state = replace(state, scratch=(*state.scratch, entries.checkpoints))
+        with context.exclusively([entries.checkpoints, entries.model(Schedule(steps))], "polish"):
+            if not (schedule := self._stored_or_trained(context, distiller, start, entries)):
                 if not context.budget.is_finishing:
-                    context.progress.give_notice("There is no time for the polish.")
-                return replace(state, scratch=(*state.scratch, saved))
-            distiller = places.slowed(made)
-        artifact = places.model(distiller.last_step)
-        model = Checkpoint(paths.readable_model(artifact.folder))
-        scratch = (*state.scratch, saved, artifact)
-        return replace(state, polished=Polished(model, distiller), scratch=scratch)
+                    context.budget.cuts += filter(None, [self.cut(plan)])
+                return replace(state, start=None) if _has_trials_on_it(context) else state
+            distiller = entries.slowed(replace(distiller, schedule=schedule))
+        usual = steps if _has_its_own_steps(plan) else polish_steps(replace(plan, polish=None))
+        if context.pace and schedule.last_step < usual:
+            context.budget.cuts.append(f"The polish made {schedule.last_step} of {usual} steps.")
+        artifact = entries.model(schedule)
+        polished = Polished(Checkpoint(paths.readable_model(artifact.folder)), distiller)
+        return replace(state, polished=polished, scratch=(*state.scratch, artifact))
 
-    def _made(
-        self, context: Context, distiller: Distiller, start: Candidate, places: Places
-    ) -> Distiller | None:
-        """Store the polish as far as there is time for it, and return what makes that model."""
-        stopped, is_finishing = as_stopped(context, distiller, places), context.budget.is_finishing
-        if places.has(stopped.last_step):
-            return stopped
-        reserve = seconds_after(context, self)
-        if is_finishing and (latest := places.resumable(stopped)):
-            # The checkpoint stays, so that the run can still go on from it.
-            distiller = replace(distiller, stop_at=latest.step)
-        elif is_finishing or seconds_allowed(context, reserve) <= 0:
+    def _stored_or_trained(
+        self, context: Context, distiller: Distiller, start: Candidate, entries: PolishEntries
+    ) -> Schedule | None:
+        """Store the polish as far as there is time for it, and return that model's schedule."""
+        schedule, limit = _recorded(context, distiller.schedule, entries), None
+        if entries.has(schedule):
+            return schedule
+        if _has_trials_on_it(context):
+            # Their scores hold for that very polish, so it is made whole or not at all.
+            if not (context.has_unreported_trials or self._has_time(context)):
+                return None
+        elif context.budget.is_finishing:
+            if not (latest := entries.resumable(distiller.schedule, adopts=True)):
+                return None
+            schedule = replace(distiller.schedule, revisions=latest.revisions, stop_at=latest.step)
+        elif entries.has(distiller.schedule):
+            return distiller.schedule
+        else:
+            schedule, limit = distiller.schedule, self._time_limit(context, distiller.schedule)
+            if limit and limit.end <= context.budget.elapsed:
+                return None
+        schedule = train_stably(
+            context, replace(distiller, schedule=schedule), start, entries, limit
+        )
+        # After `--finish` the checkpoint stays, so that the run can still go on from it.
+        if not context.budget.is_finishing:
+            entries.checkpoints.remove()
+        return schedule
+
+    def _time_limit(self, context: Context, schedule: Schedule) -> TimeLimit | None:
+        plan = context.plan
+        if not (context.pace and self.cut(plan)):
             return None
-        places.held(as_stopped(context, distiller, places).last_step).remove()
-        train_stably(context, distiller, start, places, reserve)
-        if not is_finishing:
-            places.checkpoints.remove()
-        return as_stopped(context, distiller, places)
+        has_trials = plan.polish and plan.polish.first and solver_of(plan).trials != 0
+        seconds = spare_seconds(context, self) * (_SHARE_BEFORE_TRIALS if has_trials else 1)
+        # GPU-hours are only a limit, and so are the job's own steps.
+        may_grow = plan.job.budget and not _has_its_own_steps(plan)
+        most = most_steps(plan) if may_grow else schedule.last_step
+        return TimeLimit(context.budget.elapsed + seconds, min(most, schedule.stop_at or most))
 
-    def _steps(self, context: Context, distiller: Distiller, start: Candidate) -> int:
-        """Return the job's steps, or as many as the budget has time for, which a resume keeps."""
-        plan, budget, journal = context.plan, context.budget, context.journal
-        if plan.polish and "steps" in plan.polish.model_fields_set:
-            return distiller.steps
-        is_first = plan.polish and plan.polish.first
-        is_fixed = "steps" in journal.choices or (is_first and journal.reports)
-        if is_fixed or not budget.is_limited or budget.is_finishing:
-            return int(journal.choices.get("steps", distiller.steps))
-        with context.progress.bar("Timing the polish"):
-            setting_up, each = time_steps(context, distiller, start)
-        setting_up += _whitening_seconds(context, distiller)
-        spare = budget.seconds_left - seconds_after(context, self) - setting_up
-        has_trials = is_first and solver_of(plan).trials != 0
-        most = most_steps(plan) if plan.job.budget else distiller.steps
-        steps = min(int(spare * (_SHARE_BEFORE_TRIALS if has_trials else 1) / each), most)
-        if steps < _MIN_STEPS:
-            context.progress.give_notice("The budget leaves no time for the polish.")
-        journal.append("chose", choices={"steps": steps if steps >= _MIN_STEPS else 0})
-        return int(journal.choices["steps"])
+    def _has_time(self, context: Context) -> bool:
+        needed = seconds_of(context, self.estimate(sizes_of(context))) if context.pace else 0
+        return not context.budget.is_finishing and spare_seconds(context, self) >= needed
 
 
-def _whitening_seconds(context: Context, distiller: Distiller) -> float:
-    widths = moment_widths(context.plan.layout) if not distiller.rank else []
-    return seconds_of(context, StageEstimate(eigen_operations=sum(x**3 for x in widths) / 4))
+def _has_its_own_steps(plan: Plan) -> bool:
+    return bool(plan.polish and "steps" in plan.polish.model_fields_set)
+
+
+def _first_steps(context: Context) -> int:
+    """Return the steps that the polish starts out with. Release 0.2.0 kept them in the journal."""
+    steps = polish_steps(context.plan)
+    return (
+        steps if _has_its_own_steps(context.plan) else context.journal.choices.get("steps", steps)
+    )
+
+
+def _recorded(context: Context, planned: Schedule, entries: PolishEntries) -> Schedule:
+    """Return the schedule that an earlier start's budget gave this polish, if there is one."""
+    journal, has_trials = context.journal, _has_trials_on_it(context)
+    key, revisions = journal.choices.get("replanned", (None, ()))
+    # The key changes when the rounds are made again, and the trials' polish must not.
+    if key and (has_trials or key == entries.checkpoints.key):
+        planned = replace(planned, revisions=tuple(map(tuple, revisions)))
+    key, step = journal.choices.get("stop_at", (None, math.inf))
+    if has_trials or key == entries.checkpoints.key:
+        step = min(journal.polished_steps or step, planned.last_step)
+        return replace(planned, stop_at=step)
+    return planned
+
+
+def _has_trials_on_it(context: Context) -> bool:
+    asked, journal = context.plan.polish, context.journal
+    return bool(asked and asked.first and journal.reports) and journal.polished_steps != 0
 
 
 STAGE = Polishing()

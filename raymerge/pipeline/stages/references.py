@@ -19,7 +19,7 @@ class References(Stage):
     def estimate(self, sizes: Sizes) -> StageEstimate:
         validation = sizes.split_operations["validation"]
         disk = sizes.checkpoints(len(sizes.plan.experts) + 1)
-        return StageEstimate([scoring_memory(sizes)], model_operations=2 * validation, disk=disk)
+        return StageEstimate([scoring_memory(sizes)], scoring_operations=2 * validation, disk=disk)
 
     def run(self, context: Context, state: State) -> State:
         job = context.plan.job

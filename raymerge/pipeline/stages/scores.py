@@ -1,41 +1,51 @@
 """Scoring the chosen models, the experts and the base on test rows, once every choice is made."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
 
 from raymerge.config.tasks import SPLITS, Split
 from raymerge.evaluation.evaluator import EXPERTS, AsReleased
-from raymerge.evaluation.grading import by_row
+from raymerge.evaluation.grading import EvalRequest, Predictions, RowSet, by_row, restricted
 from raymerge.methods.sizes import Sizes
 from raymerge.pipeline.context import Context, State
+from raymerge.pipeline.costs.rates import END_SECONDS
 from raymerge.pipeline.costs.scoring import assembled_bytes
+from raymerge.pipeline.stages.lora import ADAPTER
 from raymerge.pipeline.stages.stage import Stage, StageEstimate
+from raymerge.pipeline.stages.test_references import affordable_test_rows
 from raymerge.pipeline.weak_experts import notice_weak_experts
 from raymerge.report.replies import reply_counts, write_replies
 from raymerge.report.uncertainty import errors, gain
+from raymerge.runtime.budget import OutOfTime
 from raymerge.storage.output.folder import REPLIES
 from raymerge.tasks.metrics.metric import RowScores
 
 
 class FinalScores(Stage):
     def estimate(self, sizes: Sizes) -> StageEstimate:
-        models = 4 + bool(sizes.plan.polish)
+        plan = sizes.plan
+        # The merge, its anchor, the other side of its polish, and unless they came early, two more.
+        models = 2 + bool(plan.polish) + 2 * (not plan.job.has_budget)
         operations = models * sizes.split_operations["test"]
         # A node reads each checkpoint once, and each of its workers may load it.
         read = sizes.checkpoints(len(sizes.plan.experts) + 2)
         uploads = sizes.workers * (read + assembled_bytes(sizes))
-        return StageEstimate(model_operations=operations, disk=read, uploads=uploads)
+        return StageEstimate(scoring_operations=operations, disk=read, uploads=uploads)
 
     def run(self, context: Context, state: State) -> State:
-        plan, objective, evaluator = context.plan, state.objective, context.evaluator(state)
+        plan, objective = context.plan, state.objective
         if plan.tasks_with("test"):
             context.journal.append("tested")
         given = {"experts": EXPERTS, "base": AsReleased(plan.base)}
-        asked: list[tuple[Hashable, Split]] = [(x, "test") for x, _ in state.models.values()]
-        asked += [(model, split) for model in given.values() for split in SPLITS]
         shown: Split = "test" if plan.tasks_with("test") else "validation"
         models = {name: model for name, (model, _) in state.models.items()} | given
-        asked += [(model, shown) for model in models.values()]
-        answered = evaluator.ask("Final scores", asked)
+        asked: list[tuple[Hashable, Split]] = [(x, s) for x in given.values() for s in SPLITS]
+        asked += [(model, split) for model in models.values() for split in ("test", shown)]
+        if state.test_rows:
+            answered = _within_budget(context, state, state.test_rows, models)
+        else:
+            answered = context.evaluator(state).ask("Final scores", asked)
+        models = {name: model for name, model in models.items() if (model, shown) in answered}
         found = {pair: state.grader.grade(*each).row_scores for pair, each in answered.items()}
         listed = [task.name for task in plan.job_tasks]
         replies = {
@@ -52,7 +62,7 @@ class FinalScores(Stage):
             write_replies(context.output.folder / REPLIES, state.grader, shown, replies)
             context.output.publish(REPLIES)
         scores: dict[str, dict[str, RowScores]] = {
-            name: {"validation": validation, "test": found[model, "test"]}
+            name: {"validation": validation, "test": found.get((model, "test"), {})}
             for name, (model, validation) in state.models.items()
         }
         scores |= {name: {s: found[model, s] for s in SPLITS} for name, model in given.items()}
@@ -80,6 +90,35 @@ class FinalScores(Stage):
             anchor_options=plan.anchors[anchor.anchor].options,
             anchor_scale=anchor.anchor_scale,
         )
+
+
+def _within_budget(
+    context: Context, state: State, early: RowSet, models: Mapping[str, Hashable]
+) -> dict[tuple[Hashable, Split], tuple[EvalRequest, Predictions]]:
+    """Score the merge on the test rows that there is time for, and then others while it lasts."""
+    budget, evaluator = context.budget, context.evaluator(state)
+    rows, given = affordable_test_rows(context, early), (models["experts"], models["base"])
+    tested = sum(map(len, rows.values()))
+    if tested < (count := sum(len(x.examples["test"]) for x in context.plan.tasks_with("test"))):
+        budget.cuts.append(
+            f"The machine slowed down, so {tested:,} of {count:,} test rows were scored."
+        )
+    asked = [(model, split) for model in given for split in SPLITS]
+    answered = evaluator.testing_on(early).ask("Experts on test rows", asked)
+    answered |= {(x, "test"): restricted(*answered[x, "test"], rows) for x in given}
+    evaluator = evaluator.testing_on(rows)
+    needed: list[tuple[Hashable, Split]] = [
+        (models[name], "test") for name in ("merged", ADAPTER) if name in models
+    ]
+    answered |= evaluator.ask("Final scores", needed)
+    with suppress(OutOfTime), budget.reserving(END_SECONDS):
+        for name, model in models.items():
+            if (model, "test") not in answered:
+                budget.update()
+                answered |= evaluator.ask(f"{name.title()} on test rows", [(model, "test")])
+    if left_out := [name for name, model in models.items() if (model, "test") not in answered]:
+        budget.cuts.append(f"These models have no test scores: {', '.join(left_out)}.")
+    return answered
 
 
 STAGE = FinalScores()

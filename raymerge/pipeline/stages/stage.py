@@ -49,6 +49,8 @@ class StageEstimate:
     #: Operations in float32, and in the precision that the model runs in.
     operations: float = 0
     model_operations: float = 0
+    #: The operations of the engine, whose pace a run measures apart from the others'.
+    scoring_operations: float = 0
     #: The operations of eigendecompositions, which run at a small share of a product's rate.
     eigen_operations: float = 0
     #: The bytes that it leaves in the store, and those that it reads from disk and writes to it.
@@ -63,6 +65,9 @@ class StageEstimate:
 
 
 class Stage(ABC):
+    #: Whether it fits its work to the time that is left. If not, it is given up when that is gone.
+    paces_itself = False
+
     @cached_property
     def id(self) -> str:
         return type(self).__module__.rpartition(".")[2]
@@ -72,6 +77,13 @@ class Stage(ABC):
 
     def estimate(self, sizes: Sizes) -> StageEstimate:
         return StageEstimate()
+
+    def cut(self, plan: Plan) -> str | None:
+        """Return what the report says if the budget has no time for this stage.
+
+        None means that no run can do without it, so the earlier stages leave it its time.
+        """
+        return None
 
     def shrink(self, plan: Plan) -> Plan:
         """Return the plan with this stage as small as `--smoke` can make it."""

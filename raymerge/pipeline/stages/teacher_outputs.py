@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from statistics import fmean
 
 from raymerge.evaluation.grading import whole_reply
-from raymerge.methods.rules import rule_of
+from raymerge.methods.rules import needs_teachers
 from raymerge.methods.sizes import Sizes
 from raymerge.pipeline.context import Context, State
 from raymerge.pipeline.stages.stage import Stage, StageEstimate
@@ -24,21 +24,37 @@ class Teachers(Stage):
     def applies(self, plan: Plan) -> bool:
         return bool(plan.calibration_sets)
 
+    def cut(self, plan: Plan) -> str | None:
+        if needs_teachers(plan):
+            return None
+        return (
+            "There was no time to run the experts on their calibration rows, or to learn from them."
+        )
+
     def estimate(self, sizes: Sizes) -> StageEstimate:
         pairs = zip(sizes.row_operations, sizes.plan.calibration_sets, strict=True)
         count, operations = len(sizes.plan.calibration_sets), sum(x * len(y.rows) for x, y in pairs)
         # An answer that the teacher has to write takes about three passes more.
-        operations *= 1 + 3 * fmean(
-            sizes.layout.generates and row.answer is None
-            for each in sizes.plan.calibration_sets
-            for row in each.rows
+        writing = (
+            3
+            * operations
+            * fmean(
+                sizes.layout.generates and row.answer is None
+                for each in sizes.plan.calibration_sets
+                for row in each.rows
+            )
         )
-        return StageEstimate([], count, model_operations=operations, disk=sizes.checkpoints(count))
+        return StageEstimate(
+            [],
+            count,
+            model_operations=operations,
+            scoring_operations=writing,
+            disk=sizes.checkpoints(count),
+        )
 
     def run(self, context: Context, state: State) -> State:
-        data, anchors = context.distillation, context.plan.anchors.values()
-        is_needed = any(rule_of(anchor).needs_teachers for anchor in anchors)
-        if context.uses_only_what_is_stored and not is_needed:
+        data = context.distillation
+        if context.uses_only_what_is_stored and not needs_teachers(context.plan):
             return state
         missing = [i for i, artifact in enumerate(data.output_artifacts) if not artifact.has(FILE)]
         pieces = [

@@ -7,7 +7,6 @@ from dataclasses import replace
 from raymerge.errors import RaymergeError
 from raymerge.methods.assembly.candidate import Candidate
 from raymerge.methods.sizes import Sizes
-from raymerge.methods.solvers import solver_of
 from raymerge.methods.space import Space
 from raymerge.pipeline.context import Context, State
 from raymerge.pipeline.costs.pacing import TrialDeadline
@@ -16,6 +15,7 @@ from raymerge.pipeline.costs.scoring import (
     halving_operations,
     uploaded_bytes,
 )
+from raymerge.pipeline.solver import solver_of
 from raymerge.pipeline.stages.stage import SMOKE_STEPS, Stage, StageEstimate, with_job
 from raymerge.report.trials import Refresher, write_trials
 from raymerge.runtime.problem import Problem
@@ -30,13 +30,21 @@ _SMOKE_FIRST_RUNG = 8
 
 
 class Trials(Stage):
+    paces_itself = True
+
+    def applies(self, plan: Plan) -> bool:
+        return plan.command == "search"
+
+    def cut(self, plan: Plan) -> str:
+        return "There was no time for any trial."
+
     def estimate(self, sizes: Sizes) -> StageEstimate:
-        plan, search, count = sizes.plan, sizes.plan.job.search, solver_of(sizes.plan).trials or 0
+        search, count = sizes.plan.job.search, solver_of(sizes.plan).trials or 0
         return StageEstimate(
             max_workers=count or None,
-            operations=count * sizes.product_operations * bool(plan.gram_kinds),
+            operations=count * solver_of(sizes.plan).costs(sizes).trial_operations,
             # ASHA promotes more than its share while its rungs are nearly empty.
-            model_operations=count * halving_operations(sizes, 1.2 / search.reduction),
+            scoring_operations=count * halving_operations(sizes, 1.2 / search.reduction),
             uploads=uploaded_bytes(sizes, count, assembled_bytes(sizes)),
             seconds=search.time if search.time and not search.trials else 0,
         )
@@ -63,10 +71,12 @@ class Trials(Stage):
             return state
         if plan.polish and plan.polish.first and journal.polished_steps is None:
             made = state.polished if state.start.is_polished else None
-            steps = made.distiller.last_step if made else 0
+            steps = made.distiller.schedule.last_step if made else 0
             journal.append("chose", choices={"polished_steps": steps})
         recorded = [] if journal.trials else _record_start(context, state, state.start, space)
         table.refresh()
+        if limit.is_near() and not journal.ended:
+            context.budget.cuts.append(self.cut(plan))
         if limit.is_near() or budget.is_spent(len(journal.ended), journal.search_seconds):
             return state
         # Only a search needs Tune and BoTorch, which take seconds to import.
@@ -108,6 +118,10 @@ class Trials(Stage):
         context.output.add(TRACKERS)
         if limit.is_near():
             log.info("No more trials start: the rest of the budget is for finishing.")
+            if "trials" in asked.model_fields_set and len(journal.ended) < (asked.trials or 0):
+                context.budget.cuts.append(
+                    f"{len(journal.ended)} of {asked.trials} trials were run."
+                )
         return state
 
 

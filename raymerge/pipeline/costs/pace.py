@@ -1,0 +1,71 @@
+"""Measures how fast a run's workers are, at its start and whenever they score rows."""
+
+import math
+import time
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from raymerge.evaluation.grading import EvalRequest, ScoreRequest
+from raymerge.methods.sizes import scoring_tokens
+from raymerge.pipeline.costs.rates import Rates
+from raymerge.runtime.executor import Executor
+from raymerge.runtime.sizing import Workers
+from raymerge.runtime.worker import Work, Worker
+from raymerge.tasks.plan import Plan
+
+# As shares of the budget: the scoring that is timed at the start, and that which the pace follows.
+_TIMED_SHARE, _RECENT_SHARE = 0.003, 0.01
+_MOST_TIMED_SECONDS, _MOST_TIMED_WORKERS, _FIRST_ROWS = 20, 8, 4
+
+
+@dataclass
+class Pace:
+    #: The whole budget.
+    seconds: float
+    rates: Rates
+    #: What it took to start the workers and their engines.
+    start_seconds: float = 0
+
+    def note_scoring(self, plan: Plan, asked: EvalRequest, seconds: float) -> None:
+        """Move the scoring rate toward a call's, and the further the longer that call took."""
+        if not (operations := scoring_operations(plan, asked)) or seconds <= 0:
+            return
+        usual = operations / self.rates.scoring if self.rates.scoring else seconds
+        weight = 1 - math.exp(-max(seconds, usual) / (_RECENT_SHARE * self.seconds))
+        self.rates = replace(self.rates, scoring=operations / (usual + weight * (seconds - usual)))
+
+
+def scoring_operations(plan: Plan, asked: EvalRequest) -> float:
+    tasks = (task for task in plan.tasks if task.name in asked.rows)
+    return 2 * plan.layout.solved_count * sum(scoring_tokens(x, asked.examples(x)) for x in tasks)
+
+
+def measure_pace(executor: Executor, budget: float) -> Pace:
+    """Start the workers and their engines, and time their products and their scoring."""
+    seconds, started = min(_TIMED_SHARE * budget, _MOST_TIMED_SECONDS), time.monotonic()
+    items = [seconds] * min(executor.concurrency(Work.ENGINE), _MOST_TIMED_WORKERS)
+    measured = [rates for _, rates in executor.map(_measure, items, Work.ENGINE)]
+    scoring = [each.scoring for each in measured if each.scoring]
+    float32, model = fmean(x.float32 for x in measured), fmean(x.model for x in measured)
+    rates = Rates(float32, model, fmean(scoring) if scoring else None)
+    return Pace(budget, rates, time.monotonic() - started)
+
+
+def _measure(worker: Worker, least_seconds: float) -> Rates:
+    plan, settings = worker.plan, worker.settings
+    gpus = settings.on_gpu * min(plan.job.resources.gpus or 1, 1)
+    rates = Rates.measure(plan.layout, settings, Workers(1, 1, gpus))
+    tasks = [task for task in plan.tasks_with("validation") if not task.stands_for]
+    if not tasks:
+        return rates
+    task = max(tasks, key=lambda x: scoring_tokens(x, x.examples["validation"]))
+    owner, count, rows = task.expert or plan.base, len(task.examples["validation"]), _FIRST_ROWS
+    while True:
+        spread = range(0, count, max(count // rows, 1))
+        asked = EvalRequest("validation", {task.name: spread}, prompted_as=owner)
+        seconds = worker.score(ScoreRequest(owner, asked)).costs["scoring_seconds"]
+        # The first call only warms the engine up.
+        if rows > _FIRST_ROWS and (seconds >= least_seconds or rows >= count):
+            rate = scoring_operations(plan, asked) / max(seconds, 1e-9)
+            return rates.with_scoring(rate, plan.layout.generates)
+        rows *= 4

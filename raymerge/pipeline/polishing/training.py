@@ -1,0 +1,137 @@
+"""Runs the polish on a group of workers, and starts it again if it diverges."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from raymerge.methods.assembly.assembler import Assembler
+from raymerge.methods.assembly.candidate import Candidate
+from raymerge.methods.linalg.factor_cache import FactorCache
+from raymerge.methods.sizes import Sizes
+from raymerge.pipeline.context import Context
+from raymerge.pipeline.costs.polish import max_workers, training_memory
+from raymerge.pipeline.polishing.entries import PolishEntries, model_folder
+from raymerge.runtime.executor import GroupWork
+from raymerge.runtime.worker import Worker
+from raymerge.storage.remote.bucket import StoragePath
+from raymerge.training.distiller import Checkpoints, Deadline, Distiller
+from raymerge.training.group import Group, Step
+from raymerge.training.parallel import TrainingMemory
+from raymerge.training.schedule import Schedule
+
+log = logging.getLogger(__name__)
+# The margin is for small losses, which differ many times over from one step's rows to the next.
+_DIVERGED_FACTOR, _DIVERGED_MARGIN, _LEAST_RATE_FACTOR = 2, 1, 1 / 64
+
+
+class TimeLimit(NamedTuple):
+    #: In seconds from the command's start.
+    end: float
+    most_steps: int
+
+
+class _DivergedError(Exception):
+    """The loss has risen far above that of the first step."""
+
+
+def train_stably(
+    context: Context,
+    distiller: Distiller,
+    start: Candidate,
+    entries: PolishEntries,
+    limit: TimeLimit | None,
+) -> Schedule:
+    """Store the polished model, and return the schedule that it came to.
+
+    The default rates follow the size of the experts' changes, which long training inflates, so
+    a polish that diverges starts again at a lower rate.
+    """
+    while True:
+        slowed = entries.slowed(distiller)
+        try:
+            return _train(context, slowed, start, entries, limit)
+        except _DivergedError:
+            context.progress.give_notice(
+                f"The polish diverged, and starts again at 1/{4 / slowed.rate_factor:g} of the "
+                "default learning rates."
+            )
+            entries.slow_down(slowed)
+
+
+def _train(
+    context: Context,
+    distiller: Distiller,
+    start: Candidate,
+    entries: PolishEntries,
+    limit: TimeLimit | None,
+) -> Schedule:
+    plan, rank, schedule = context.plan, distiller.parameters.rank, distiller.schedule
+    if rank:
+        log.info("The polish trains changes of rank %d, not whole weights.", rank)
+    memory, every = (
+        training_memory(Sizes(plan, context.settings)),
+        plan.job.resources.checkpoint_every,
+    )
+    folder_for = partial(model_folder, entries.store, entries.key)
+    # What a crash may have left of the model.
+    entries.model(schedule).remove()
+
+    def begin() -> GroupWork:
+        nonlocal schedule
+        schedule = distiller.schedule
+        if latest := entries.resumable(schedule, adopts=bool(limit)):
+            log.info("The polish goes on from step %d.", latest.step)
+            schedule = replace(schedule, revisions=schedule.revisions or latest.revisions)
+        deadline = Deadline(limit.end - context.budget.elapsed, limit.most_steps) if limit else None
+        checkpoints, resumed = (
+            Checkpoints(entries.checkpoints, every, latest),
+            replace(distiller, schedule=schedule),
+        )
+        return partial(_polish, resumed, start, folder_for, memory, checkpoints, deadline)
+
+    # A step's gradients of whole weights would take longer to cross a network than to compute.
+    group = context.executor.in_group(begin, max_workers(plan), not rank)
+    shown = latest.step if (latest := entries.resumable(schedule, adopts=bool(limit))) else 0
+    may_slow = distiller.learning_rate is None and distiller.rate_factor > _LEAST_RATE_FACTOR
+    first, seconds = None, limit.end - context.budget.elapsed if limit else None
+    total = None if limit else schedule.last_step
+    with context.progress.bar("Polish", total, shown, seconds) as advance, closing(group):
+        for step in group:
+            first = step.loss if first is None else first
+            if may_slow and step.loss > _DIVERGED_FACTOR * first + _DIVERGED_MARGIN:
+                raise _DivergedError
+            schedule = replace(schedule, revisions=step.revisions)
+            if step.is_saved:
+                entries.note_saved(step._replace(revisions=schedule.until(step.done).revisions))
+            if step.done > shown:
+                shown = step.done
+                advance(f"Planned: {schedule.last_step}. {step.note}" if limit else step.note)
+            if step.is_last and limit:
+                # Before the workers write it, so that it is held and can be found again.
+                entries.model(schedule).remove()
+                revised = [entries.checkpoints.key, schedule.revisions]
+                context.journal.append("chose", choices={"replanned": revised})
+    return schedule
+
+
+def _polish(
+    distiller: Distiller,
+    start: Candidate,
+    folder_for: Callable[[Schedule], StoragePath],
+    memory: TrainingMemory,
+    checkpoints: Checkpoints,
+    deadline: Deadline | None,
+    worker: Worker,
+    group: Group,
+) -> Iterator[Step]:
+    way = memory.choose(min(group.gather(group.room.device)), group.size)
+    log.debug("The polish has %s.", way.value)
+    # With no factors kept, which would stay beside the optimiser's state.
+    assembler = Assembler(
+        worker.plan.layout, worker.assembler.layers, FactorCache(0), worker.device
+    )
+    weights = assembler.weights(start)
+    return distiller.polish(worker.model, weights, folder_for, group, way, checkpoints, deadline)
