@@ -28,6 +28,7 @@ from raymerge.storage.remote.bucket import (
     is_uri,
 )
 from raymerge.storage.remote.downloads import download
+from raymerge.storage.text import stated_for, with_stated
 
 Role = Literal["attention_in", "attention_out", "mlp_in", "mlp_out"]
 ROLES: tuple[Role, ...] = get_args(Role)
@@ -194,6 +195,20 @@ class HubData(Section):
         return f"{' '.join(filter(None, [self.dataset, self.config]))} ({self.split})"
 
 
+def _require_codec(name: str) -> str:
+    try:
+        "".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f"'{name}' isn't an encoding. Name one such as utf-8 or cp1252") from None
+    return name
+
+
+class TextData(Section):
+    path: Path
+    encoding: Annotated[Text, AfterValidator(_require_codec)] | None = None
+    quoting: Literal["standard", "none"] | None = None
+
+
 @dataclass(frozen=True)
 class DataPart:
     """One use's rows of a task's `data`, which is cut at shares of its seeded order."""
@@ -221,9 +236,15 @@ def matches_of(pattern: Path) -> list[Path]:
 
 
 def _as_data_source(value: Any, info: ValidationInfo) -> Path | HubData:
+    stated = stated_for(value)
+    if isinstance(value, dict) and "dataset" not in value and value.keys() & TextData.model_fields:
+        stated = TextData.model_validate(value).model_dump(exclude={"path"}, exclude_none=True)
+        value = value["path"]
     if isinstance(value, str | Path):
         path = _locate(Path(value), info)
-        return path if path.is_dir() or matches_of(path) else _require_file(path)
+        return with_stated(
+            path if path.is_dir() or matches_of(path) else _require_file(path), stated
+        )
     if not isinstance(value, dict | HubData):
         raise ValueError("give a path, or a hub data set as {dataset: NAME, split: SPLIT}")
     source = HubData.model_validate(value)
@@ -232,12 +253,14 @@ def _as_data_source(value: Any, info: ValidationInfo) -> Path | HubData:
 
 
 def _as_plain(source: DataSource) -> Any:
+    if stated := stated_for(source):
+        return {"path": str(source), **stated}
     return source.model_dump(exclude_none=True) if isinstance(source, HubData) else str(source)
 
 
 DataFile = Annotated[
     DataSource,
-    PlainValidator(_as_data_source, json_schema_input_type=str | HubData),
+    PlainValidator(_as_data_source, json_schema_input_type=str | TextData | HubData),
     PlainSerializer(_as_plain),
 ]
 

@@ -8,10 +8,11 @@ import lzma
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache, partial
-from pathlib import Path
+from itertools import filterfalse, islice
+from pathlib import Path, PosixPath
 from typing import Any
 
 import chardet
@@ -19,10 +20,36 @@ import chardet
 from raymerge.errors import RaymergeError
 
 _MIN_CONFIDENCE = 0.5
+_SAMPLE_LINES, _SAMPLE_LINE_LENGTH = 256, 8192
+# chardet is sure of UTF-8 only after five accents, and a file may have just one.
+_SAMPLE_REPEATS = 5
 _CHUNK_BYTES = 2**20
 _HIDDEN = re.compile(r"(^|/)(\.[^./]|__MACOSX)")
 # The bit of a zip member's flags.
 _ENCRYPTED = 0x1
+
+# A decoder works ahead of the line being read, so a fault is marked and found when its line comes.
+codecs.register_error("as-nul", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
+
+
+class TextPath(PosixPath):
+    """A path together with the `encoding` and `quoting` that the job states for it."""
+
+    stated: Mapping[str, str] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return with_stated, (Path(self), self.stated)
+
+
+def with_stated(path: Path, stated: Mapping[str, str]) -> Path:
+    if stated:
+        path = TextPath(path)
+        path.stated = stated
+    return path
+
+
+def stated_for(path: object) -> Mapping[str, str]:
+    return path.stated if isinstance(path, TextPath) else {}
 
 
 def _open_zstd(path: Path) -> Any:
@@ -67,7 +94,7 @@ def require_at_most(max_bytes: int, size: int, path: Path) -> None:
 
 
 def read_text(path: Path, max_bytes: int | None = None) -> str:
-    """Return a file's text, with `\n` for every line end."""
+    """Return a file's text, with a line feed for every line end."""
     if max_bytes:
         with _naming_faults(path):
             require_at_most(max_bytes, path.stat().st_size, path)
@@ -79,19 +106,42 @@ def read_text(path: Path, max_bytes: int | None = None) -> str:
 
 
 def text_lines(path: Path, longest: int = -1) -> Iterator[str]:
-    """Yield a file's lines, each with `\n` for its end. A longer one comes in pieces."""
+    """Yield a file's lines, each ending in a line feed. One over `longest` comes in pieces."""
+    encoding, number = encoding_of(path), 1
+    with _naming_faults(path), _open(path, encoding, "as-nul") as file:
+        line = file.readline(longest).removeprefix("\ufeff")
+        while line:
+            if "\0" in line:
+                raise _wrong_encoding(f"{path}:{number}", encoding)
+            yield line
+            number += line[-1] == "\n"
+            line = file.readline(longest)
+
+
+def encoding_of(path: Path) -> str:
+    """Return the encoding that the job states for a file, or else the one that chardet finds."""
     with _naming_faults(path):
         status = path.stat()
-        encoding = _encoding(path, status.st_size, status.st_ctime_ns)
-        with io.TextIOWrapper(_open(path), encoding) as file:
-            for line in iter(partial(file.readline, longest), ""):
-                if "\0" in line:
-                    raise _unknown_encoding(str(path))
-                yield line
+        return stated_for(path).get("encoding") or _detect(path, status.st_size, status.st_ctime_ns)
 
 
-def _open(path: Path) -> Any:
-    return _UNPACKERS.get(path.suffix.lower(), partial(Path.open, mode="rb"))(path)
+@lru_cache(maxsize=4096)
+def _detect(path: Path, size: int, changed: int) -> str:
+    detector = chardet.UniversalDetector()
+    # This codec gives back any bytes as they were, and cuts a long line between characters.
+    with _open(path, "utf-8", "surrogateescape") as file:
+        lines = iter(partial(file.readline, _SAMPLE_LINE_LENGTH), "")
+        for line in islice(filterfalse(str.isascii, lines), _SAMPLE_LINES):
+            detector.feed(line.encode("utf-8", "surrogateescape") * _SAMPLE_REPEATS)
+            if detector.done:
+                break
+    found = detector.close()
+    return str(found["encoding"]) if found["confidence"] >= _MIN_CONFIDENCE else "utf-8"
+
+
+def _open(path: Path, encoding: str, errors: str) -> io.TextIOWrapper:
+    unpack = _UNPACKERS.get(path.suffix.lower(), partial(Path.open, mode="rb"))
+    return io.TextIOWrapper(unpack(path), encoding, errors)
 
 
 @contextmanager
@@ -99,7 +149,7 @@ def _naming_faults(path: Path) -> Iterator[None]:
     try:
         yield
     except UnicodeError:
-        raise _unknown_encoding(str(path)) from None
+        raise _wrong_encoding(f"{path}:1", encoding_of(path)) from None
     except NotImplementedError:
         raise RaymergeError(
             f"{path} is compressed by a method that Python can't read, such as Deflate64. "
@@ -111,34 +161,8 @@ def _naming_faults(path: Path) -> Iterator[None]:
         raise RaymergeError(f"{path} isn't a whole {path.suffix} file. Copy it again.") from None
 
 
-@lru_cache(maxsize=4096)
-def _encoding(path: Path, size: int, changed: int) -> str:
-    """Name a file's encoding, or refuse it where chardet is unsure or would be misled."""
-    # Not by chardet, which takes UTF-8 with few accents for Windows-1252.
-    decoder, line = codecs.getincrementaldecoder("utf-8")(), 1
-    with _open(path) as file:
-        try:
-            while chunk := file.read(_CHUNK_BYTES):
-                line += decoder.decode(chunk).count("\n")
-            decoder.decode(b"", final=True)
-            return "utf-8-sig"
-        except UnicodeDecodeError as error:
-            line += error.object.count(b"\n", 0, error.start)
-    # Lines of plain English would outvote the few that show the encoding.
-    telling = bytearray()
-    with _open(path) as file:
-        while len(telling) < _CHUNK_BYTES and (chunk := file.readline(_CHUNK_BYTES)):
-            telling += b"".join(x + b"\n" for x in chunk.splitlines() if not x.isascii())
-    as_utf8 = telling.decode("utf-8", "replace")
-    accents, faults = len(as_utf8) - len(as_utf8.encode("ascii", "ignore")), as_utf8.count("\ufffd")
-    if accents >= 2 * faults and b"\0" not in telling:
-        # Any single-byte encoding would read it, and garble every other accent.
-        raise RaymergeError(f"{path}:{line}: this line isn't UTF-8, as the rest is. Retype it.")
-    found = chardet.detect(telling[:-1])
-    if not found["encoding"] or found["confidence"] < _MIN_CONFIDENCE:
-        raise _unknown_encoding(f"{path}:{line}")
-    return found["encoding"]
-
-
-def _unknown_encoding(place: str) -> RaymergeError:
-    return RaymergeError(f"{place}: this isn't text in a known encoding. Save it as UTF-8.")
+def _wrong_encoding(place: str, encoding: str) -> RaymergeError:
+    return RaymergeError(
+        f"{place}: this line isn't {encoding.upper()} text. Retype it, or save the file as UTF-8. "
+        "For a data file, the job can name the encoding, as in {path: FILE, encoding: NAME}."
+    )

@@ -3,7 +3,9 @@
 import csv
 import io
 import json
+import pickle
 
+import jsonschema
 import openpyxl
 import pyarrow
 import pyarrow.parquet
@@ -12,10 +14,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raymerge.config.job_file import load_job, parse_overrides
+from raymerge.config.schema import job_schema
 from raymerge.errors import RaymergeError
 from raymerge.tasks.data.files import read_rows
 from raymerge.tasks.data.labels import class_index
 from raymerge.tasks.data.row import Row
+from raymerge.tasks.kinds import kind_of
 
 JOB = """\
 base: base
@@ -44,6 +48,9 @@ def job(tmp_path):
         ("validation:", "validaton:", r"job.yaml:6: tasks.0.validaton: .*mean 'validation'"),
         ("method:", "methods:", r"job.yaml:7: methods: unknown key. Did you mean 'method'"),
         ("rows.jsonl", "gone.jsonl", r"job.yaml:6: tasks.0.validation: there is no file .*gone"),
+        ("data/rows.jsonl", "{path: data, encoding: ansii}", r":6: .*encoding: 'ansii' isn't an"),
+        ("data/rows.jsonl", "{path: data, quoting: all}", r":6: .*quoting: .*'standard' or 'none'"),
+        ("data/rows.jsonl", "{encoding: gbk}", r":6: .*validation.path: this is required"),
         ("1e-4", "-1", r"job.yaml:8: method.ridge: .*greater than 0, not -1"),
         ("1e-4", "{mlp_in: 1}", "add a value for attention_in"),
         ("1e-4", "{mlp-in: 1}", "Did you mean 'mlp_in'"),
@@ -186,18 +193,60 @@ def test_excels_tab_separated_files_are_read(tmp_path, name, encoding):
         ("a.tsv", 'text\tlabel\na\t1\n"b\t1\nc"\t0\n'),
         ("a.tsv", 'text\na\n"b\nc\nd"\n'),
         ("a.tsv", 'text\tlabel\na\t1\n"b\t1\nc\t1\nd"\t0\n"e\nf"\t1\n'),
-        ("a.csv", 'text,label\na,1\n"b,1\nc,1\nd",0\n'),
     ],
 )
 def test_quotes_that_can_be_read_both_ways_are_refused_by_line(tmp_path, name, content):
-    with pytest.raises(RaymergeError, match=f"{name}:3: the quote here may be text"):
+    with pytest.raises(RaymergeError, match=f"{name}:3: the quote here .*quoting: none"):
         cells_of(tmp_path / name, content)
 
 
-def test_commas_in_a_cell_of_several_lines_are_prose(tmp_path):
-    assert cells_of(tmp_path / "a.csv", 'text,label\n"Hi,\nyes, do\nBo",1\n') == [
-        ("Hi,\nyes, do\nBo", "1")
-    ]
+@pytest.mark.parametrize("cell", ["Hi,\nyes, do\nBo", "b,1\nc,1\nd"])
+def test_quotes_in_a_csv_enclose_a_cell_whatever_it_holds(tmp_path, cell):
+    assert cells_of(tmp_path / "a.csv", f'text,label\n"{cell}",1\n') == [(cell, "1")]
+
+
+def rows_named(source, kind="text-classification"):
+    """Read a source as a worker does, from a job that was checked, written out and pickled."""
+    keys = {"base": "b", "tasks": [{"name": "t", "kind": kind, "test": source}]}
+    jsonschema.validate(keys, json.loads(job_schema()))
+    task = load_job(keys).job.tasks[0]
+    if kind != "retrieval":
+        keys["tasks"] = [task.model_dump(mode="json", exclude_unset=True)]
+    spec = pickle.loads(pickle.dumps(load_job(keys).job.tasks[0]))
+    return kind_of(spec).read_rows(spec.test, spec)
+
+
+@pytest.mark.parametrize("name", ["a.tsv", "a.csv"])
+@pytest.mark.parametrize(("quoting", "count"), [("none", 2), ("standard", 1)])
+def test_the_job_settles_what_quotes_mean(tmp_path, name, quoting, count):
+    content = 'text,label\n"b,1\nc",0\n'
+    (tmp_path / name).write_text(content.replace(",", "\t") if "tsv" in name else content)
+    assert len(rows_named({"path": str(tmp_path / name), "quoting": quoting})) == count
+
+
+@pytest.mark.parametrize("name", ["a.csv", "*.csv", "."])
+@pytest.mark.parametrize("encoding", ["cp1251", "koi8-r", "utf-16-le"])
+def test_the_job_settles_an_encoding(tmp_path, name, encoding):
+    (tmp_path / "a.csv").write_text("text,label\nда,1\n", encoding=encoding)
+    rows = rows_named({"path": str(tmp_path / name), "encoding": encoding})
+    assert (rows.first.get("text"), rows.notices) == ("да", ())
+
+
+def test_an_encoding_holds_for_a_whole_beir_folder(tmp_path):
+    (tmp_path / "qrels").mkdir()
+    for name in ("train", "dev", "test"):
+        table = "query-id\tcorpus-id\tscore\nя\td\t1\n"
+        (tmp_path / "qrels" / f"{name}.tsv").write_text(table, encoding="koi8-r")
+    (tmp_path / "queries.jsonl").write_text('{"_id": "я", "text": "да"}', encoding="koi8-r")
+    for path in (tmp_path, tmp_path / "qrels" / "test.tsv"):
+        rows = rows_named({"path": str(path), "encoding": "koi8-r"}, "retrieval")
+        assert rows.first.get("query") == "да"
+
+
+@pytest.mark.parametrize("offset", range(8190, 8193))
+def test_a_lone_utf8_accent_survives_where_a_long_line_is_cut(tmp_path, offset):
+    text = ("the plain words " * 600)[: offset - 4] + " café au lait"
+    assert cells_of(tmp_path / "a.csv", f"text,label\n{text},1\n") == [(text, "1")]
 
 
 SENTENCES = {
@@ -216,6 +265,8 @@ def test_text_is_read_in_its_own_encoding(tmp_path, encoding, plain_rows):
     texts = ["a row in plain English"] * plain_rows + [SENTENCES[encoding]] * 2
     content = "text,label\n" + "".join(f"{text},1\n" for text in texts)
     assert cells_of(tmp_path / "a.csv", content.encode(encoding)) == [(text, "1") for text in texts]
+    notices = read_rows(tmp_path / "a.csv", "text").notices
+    assert any("is a guess" in notice for notice in notices) == (encoding != "utf-8")
 
 
 @pytest.mark.parametrize("sentence", SENTENCES.values())
@@ -225,7 +276,7 @@ def test_utf8_with_a_stray_byte_is_refused_by_line(tmp_path, sentence):
 
 
 def test_an_encoding_that_cannot_be_told_is_refused(tmp_path):
-    with pytest.raises(RaymergeError, match=r"a.csv:2: .*Save it as UTF-8"):
+    with pytest.raises(RaymergeError, match=r"a.csv:2: .*as UTF-8.*encoding: "):
         cells_of(tmp_path / "a.csv", "text,label\nда,1\n".encode("cp1251"))
 
 

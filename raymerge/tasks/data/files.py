@@ -1,6 +1,6 @@
 """Reading the rows of a file, a folder or pattern of files, or a data set."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from operator import ne
 from pathlib import Path
@@ -8,7 +8,7 @@ from typing import Any
 
 from raymerge.config.values import HubData
 from raymerge.errors import RaymergeError
-from raymerge.storage.text import inner_suffix
+from raymerge.storage.text import encoding_of, inner_suffix, stated_for, with_stated
 from raymerge.tasks.data.formats.arrow_rows import Categories, arrow_records, parquet_records
 from raymerge.tasks.data.formats.conll import CONLL_SUFFIXES, conll_records
 from raymerge.tasks.data.formats.hub import dataset_records, is_saved_dataset, load_dataset
@@ -32,6 +32,7 @@ READERS: dict[str, Reader] = {
 #: A smaller source is held, and all its rows are checked.
 HELD_BYTES = 8 * 10**6
 _COMPRESSION_RATIO = 5
+_BINARY = (".xlsx", ".parquet", ".arrow")
 
 
 def read_rows(
@@ -39,6 +40,7 @@ def read_rows(
 ) -> Rows:
     """Read a source's rows. In a table, the header is the first line that has a key column."""
     parts: list[Callable[[], tuple[Records, Categories]]]
+    shards: list[Path] = []
     skipped: list[str] = []
     if isinstance(source, HubData) or is_saved_dataset(source):
         dataset = load_dataset(source)
@@ -46,6 +48,7 @@ def read_rows(
         size, content = dataset.data.nbytes, [dataset._fingerprint]
     else:
         shards, skipped = shards_of(source, readers)
+        shards = [with_stated(path, stated_for(source)) for path in shards]
         parts = [partial(_reader(path, readers), path, key_columns) for path in shards]
         size = sum(map(_rough_size, shards))
         content = [(path, path.stat().st_ctime_ns) for path in shards]
@@ -59,15 +62,28 @@ def read_rows(
                     categories[column] = ReorderedNames(names)
             yield from (partial(_row, place, record, categories) for place, record in records)
 
-    rows = Rows(each, (*content, *key_columns), tuple(unused_files(source, skipped)))
+    notices = (*unused_files(source, skipped), *_guessed_encodings(source, shards))
+    rows = Rows(each, (*content, *key_columns, *stated_for(source).items()), notices)
     if not (rows := Rows.of(iter(rows), rows.notices) if size <= HELD_BYTES else rows):
         raise RaymergeError(f"{source} has no rows. Add some, or name another file.")
     return rows
 
 
+def _guessed_encodings(source: Path | HubData, shards: Iterable[Path]) -> list[str]:
+    """Return a notice if an encoding other than Unicode was detected, since it may be wrong."""
+    found = {encoding_of(path) for path in shards if inner_suffix(path) not in _BINARY}
+    guessed = sorted(name for name in found if not name.lower().startswith("utf"))
+    if not guessed or "encoding" in stated_for(source):
+        return []
+    return [
+        f"{source} isn't UTF-8, and is read as {' and '.join(guessed)}, which is a guess. "
+        f"To confirm or correct it, name the file as {{path: FILE, encoding: {guessed[0]}}}."
+    ]
+
+
 def _reader(path: Path, readers: Mapping[str, Reader]) -> Reader:
     suffix = inner_suffix(path)
-    if suffix in (".xlsx", ".parquet", ".arrow") and suffix != path.suffix.lower():
+    if suffix in _BINARY and suffix != path.suffix.lower():
         raise RaymergeError(
             f"{path}: a {suffix} file can't be read while it is packed. Unpack this one."
         )

@@ -9,6 +9,7 @@ from pathlib import Path
 from raymerge.config.tasks import USES
 from raymerge.config.values import DataPart, DataSource
 from raymerge.errors import RaymergeError
+from raymerge.storage.text import stated_for, with_stated
 from raymerge.tasks.data.files import read_rows
 from raymerge.tasks.data.pairs import RELEVANT, title_and_text
 from raymerge.tasks.data.row import Row, text_key
@@ -25,7 +26,7 @@ def beir_folder(source: DataSource) -> Path | None:
     """Return the BEIR folder that a source is, or is one of the tables of."""
     path = source.whole if isinstance(source, DataPart) else source
     if isinstance(path, Path) and path.parent.name == "qrels":
-        path = path.parent.parent
+        path = with_stated(path.parent.parent, stated_for(path))
     return path if isinstance(path, Path) and (path / "qrels").is_dir() else None
 
 
@@ -33,7 +34,7 @@ def read_queries(source: DataSource, folder: Path, query: str) -> Rows:
     """Read a row for each judged query, with the ids of its relevant documents."""
     table, part = _table_for(source, folder)
     relevant, places = defaultdict(list), dict[str, str]()
-    for row in read_rows(table, "query-id"):
+    for row in read_rows(with_stated(table, stated_for(folder)), "query-id"):
         if row.number("score") > 0:
             relevant[name := row.require("query-id").strip()].append(
                 row.require("corpus-id").strip()
@@ -70,7 +71,8 @@ def _file(folder: Path, name: str) -> Path:
     """Return the file or folder of this name, or else the pattern of its shards."""
     found = list(folder.glob(f"{name}*"))
     whole = (path for path in found if re.fullmatch(rf"{name}(\.[a-zA-Z]\w*)*", path.name))
-    return min(whole, default=folder / f"{name}{'*' if found else '.jsonl'}")
+    path = min(whole, default=folder / f"{name}{'*' if found else '.jsonl'}")
+    return with_stated(path, stated_for(folder))
 
 
 def _table_for(source: DataSource, folder: Path) -> tuple[Path, DataPart | None]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from raymerge.errors import RaymergeError
-from raymerge.storage.text import inner_suffix, require_at_most, text_lines
+from raymerge.storage.text import inner_suffix, require_at_most, stated_for, text_lines
 from raymerge.tasks.data.formats.quoting import quotes_are_text
 
 #: Each row's place, and its cells by column or a function that parses them.
@@ -39,7 +39,10 @@ def csv_records(path: Path, key_columns: Sequence[str], keeps_blanks: bool = Fal
     while size < _JUDGED_CHARACTERS and (line := next(body, "")):
         opening.append(line)
         size += len(line)
-    is_raw = quotes_are_text(path, "".join(opening), start, delimiter, len(header))
+    if quoting := stated_for(path).get("quoting"):
+        is_raw = quoting == "none"
+    else:
+        is_raw = delimiter == "\t" and quotes_are_text(path, "".join(opening), start, len(header))
     reader = csv.reader(
         chain(opening, body),
         delimiter=delimiter,
@@ -53,7 +56,8 @@ def csv_records(path: Path, key_columns: Sequence[str], keeps_blanks: bool = Fal
     except csv.Error as error:
         raise RaymergeError(
             f"{path}:{start + reader.line_num}: {error}. "
-            "Put the cell in quotes, and double each quote inside it."
+            "Put the cell in quotes, and double each quote inside it. If the file's quotes are all "
+            "text, name it as {path: FILE, quoting: none}."
         ) from None
 
 
