@@ -38,17 +38,17 @@ class DeviceSettings:
 
     @property
     def token_budget(self) -> int:
-        """The tokens in a scoring batch. On a CPU, more lose to padding and cache misses."""
+        """Return the most tokens in a scoring batch. On a CPU, larger batches are slower."""
         return 16384 if self.on_gpu else 512
 
     @property
     def cached_tokens(self) -> int:
-        """The tokens whose keys and values a batch on transformers may hold, answers included."""
+        """Return the most tokens, replies included, in a batch's KV cache on transformers."""
         return 65536 if self.on_gpu else 16384
 
     @property
     def training_tokens(self) -> int:
-        """The tokens in a training batch, whose backward pass keeps every activation."""
+        """Return the most tokens in a training batch, whose activations are all kept."""
         return 2048 if self.on_gpu else 768
 
     @property
@@ -69,7 +69,7 @@ def accelerator() -> Any:
 
 @contextmanager
 def exact_tf32(factors: torch.Tensor) -> Iterator[None]:
-    """Multiply in TF32 within the block, if these factors are half-size, which it holds exactly."""
+    """Allow TF32 products in the block if the factors are 16-bit, since TF32 holds them exactly."""
     earlier = torch.get_float32_matmul_precision()
     is_exact = factors.device.type != "cpu" and factors.dtype.itemsize == 2
     torch.set_float32_matmul_precision("high" if is_exact else earlier)

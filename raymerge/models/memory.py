@@ -1,4 +1,4 @@
-"""The memory that a worker has free, and tensors that are kept in as much of it as there is."""
+"""Measures a worker's free memory, and caches tensors within it."""
 
 import math
 import tempfile
@@ -28,7 +28,7 @@ class FreeMemory:
 
     @classmethod
     def measure(cls, on_gpu: bool, node_bytes: float = math.inf, neighbours: int = 1) -> Self:
-        """Return this worker's part of a node that `neighbours` workers are about to fill."""
+        """Measure this worker's share of the free memory on a node with `neighbours` workers."""
         host = HOST_SHARE * min(node_bytes, psutil.virtual_memory().available) / neighbours
         return cls(GPU_SHARE * accelerator().mem_get_info()[0] if on_gpu else None, host)
 
@@ -46,7 +46,7 @@ class FreeMemory:
         return FreeMemory(max(self.gpu - device, 0), max(self.host - host, 0))
 
     def split(self, size: float) -> tuple["FreeMemory", "FreeMemory"]:
-        """Return room for this many bytes, on the GPU first, and what is left."""
+        """Reserve this many bytes, on the GPU first. Return the reservation and the remainder."""
         gpu = min(size, self.gpu or 0)
         host = min(size - gpu, self.host)
         return FreeMemory(None if self.gpu is None else gpu, host), self.less(gpu, host)
@@ -92,7 +92,7 @@ class TensorCache(ExitStack):
             self._spill(key, tensor)
 
     def fetch(self, key: Hashable, read: Callable[[], torch.Tensor]) -> torch.Tensor:
-        """Return a tensor that is on disk already, and so is read again if there is no room."""
+        """Return a cached tensor, or `read` it. One that does not fit is read again each time."""
         # A copy, since what is read may be a view of a mapped file.
         if key in self._held or self._keep(key, tensor := read(), copy=True):
             return self[key]

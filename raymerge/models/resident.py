@@ -28,7 +28,7 @@ class LiveModel:
         self.load(self.layout.read_all(checkpoint, self.base))
 
     def with_head(self, head: Checkpoint | None) -> Any:
-        """Return the backbone under `head`, or as it is if it has its own."""
+        """Return the backbone with `head` attached, or the model itself if it has its own head."""
         if head is None or self.layout.is_whole:
             return self.backbone
         if head not in self._classifiers:
@@ -37,7 +37,7 @@ class LiveModel:
 
 
 class ResidentModel:
-    """Loads the base once for each type, and holds weights for one type at a time."""
+    """Loads the base once for each dtype, and keeps weights in memory for one dtype at a time."""
 
     def __init__(self, base: Checkpoint, layout: Layout, device: torch.device) -> None:
         self._base, self._layout, self.device = base, layout, device
@@ -45,7 +45,7 @@ class ResidentModel:
         self._live: tuple[torch.dtype, LiveModel] | None = None
 
     def take(self, dtype: torch.dtype) -> LiveModel:
-        """Return the frozen model in this type. Its merged weights are undefined until loaded."""
+        """Return the frozen model in this dtype. Its merged weights are undefined until loaded."""
         if self._live and self._live[0] == dtype:
             self._live[1].backbone.requires_grad_(False).zero_grad()
             return self._live[1]

@@ -25,7 +25,7 @@ _CHUNKS_IN_FLIGHT, _THREADS = 4, 8
 
 
 class _FileServer:
-    """It keeps nothing, and any call may be repeated, so Ray can restart it unnoticed."""
+    """Serves the driver's files. It is stateless and idempotent, so Ray may restart it."""
 
     def stamp(self, path: Path) -> Stamp | None:
         return stamp_of(path)

@@ -1,4 +1,4 @@
-"""Hosts that start when there is work for them, last until the end, and are replaced if lost."""
+"""A pool of Ray actors that start on demand, last until the run ends, and are replaced if lost."""
 
 import logging
 import uuid
@@ -53,7 +53,7 @@ class WorkerPool:
         return all(member.is_lent for member in self._members)
 
     def grow(self, count: int, workers: Workers) -> None:
-        """Ask Ray for this many hosts. Those that wait for room are what its autoscaler sees."""
+        """Ask Ray for this many actors. Pending ones are the demand that its autoscaler sees."""
         if self._shape != (workers.cpus, workers.gpus):
             self.close()
             self._shape = workers.cpus, workers.gpus
@@ -64,18 +64,18 @@ class WorkerPool:
             self._members.append(Member(name, hosts.options(name=name).remote()))
 
     def trim(self, count: int) -> None:
-        """Stop asking for the hosts beyond this many that haven't started."""
+        """Cancel the actors beyond this many that haven't started."""
         for member in [member for member in reversed(self._members) if not member.has_started]:
             if len(self._members) > count:
                 self.drop(member)
 
     def elsewhere(self, busy: Iterable[Member]) -> list[Member]:
-        """List the hosts that have started on a node where none of these is."""
+        """List the started actors on nodes that have none of the `busy` ones."""
         nodes = {member.place.node for member in busy}
         return [x for x in self._members if x.has_started and x.place.node not in nodes]
 
     def borrow(self, assignment: Any) -> Member | None:
-        """Send the assignment to each free host that lacks it, and lend one that has taken it."""
+        """Send the assignment to idle actors that lack it. Reserve and return one that is ready."""
         free = [member for member in self._members if not member.is_lent]
         for member in free:
             if member.probe is None and member.assignment != assignment:

@@ -1,4 +1,4 @@
-"""What a worker does for one rung of a trial."""
+"""Scores one ASHA rung of a trial on a worker."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -26,13 +26,13 @@ def rung_order(trial: Trial) -> RungOrder:
 
 
 def require_no_halt(result: Mapping[str, Any]) -> None:
-    """Stop the search for what is no trial's fault. The next start takes that trial up again."""
+    """Raise for an error that would fail every trial, such as a full disk. A resume retries it."""
     if "halt" in result:
         raise RaymergeError(result["halt"])
 
 
 def standing(objective: Objective, reduction: int, rungs: Sequence[RowMetrics]) -> dict[str, float]:
-    """Return what ASHA sees of a trial that has got this far."""
+    """Return the score and the effort that ASHA is told for a trial after these rungs."""
     return {
         "score": objective.standing(join_row_metrics(rungs)),
         "effort": reduction ** (len(rungs) - 1),
@@ -41,7 +41,7 @@ def standing(objective: Objective, reduction: int, rungs: Sequence[RowMetrics]) 
 
 @dataclass(frozen=True)
 class Problem:
-    """All that a trial needs besides its point."""
+    """Everything needed to score a trial, apart from its point in the search space."""
 
     search: Search
     space: Space

@@ -1,4 +1,4 @@
-"""Making a worker a member of a torch process group, on no address but its Ray node's."""
+"""Joins a worker to a torch process group, listening only on its Ray node's address."""
 
 import os
 import socket
@@ -34,7 +34,7 @@ class Membership:
 
 
 def open_rendezvous(address: str | None) -> str | tuple[str, int]:
-    """Return where a group meets: at this address, or without one in a file on this machine."""
+    """Open a process group's rendezvous at this address or, with none, in a local file."""
     if address is None:
         # A TCP store would look up its clients' names in the DNS, even on loopback.
         return os.path.join(tempfile.gettempdir(), f"raymerge-group-{uuid.uuid4().hex}")

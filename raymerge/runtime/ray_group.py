@@ -1,4 +1,4 @@
-"""Running a group on Ray's hosts in lockstep, and forming it anew as they come and go."""
+"""Runs a torch process group on Ray workers, and forms it again as workers come and go."""
 
 import ipaddress
 import logging
@@ -69,7 +69,7 @@ class RayGroup:
         return min(self._limit, self._executor.present(Work.MODEL, self._is_on_one_node))
 
     def _choose(self, sent: Any) -> list[Member]:
-        """Take the hosts that are ready by now, and return the largest group that they allow."""
+        """Borrow the workers that are ready, and return the largest group with one for each GPU."""
         wanted = self._expected() if self._is_on_one_node else self._limit
         while member := self._executor.borrow(sent, Work.MODEL, wanted):
             self._ready.append(member)
@@ -156,7 +156,7 @@ class RayGroup:
         return ray.get(list(results.values()))
 
     def _recover(self, failure: _GroupFailed, assignment: Assignment, sent: Any) -> None:
-        """Raise the work's own error, or make ready for another try if something was lost."""
+        """Re-raise a failure of the work itself, or prepare to retry after losing a worker."""
         # A member's failure makes the others fail too, in their next exchange with it.
         errors = sorted(failure.errors.values(), key=_is_of_an_exchange)
         losses = [x for x in map(Fault.of, failure.errors.values()) if not x.was_raised]

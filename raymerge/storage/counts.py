@@ -20,7 +20,7 @@ def count(what: Counted, amount: int = 1) -> None:
 
 @contextmanager
 def counting(into: Counter[Counted]) -> Iterator[Counter[Counted]]:
-    """Add to `into` all that is counted during the block."""
+    """Add the bytes and the calls that are counted during the block to `into`."""
     before = _totals.copy()
     yield into
     into += _totals - before

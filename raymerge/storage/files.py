@@ -27,7 +27,7 @@ def naming_a_full_disk(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that becomes `path` if the block ends well."""
+    """Yield a scratch path that is renamed to `path` if the block raises nothing."""
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         with naming_a_full_disk(path):

@@ -1,4 +1,4 @@
-"""A sequence that holds none of its items, for what would not fit in memory all at once."""
+"""A sequence that computes its items on demand, for data that would not fit in memory."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, Self, TypeVar, overload

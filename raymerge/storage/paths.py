@@ -80,7 +80,7 @@ def read_bytes(place: StoragePath) -> bytes | None:
 
 @contextmanager
 def writing(place: StoragePath) -> Iterator[Path]:
-    """Yield a scratch path whose content becomes that of `place`, if the block ends well."""
+    """Yield a scratch path whose content is stored at `place` if the block raises nothing."""
     if isinstance(seen := _seen_from_here(place), Path):
         with replacing(seen) as scratch:
             yield scratch
@@ -114,7 +114,7 @@ def writing_model(place: StoragePath) -> Iterator[Path]:
 
 
 def readable_model(place: StoragePath) -> Path:
-    """Return a stored model's folder on the driver, from which workers get it like any other."""
+    """Return a folder on the driver that holds a stored model, for workers to fetch."""
     if isinstance(place, Path):
         return place
     return copies.mirror_folder(place, place.listing(), copies.place_for("inputs", place))
@@ -127,7 +127,7 @@ def upload_folder(folder: Path, target: RemotePath) -> None:
 
 
 def remove(place: StoragePath) -> None:
-    """Remove a file, or a folder with all that it holds. Only the driver may."""
+    """Remove a file or a whole folder. Only the driver may call this."""
     if isinstance(place, Path):
         if place.is_file():
             place.unlink(missing_ok=True)

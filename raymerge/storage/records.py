@@ -13,7 +13,7 @@ _Value = TypeVar("_Value")
 def parse_record(
     path: StoragePath, content: bytes, version: int, read: Callable[[Any], _Value], remedy: str
 ) -> _Value:
-    """Return what `read` takes from a file's record, refusing another format or a damaged one."""
+    """Parse a JSON record with `read`, refusing one that is damaged or of another version."""
     try:
         record = json.loads(content)
         if record["format"] != version:

@@ -22,7 +22,7 @@ def combined(
 
 
 def signed_mean(deltas: Sequence[torch.Tensor], weights: Sequence[float]) -> torch.Tensor:
-    """Return the mean in which a negative weight counts for its size, with its vector reversed."""
+    """Return the weighted sum of the task vectors, divided by the sum of absolute weights."""
     return combined(deltas, weights).div_(sum(map(abs, weights)) or 1)
 
 
@@ -42,7 +42,7 @@ def divisor(weights: Sequence[float]) -> float:
 def rescaled(
     delta: torch.Tensor, thinned: torch.Tensor, rescale: str, share: float | torch.Tensor
 ) -> torch.Tensor:
-    """Make up, in place, for keeping each entry with this chance: by entry, or in the L1 norm."""
+    """Rescale a sparsified task vector in place: by `1 / share`, or to its original L1 norm."""
     if rescale == "entries":
         return thinned.div_(share)
     left = thinned.abs().sum() if rescale == "norm" else 0

@@ -13,7 +13,7 @@ _FLOAT32_CONDITION = 1e6
 
 
 class FactorCache:
-    """Least recently used, first out. The latest factor is always held, even over the budget."""
+    """An LRU cache of Cholesky factors. The latest one is always kept, even over the budget."""
 
     def __init__(self, budget_bytes: int) -> None:
         self.budget_bytes = budget_bytes

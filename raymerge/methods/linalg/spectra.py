@@ -32,7 +32,7 @@ def svd_from_gram(tall: torch.Tensor) -> Triplets:
 
 
 def _right_side(exact: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the singular values, falling, and the right vectors as columns."""
+    """Return the singular values in descending order, and the right vectors as columns."""
     squares, vectors = torch.linalg.eigh(exact.T @ exact)
     return squares.flip(0).clamp(min=0).sqrt(), vectors.flip(1)
 

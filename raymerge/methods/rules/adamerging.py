@@ -28,7 +28,7 @@ _STEPS = 1000
 
 @dataclass(frozen=True)
 class _Mixture:
-    """Of one tensor, as the live model holds it."""
+    """One tensor as the base plus a trainable weighted sum of the experts' task vectors."""
 
     base: torch.Tensor
     #: A flattened task vector for each expert.
@@ -51,7 +51,7 @@ def adamerging(
     start: float | str = 0.3,
     seed: int = 0,
 ) -> Generator[str, None, LayerDeltas]:
-    """Yields a note after each step, and returns the layers. It holds all task vectors at once."""
+    """Yield progress after each step, and return the layers. All task vectors are held at once."""
     student, layers = distillation.student(model, trains=True), vectors.layout.layers
     mixtures, fixed = {}, {}
     for layer in layers:

@@ -19,7 +19,7 @@ def breadcrumbs(
     combine: str = "sum",
     rescale: str = "none",
 ) -> torch.Tensor:
-    """Keep the `density` of each tensor that lies next below its largest `outliers`."""
+    """Drop each task vector's largest `outliers` share, and keep the next `density` share."""
 
     def band(expert: int) -> torch.Tensor:
         delta, share = deltas[expert], of_expert(density, expert)

@@ -1,4 +1,4 @@
-"""Consensus: the sum, on the entries that several experts claim (arXiv 2405.07813)."""
+"""Consensus: the task vectors' sum, on entries that matter to several (arXiv 2405.07813)."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Fisher merging: each entry's mean, weighted by its information (arXiv 2111.09832)."""
+"""Fisher merging: each entry's mean, weighted by its Fisher information (arXiv 2111.09832)."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

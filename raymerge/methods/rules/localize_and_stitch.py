@@ -13,7 +13,7 @@ from raymerge.storage.store.artifacts import Store
 def localize_and_stitch(
     deltas: Sequence[torch.Tensor], density: float = 0.1, cutoffs: Sequence[float] | None = None
 ) -> torch.Tensor:
-    """Give each entry the mean of the experts that have it among their largest."""
+    """Average each entry over the experts for which it is among the largest in magnitude."""
     total = claims = torch.zeros(())
     for expert, delta in enumerate(deltas):
         is_claimed = is_among_largest(delta, density, cutoffs[expert] if cutoffs else None)

@@ -1,4 +1,4 @@
-"""The least magnitude among a whole model's largest entries, found without holding the model."""
+"""Finds the top-k magnitude threshold of a whole model without holding the model in memory."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ _CUTOFF = "cutoff"
 
 
 class Cutoffs(Survey):
-    """Each expert's least kept magnitude, where a share of the whole model's entries is kept."""
+    """Each expert's magnitude threshold for keeping a given share of the whole model's entries."""
 
     def __init__(
         self, inputs: RuleInputs, store: Store, density: float, takes_weights: bool = False
@@ -77,7 +77,7 @@ def _counted(parts: Iterable[np.ndarray]) -> np.ndarray:
 
 
 def _bin_of(counts: np.ndarray, place: int) -> tuple[int, int]:
-    """Return the bin of the value at this place from the top, and its place within that bin."""
+    """Return the histogram bin of the value of this rank from the top, and its rank in that bin."""
     at_least = counts[::-1].cumsum()[::-1]
     found = int((at_least >= place).sum()) - 1
     return found, place - int(at_least[found] - counts[found])

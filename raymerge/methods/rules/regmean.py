@@ -14,7 +14,7 @@ _MAX_ALPHA_IN_FLOAT32 = 0.99
 
 
 class RegMeanSums:
-    """Solving for the step from the mean leaves the mean on inputs that no row excites."""
+    """Accumulates RegMean's equations about the mean, so unseen input directions keep the mean."""
 
     def __init__(self, mean: torch.Tensor, alpha: float) -> None:
         self._given, self._alpha = mean, alpha

@@ -41,7 +41,7 @@ class RuleInputs:
 
 
 class Survey(ABC):
-    """What a rule must learn of each whole expert before it merges any tensor."""
+    """A pass over each whole expert, for a rule that needs one before it merges any tensor."""
 
     artifacts: list[Artifact]
 
@@ -53,7 +53,7 @@ class Survey(ABC):
 
     @abstractmethod
     def arguments(self, layer: Layer, name: str, device: torch.device) -> dict[str, Any]:
-        """Return what was learnt of one tensor, as arguments of the rule's function."""
+        """Return the pass's results for one tensor, as arguments of the rule's function."""
 
 
 @dataclass(frozen=True)
@@ -99,11 +99,11 @@ class MergeRule:
     def build(
         self, inputs: RuleInputs, model: ResidentModel, survey: Survey | None
     ) -> Generator[str, None, LayerDeltas]:
-        """Yield a note after each training step, and return the layers' task vectors."""
+        """Yield progress after each training step, and return the layers' task vectors."""
         raise NotImplementedError
 
     def memory(self, sizes: Sizes) -> tuple[float, float]:
-        """Return the bytes that it takes on the host, and on the device."""
+        """Return the bytes that merging by this rule takes on the host, and on the device."""
         matrices, grams = self.copies
         return sizes.layer, max(matrices * sizes.matrix + grams * sizes.gram, 4 * sizes.tensor)
 

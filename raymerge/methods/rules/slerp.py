@@ -16,7 +16,7 @@ def slerp(
     of: str = "weights",
     threshold: float = 0.9995,
 ) -> torch.Tensor:
-    """Interpolate between two experts, or the base and one. Past that cosine, it is linear."""
+    """Interpolate two experts, or one and the base. Above a cosine of `threshold` it is linear."""
     ends, weights = list(deltas), list(weights or [1.0] * len(deltas))
     if len(ends) == 1:
         ends, weights = [*ends, torch.zeros_like(base)], [*weights, 1.0]

@@ -1,4 +1,4 @@
-"""A LoRA adapter as PEFT saves it, read as the model that it makes of its base."""
+"""Reads a PEFT LoRA adapter as a whole model, by folding it into its base's weights."""
 
 import copy
 import json
@@ -110,7 +110,7 @@ class Adapter(Checkpoint):
 
     @cached_property
     def trained_rows(self) -> dict[str, StoredTensor]:
-        """By table, the rows that replace those of `trainable_token_indices`."""
+        """The embedding rows trained through `trainable_token_indices`, by their table's name."""
         held = self._stored.items()
         return {key.replace(_ROWS, ".weight"): x for key, x in held if key.endswith(_ROWS)}
 
@@ -130,7 +130,7 @@ class Adapter(Checkpoint):
         return float(next(own, self.settings.get("lora_alpha", 8)) or 0)
 
     def changes(self, names: Names) -> dict[str, Source]:
-        """Return what its factors add to each weight, under the live model's names."""
+        """Return the low-rank change to each weight, by the loaded model's tensor names."""
         return self._resolve("changes", names, lambda: dict(self._changes(names)))
 
     def row_sources(self, names: Names) -> dict[str, Source]:
@@ -157,7 +157,7 @@ class Adapter(Checkpoint):
         return weight if start is self.base else self._moved_to_base(weight, start, name, names)
 
     def _trained_table(self, name: str, names: Names) -> Source | None:
-        """Return a table's trained rows, which a tied head shares."""
+        """Return an embedding table's trained rows, or those of the table that it is tied to."""
         is_tied = getattr(self.base.config, "tie_word_embeddings", False)
         twin, rows = names.tied_to.get(name, name) if is_tied else name, self.row_sources(names)
         return names.source_in(rows, name) or names.source_in(rows, twin)
@@ -173,7 +173,7 @@ class Adapter(Checkpoint):
     def _moved_to_base(
         self, weight: torch.Tensor, start: Checkpoint, name: str, names: Names
     ) -> torch.Tensor:
-        """Add what the base has learnt since `start`. A new head or a new row is in neither."""
+        """Return `weight + (base − start)`. Rows or tensors that those two lack are unchanged."""
         if start.shape_of(name, names) is None or self.base.shape_of(name, names) is None:
             return weight
         before, now = (each.tensor(name, names).float() for each in (start, self.base))

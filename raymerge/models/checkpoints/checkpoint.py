@@ -123,7 +123,7 @@ class Checkpoint:
         return {}
 
     def live_tensors(self, names: Names) -> dict[str, Source]:
-        """Return its tensors under the live model's names, each after any wrapper's prefix."""
+        """Return the stored tensors by the loaded model's names, keeping any wrapper's prefix."""
         return self._resolve("tensors", names, lambda: self.tensors)
 
     def _resolve(
@@ -134,7 +134,7 @@ class Checkpoint:
         return self._resolved[key]
 
     def as_head_of(self, model: object) -> "Checkpoint":
-        """Return the head under which `model` runs a task that has this one."""
+        """Return the head with which to score `model` on a task whose head is this checkpoint."""
         return self
 
     def is_whole(self) -> bool:
@@ -158,7 +158,7 @@ class Checkpoint:
         return (self.source_of(name, names) or self.live_tensors(names)[name]).read()
 
     def may_untie(self, head: str, names: Names) -> bool:
-        """Whether `head` is stored apart from the embeddings, and so may differ from them."""
+        """Whether the output head is stored apart from the embeddings, and so may differ."""
         return names.find(self.live_tensors(names), head) is not None
 
     def source_of(self, name: str, names: Names) -> Source | None:
@@ -196,7 +196,7 @@ def padding_id(config: Any) -> int:
 
 
 def setting_of(config: Any, name: str) -> Any:
-    """Return a config's own value or None, even where its layers have values of their own."""
+    """Return a config's top-level value or None, even if its layers override that setting."""
     # A part that was made from a flat config, such as Qwen2.5-VL's, has its class's type.
     own = {"model_type": config.model_type} | vars(config)
     return own.get(config.attribute_map.get(name, name))

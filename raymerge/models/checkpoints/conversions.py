@@ -1,4 +1,4 @@
-"""Taking a checkpoint's keys through transformers' loading conversions, to the live names."""
+"""Maps a checkpoint's keys to the loaded model's names, by transformers' own conversions."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -44,7 +44,7 @@ class _Route(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Conversions:
-    """How transformers loads one class of model."""
+    """The renamings, fusions and splits by which transformers loads one class of model."""
 
     architecture: str
     transforms: list[Any]
@@ -61,7 +61,7 @@ class Conversions:
 
     @classmethod
     def of(cls, model: Any, prefix: str, text_prefixes: Mapping[str, str]) -> Self:
-        """Describe a model whose routed experts are still in their stacks."""
+        """Collect a model's conversions. Its routed experts must still be fused in 3-D tensors."""
         transforms, state = get_model_conversion_mapping(model), model.state_dict()
         converters = [each for each in transforms if isinstance(each, WeightConverter)]
         usual = {key: tuple(x.shape) for key, x in revert_weight_conversion(model, state).items()}
@@ -77,12 +77,12 @@ class Conversions:
 
     @cached_property
     def usual(self) -> dict[str, Source]:
-        """The places of the live tensors in a release of the usual form. None can be read."""
+        """Where a standard release stores each tensor. These have shapes, and no data to read."""
         listed = self.usual_shapes.items()
         return self.resolve({key: StoredTensor(Path(), key, shape, None) for key, shape in listed})
 
     def resolve(self, tensors: Mapping[str, LazyTensor]) -> dict[str, Source]:
-        """Return the tensors under the live names, each after its own lead, or else as they are."""
+        """Rename tensors as transformers would, keeping any prefix. Unknown keys are unchanged."""
         # Some renamings apply only once another has, and remember that.
         transforms, found = deepcopy(self.transforms), dict[str, Source]()
         conversions: dict[tuple[str, str], Conversion] = {}
@@ -112,7 +112,7 @@ class Conversions:
         return found
 
     def stacks_of(self, module: str) -> dict[str, tuple[Shape, bool]]:
-        """Give the shape of each of a module's stacks, and whether it has its inputs first."""
+        """Return the shape of each fused tensor of routed experts, and if inputs come first."""
         transforms = deepcopy(self.transforms)
         routes = {x: self._route(f"{module}.{x}", transforms) for x in self._stack_leaves}
         names = {leaf: self.live_name(route.name) for leaf, route in routes.items() if route}
@@ -138,7 +138,7 @@ class Conversions:
 
     @cached_property
     def _stack_leaves(self) -> list[str]:
-        """The last parts of the names of stacks, in the order that their modules declare them."""
+        """The leaf names of the fused tensors of routed experts, in order of declaration."""
         leaves = (name.rpartition(".")[2] for name, x in self.shapes.items() if len(x) == 3)
         return [leaf for leaf in dict.fromkeys(leaves) if leaf != "weight"]
 
@@ -161,7 +161,7 @@ class Conversions:
         return None
 
     def _placed(self, lead: str, name: str, source: Source) -> Iterator[tuple[str, Source]]:
-        """Yield a tensor by its name or, if it is a stack of routed experts, each of its parts."""
+        """Yield a tensor with its name or, if it fuses routed experts, each expert's matrix."""
         live = self.live_name(name)
         shape, parts = self.shapes.get(live, ()), self._parts_by_stack.get(live)
         if not parts or source.shape not in (shape, (shape[0], shape[2], shape[1])):

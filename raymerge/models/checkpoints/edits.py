@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Edits:
-    """The job's base and its tokenizer carry these, so every model is run as the export will be."""
+    """Changes to the base's config and vocabulary, so that models are scored as exported."""
 
     #: New values of the language model's config.
     settings: Mapping[str, Any] = field(default_factory=dict)
@@ -32,7 +32,7 @@ class Edits:
         return sorted({merged for own in self.own_ids.values() for merged in own})
 
     def key(self, fingerprint: Any) -> list[object]:
-        """Return what changes the weights or their outputs. A longer context alone doesn't."""
+        """Return the edits that belong in a store key. A longer context alone changes no output."""
         holders = [(fingerprint(x), sorted(own.items())) for x, own in self.own_ids.items() if own]
         changes = holders or self.settings.keys() - {"max_position_embeddings"}
         return [self.settings, holders] if changes else []

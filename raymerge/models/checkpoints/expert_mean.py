@@ -27,7 +27,7 @@ class ExpertMean(Checkpoint):
 
 
 def reference_among(experts: Sequence[Checkpoint]) -> Checkpoint:
-    """Return the model whose shapes and settings the mean takes, which has added fewest tokens."""
+    """Return the expert with the fewest tokens, whose shapes and settings the mean takes."""
 
     def distance(model: Checkpoint) -> tuple[int, float, int]:
         rows = getattr(text_config(model.config), "vocab_size", 0)
@@ -45,7 +45,7 @@ def whole_model(expert: Checkpoint) -> Checkpoint:
 def stored_mean(
     experts: Sequence[Checkpoint], reference: Checkpoint, layout: Layout, store: Store
 ) -> ExpertMean:
-    """Return the mean, and make it first unless the store has it."""
+    """Return the experts' mean as a checkpoint, computing it unless the store has it."""
     source = reference if layout.sees_images else _tokenizer_source(experts, reference)
     store.hash_ahead(experts)
     fingerprints = [store.fingerprint(each) for each in (reference, *experts)]

@@ -1,4 +1,4 @@
-"""From a name in a job to a checkpoint: on disk or on the hub, and whole or an adapter."""
+"""Resolves a name in a job to a whole model or an adapter, on disk or on the hub."""
 
 import re
 from collections.abc import Mapping
@@ -64,7 +64,7 @@ class Finder:
     def find_alone(
         self, name: str, revision: str | None, onto: Checkpoint | None, revisions: Mapping[str, str]
     ) -> Checkpoint | None:
-        """Find an expert that has no base, or return None for an adapter whose model is missing."""
+        """Find an expert in a job with no base, or None for an adapter whose model is missing."""
         path, hub_name = self._locate(name, revision)
         if onto or not (path / ADAPTER_CONFIG).is_file() or self._has_whole_model(path):
             return self.find(name, revision, onto, onto)

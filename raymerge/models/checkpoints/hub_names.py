@@ -1,4 +1,4 @@
-"""Hub names, in which whatever follows `org/name` is a subfolder of that repository."""
+"""Parses hub names, in which whatever follows `org/name` is a subfolder of the repository."""
 
 import re
 
@@ -14,7 +14,7 @@ def split_hub_name(name: str) -> tuple[str, str]:
 
 
 def commit_of(checkpoint: Checkpoint) -> str | None:
-    """Return a hub checkpoint's commit, after which the hub's cache names its snapshot."""
+    """Return a hub checkpoint's commit, read from the name of its folder in the hub's cache."""
     if not checkpoint.hub_name:
         return None
     return checkpoint.folder.parts[-max(checkpoint.hub_name.count("/"), 1)]

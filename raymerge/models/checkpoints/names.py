@@ -20,19 +20,19 @@ class Names:
 
     @property
     def prefix(self) -> str:
-        """What a model with a head puts before the names of its backbone."""
+        """The prefix, such as `bert.`, that a model with a head puts on its backbone's names."""
         return self.conversions.prefix
 
     def source_in(self, sources: Mapping[str, Source], name: str) -> Source | None:
-        """Return a tensor's source, under whichever spelling of its name `sources` has."""
+        """Look a tensor up in `sources`, under any spelling of its name."""
         return sources[key] if (key := self.find(sources, name)) else None
 
     def usual(self, name: str) -> Source:
-        """Return a tensor's place in a release of the family's usual form."""
+        """Return where a standard release of this architecture stores a tensor."""
         return self.conversions.usual[self.find(self.conversions.usual, name) or name]
 
     def saved(self, name: str) -> str:
-        """Return a tensor's usual key, which is its stack's if it is saved in one."""
+        """Return a tensor's key in a standard release, or that of the fused tensor holding it."""
         entries = self.usual(name).entries
         return entries[0].key if len(entries) == 1 else name
 
@@ -41,7 +41,7 @@ class Names:
         weights: Iterable[tuple[str, torch.Tensor]],
         source_of: Callable[[str], Source | None] = lambda _: None,
     ) -> Keyed:
-        """Yield tensors by their keys: those of their sources, and otherwise the usual ones."""
+        """Yield tensors as they are saved: as `source_of` says, or as in a standard release."""
         waiting: Waiting = {}
         for name, tensor in weights:
             yield from (source_of(name) or self.usual(name)).written(tensor, waiting)

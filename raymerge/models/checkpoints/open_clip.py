@@ -32,7 +32,7 @@ _RENAMINGS = {
 
 @dataclass(frozen=True, kw_only=True)
 class OpenClipWeights(Checkpoint):
-    """`folder` may be the file itself. A state dict has no settings, so it takes its base's."""
+    """An OpenCLIP state dict, which borrows its base's config. `folder` may be the file itself."""
 
     base: Checkpoint
 

@@ -23,7 +23,7 @@ _WILDCARD = re.compile(r"[*?]")
 
 
 def run_with_tokenizer(step: Checkpoint) -> Checkpoint | None:
-    """Return the folder that holds a step, if the trainer has saved the tokenizer only there."""
+    """Return a `checkpoint-N` folder's parent, if the trainer saved the tokenizer only there."""
     if step.has_tokenizer() or not STEP_FOLDER.fullmatch(step.folder.name):
         return None
     run = Checkpoint(step.folder.parent, None, step.trusted)
@@ -35,7 +35,7 @@ def is_pattern(name: str, job_folder: Path) -> bool:
 
 
 def checkpoints_matching(pattern: str, revision: str | None, job_folder: Path) -> dict[str, str]:
-    """Name the folders that match, in the order of their steps, each by the parts that vary."""
+    """List the folders that match a pattern in step order, each named by the parts that vary."""
     parts = pattern.replace("\\", "/").rstrip("/").split("/")
     first = next(at for at, part in enumerate(parts) if _WILDCARD.search(part))
     root, wanted = "".join(f"{part}/" for part in parts[:first]), parts[first:]
@@ -59,7 +59,7 @@ def checkpoints_matching(pattern: str, revision: str | None, job_folder: Path) -
 
 
 def as_pattern(names: list[str]) -> str | None:
-    """Return the pattern that a shell has expanded to these names, if they are a run's steps."""
+    """Recover the pattern that a shell expanded, if these names are one run's checkpoints."""
     if len(names) < 2 or not (step := STEP_FOLDER.fullmatch(Path(names[0]).name)):
         return None
     run, steps = Path(names[0]).parent, f"{step['stem']}*"

@@ -1,4 +1,4 @@
-"""Where a checkpoint has each of the live model's tensors, and how to put one back there."""
+"""Describes how each of a model's tensors is read from a checkpoint, and written back to one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -35,7 +35,7 @@ class Source(ABC):
     @property
     @abstractmethod
     def entries(self) -> list[Entry]:
-        """List what it is made from."""
+        """List the stored tensors that this tensor is made from."""
 
     @property
     def dtype(self) -> torch.dtype | None:
@@ -46,7 +46,7 @@ class Source(ABC):
 
     @abstractmethod
     def written(self, tensor: torch.Tensor, waiting: Waiting) -> Keyed:
-        """Yield a new value in the checkpoint's own form, once all that goes with it has come."""
+        """Yield a new value as it is stored. A part of a fused tensor waits for the other parts."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Direct(Source):
 
 @dataclass(frozen=True)
 class InStack(Source):
-    """One routed expert's matrix, as (out, in)."""
+    """One routed expert's matrix inside a fused 3-D tensor, read as (out, in)."""
 
     stack: Source
     part: StackPart

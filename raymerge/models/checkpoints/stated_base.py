@@ -35,7 +35,7 @@ class BaseFinder:
     revisions: Mapping[str, str] = field(default_factory=dict)
 
     def expert(self, source: ExpertSource) -> Checkpoint | None:
-        """Find an expert with no base to go by, or return None for an adapter that needs one."""
+        """Find an expert before the base is known, or return None for an adapter that needs it."""
         name, onto = source.checkpoint, source.onto
         model = self._find(onto.checkpoint, onto.revision) if onto else None
         revision = source.revision or self.revisions.get(name)
@@ -45,7 +45,7 @@ class BaseFinder:
         return found
 
     def placed_expert(self, source: ExpertSource) -> Checkpoint:
-        """Find an expert for a job that is to have no real base."""
+        """Find an expert for a job with no base, refusing an adapter whose own model is missing."""
         if source.trained_on == "ancestor" or not (found := self.expert(source)):
             raise RaymergeError(
                 f"{source.checkpoint} is an adapter, and the `base_model_name_or_path` in its "
@@ -55,7 +55,7 @@ class BaseFinder:
         return found
 
     def stated_by(self, sources: Sequence[ExpertSource]) -> StatedBase:
-        """Return the model that the experts agree on, if it can be had."""
+        """Return the base that the experts' configs and cards agree on, or the reason for none."""
         configs = replace(self, finder=replace(self.finder, with_weights=False))
         experts = {x: source for source in sources if (x := configs.expert(source))}
         adapters = [each for each in experts if isinstance(each, Adapter)]
@@ -91,7 +91,7 @@ class BaseFinder:
 
 
 def _base_in_card(expert: Checkpoint) -> str | None:
-    """Return a card's `base_model`, unless it has several, as that of a merge does."""
+    """Return a model card's `base_model`, or None if it lists several, as a merge's card does."""
     path = expert.folder / _CARD
     if expert.hub_name and not path.is_file():
         path = _download_card(expert.hub_name, commit_of(expert)) or path

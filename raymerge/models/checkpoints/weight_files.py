@@ -29,7 +29,7 @@ class LazyTensor(Protocol):
     def dtype(self) -> torch.dtype | None: ...
 
     def read(self, index: Any = ...) -> torch.Tensor:
-        """Return the tensor or, given a number, that matrix of a stack."""
+        """Return the tensor or, given an index, that matrix of a 3-D tensor."""
         ...
 
 
@@ -45,7 +45,7 @@ class StoredTensor:
     transposed: bool = False
 
     def raw(self, index: Any = ...) -> torch.Tensor:
-        """Return what is stored, of whatever type. Only the part at `index` is read from disk."""
+        """Return the tensor in its stored type. Only the part at `index` is read from disk."""
         if self.file.suffix == ".safetensors":
             with safe_open(localize(self.file), "pt") as file:
                 tensor: torch.Tensor = file.get_tensor(self.key)

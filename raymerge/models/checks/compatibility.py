@@ -64,7 +64,7 @@ def require_same_structure(other: Checkpoint, base: Checkpoint, layout: Layout) 
 
 
 def require_same_rope(model: Checkpoint, base: Checkpoint) -> None:
-    """Refuse to score a model under settings that are neither its own nor its job's choice."""
+    """Refuse to score a model whose RoPE settings differ from the job's, unless it is merged."""
     theirs, ours = (getattr(text_config(x.config), "rope_parameters", None) for x in (model, base))
     if theirs != ours and model not in base.edits.own_ids:
         raise RaymergeError(

@@ -58,7 +58,7 @@ def against_base(
 
 
 def lineage_of(model: Checkpoint, base: Checkpoint, layout: Layout) -> Lineage | None:
-    """Say what `model` is to `base`, or return None if the weights don't show it."""
+    """Return whether `model` is a fine-tune or an ancestor of `base`, or None if it is unclear."""
     shares = list(islice(_shares(model, base, layout), _MATRICES))
     if not shares:
         # The two are alike wherever they can be compared, so either answer gives one model.
@@ -74,7 +74,7 @@ def lineage_of(model: Checkpoint, base: Checkpoint, layout: Layout) -> Lineage |
 
 
 def _shares(model: Checkpoint, base: Checkpoint, layout: Layout) -> Iterator[tuple[float, float]]:
-    """Yield the share of each matrix's change that lies in the base: plainly, and less decay."""
+    """Yield `⟨d, base⟩ / ‖d‖²` for each matrix's change `d`: raw, and net of weight decay."""
     names = [name for layer in layout.layers[:-1] for name in layer.matrices]
     for name in random.Random(0).sample(names, len(names)):
         if model.shape_of(name, layout.names) != layout.shapes[name]:

@@ -18,7 +18,7 @@ _FOLD = "Fold it in before saving, as PEFT's merge_and_unload() does, or save it
 
 
 def require_no_wrapped_layers(expert: Checkpoint, base: Checkpoint) -> None:
-    """Refuse the state dict of a model that PEFT had wrapped, whose other keys are renamed too."""
+    """Refuse a state dict that was saved with PEFT's wrappers still around its layers."""
     if isinstance(expert, Adapter) or not (factor := _own_factor(expert, base)):
         return
     if any(".base_layer." in key for key in expert.tensors):
@@ -26,7 +26,7 @@ def require_no_wrapped_layers(expert: Checkpoint, base: Checkpoint) -> None:
 
 
 def require_training(expert: Checkpoint, base: Checkpoint, layout: Layout) -> list[str]:
-    """Refuse an expert whose training would be left out, and return what the user should hear."""
+    """Refuse an expert whose training would be left out of the merge, and return any notices."""
     if isinstance(expert, Adapter):
         _require_live_factors(expert, layout)
     is_whole = not isinstance(expert, Adapter) and expert.folder.resolve() != base.folder.resolve()
@@ -70,7 +70,7 @@ def _require_no_adapter_beside(expert: Checkpoint, base: Checkpoint) -> None:
 
 
 def _verl_sibling(folder: Path) -> list[Path]:
-    """List the adapter of a verl checkpoint, whose `huggingface/` has the frozen weights."""
+    """List the adapter beside a verl checkpoint's `huggingface/`, which has the frozen weights."""
     sibling = folder.parent / _VERL_ADAPTER
     return [sibling] if folder.name == "huggingface" and sibling.is_dir() else []
 

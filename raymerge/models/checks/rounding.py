@@ -12,7 +12,7 @@ _MATRICES = 8
 
 
 def rounding_notices(expert: Checkpoint, base: Checkpoint, layout: Layout) -> list[str]:
-    """Return a notice if half or more of what sets the expert apart may be rounding."""
+    """Return a notice if quantisation may explain half or more of an expert's task vector."""
     whole = whole_model(expert)
     if whole == base:
         return []

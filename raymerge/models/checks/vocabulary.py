@@ -28,12 +28,12 @@ class Vocabulary:
 
     @property
     def padding(self) -> set[str]:
-        """The tokens that trainers add by habit, and that no text needs."""
+        """The padding and unknown tokens, which trainers often add and no text needs."""
         own = self.tokenizer
         return {own.pad_token, own.unk_token} - {own.eos_token, own.bos_token}
 
     def renamings(self, base: "Vocabulary") -> dict[int, str]:
-        """Return the base's control tokens that are spelt otherwise here, and refuse any other."""
+        """Return the base's added tokens that are renamed here. Refuse any other clash of ids."""
         shared = sorted(self.tokens.keys() & base.tokens.keys())
         renamed = {at: self.tokens[at] for at in shared if self.tokens[at] != base.tokens[at]}
         for index, token in renamed.items():
@@ -70,7 +70,7 @@ class Union:
         self._ends: set[int] = set()
 
     def add(self, expert: Checkpoint) -> list[str]:
-        """Take in an expert's tokens and end tokens, and return what the user should hear."""
+        """Add an expert's tokens and end tokens to the union, and return any notices."""
         own = self._own_ids.setdefault(expert, {})
         ends = named_end_tokens(expert) if self._layout.generates else set()
         if not expert.has_tokenizer():

@@ -17,7 +17,7 @@ _POSITION_KEYS = ("rope_parameters", "rope_theta", "rope_scaling", "max_position
 
 
 def with_head(backbone: Weights, head: NamedHead, layout: Layout) -> Weights:
-    """Yield a classifier's tensors by their keys, given the backbone's by theirs."""
+    """Yield a classifier's tensors: the backbone's under their prefix, and then the head's."""
     own = head_tensors(head.checkpoint, layout)
     # A head has its own pooler if the base had none.
     prefixed = ((layout.names.prefix + key, tensor) for key, tensor in backbone)

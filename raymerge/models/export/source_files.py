@@ -46,7 +46,7 @@ def write_config(folder: Path, base: Checkpoint, layout: Layout, source: Checkpo
 
 
 def edited_config(checkpoint: Checkpoint, base: Checkpoint, layout: Layout) -> dict[str, Any]:
-    """Return a checkpoint's config as it is spelt, with the merged model's type and settings."""
+    """Return a checkpoint's raw config, updated with the merged model's dtype and settings."""
     config = read_json(checkpoint.files / "config.json")
     text = config.get("text_config") or config
     config.setdefault("torch_dtype" if "dtype" not in config else "dtype")

@@ -109,7 +109,7 @@ def _as_saved(weights: Weights, base: Checkpoint, layout: Layout) -> Weights:
 
 
 def _own_source(base: Checkpoint, layout: Layout, name: str) -> Source | None:
-    """Return the base's place for a tensor, and not that of the one which it is tied to."""
+    """Return where the base stores this very tensor, without following weight tying."""
     return layout.names.source_in(base.live_tensors(layout.names), name)
 
 
@@ -139,7 +139,7 @@ def _unmerged(base: Checkpoint, layout: Layout, model: Any) -> Weights:
 
 
 def _left_over(base: Checkpoint, layout: Layout, experts: Sequence[Checkpoint]) -> Weights:
-    """Yield what the base stores and transformers doesn't load, such as `mtp.*`, as a mean."""
+    """Yield the experts' mean of each tensor that transformers doesn't load, such as `mtp.*`."""
     if base.config.architectures != [layout.architecture]:
         return
     live = (*layout.names.conversions.shapes, *layout.shapes)

@@ -47,7 +47,7 @@ class ModelFamily:
         return True
 
     def suits(self, checkpoints: Sequence[Checkpoint]) -> bool:
-        """Whether it is the family for merging these into the first, which `matches`."""
+        """Whether this family can merge all these checkpoints, given that it matches the first."""
         return True
 
     def can_build(self, base: Checkpoint) -> bool:
@@ -71,7 +71,7 @@ class ModelFamily:
             return self._from_config(base)
 
     def text_prefixes(self, model: Any) -> dict[str, str]:
-        """Map what begins the keys of the language model, saved alone, to the live names."""
+        """Map the key prefixes of a text-only checkpoint to those of the multimodal model."""
         return {}
 
     def load(self, base: Checkpoint, dtype: torch.dtype, unties: bool = False) -> Any:
@@ -117,7 +117,7 @@ class ModelFamily:
         return model.base_model
 
     def role_of(self, module_name: str) -> Role | None:
-        """Return the role that a linear module's name gives it, if any does."""
+        """Return a linear module's role, such as `mlp_in`, or None if its name doesn't show one."""
         if "cross" in module_name:
             return None
         patterns = self.roles.items()

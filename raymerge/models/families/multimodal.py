@@ -1,4 +1,4 @@
-"""A language model with a vision tower, such as Gemma 3. Rows of text solve the language model."""
+"""A language model with a vision tower, such as Gemma 3. Only text calibrates it."""
 
 from typing import Any
 

@@ -23,7 +23,7 @@ class Other(ModelFamily):
     takes_rows = False
 
     def replaces(self, usual: ModelFamily, checkpoints: Sequence[Checkpoint]) -> bool:
-        """Whether the first one's `usual` family can't build it, or would lose its head."""
+        """Whether the base's `usual` family can't build it, or would drop its head."""
         if not (model_class := _class_of(base := checkpoints[0])):
             return False
         if usual.generates or not usual.can_build(base):

@@ -22,7 +22,7 @@ class Scorer(ModelFamily):
 
 
 def head_labels(checkpoint: Checkpoint) -> list[str]:
-    """Return a text classifier's labels. A single score needs no name, and others have none."""
+    """Return a sequence classifier's labels, `["score"]` for one output, or [] for other models."""
     config = checkpoint.config
     if not "".join(config.architectures or []).endswith("ForSequenceClassification"):
         return []

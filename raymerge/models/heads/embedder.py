@@ -29,7 +29,7 @@ _PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpu
 
 @dataclass(frozen=True)
 class Embedder(Checkpoint):
-    """The modules that the merge of `sources` is exported with. Its folder is the base's."""
+    """The pooling and later modules of the merge of `sources`. Its `folder` is the base's."""
 
     sources: tuple[Checkpoint, ...] = ()
 
@@ -65,7 +65,7 @@ class Embedder(Checkpoint):
         ]
 
     def prompt(self, side: str | None) -> str:
-        """Return what precedes a `query`, a `document`, or with None any other text."""
+        """Return the prompt put before a `query`, a `document` or, given None, any other text."""
         prompts = self.settings.get("prompts") or {}
         names = _PROMPT_NAMES[side] if side else (self.settings.get("default_prompt_name"),)
         return next(filter(None, map(prompts.get, names)), "")
@@ -96,7 +96,7 @@ class SentenceEncoder(torch.nn.Module):
         return self.backbone.base_model
 
     def forward(self, pooled: torch.Tensor | None = None, **inputs: Any) -> SimpleNamespace:
-        """Return the embeddings as `logits`. `pooled` marks the tokens, if not all, that count."""
+        """Return the embeddings as `logits`. `pooled` masks the tokens to pool, by default all."""
         hidden = self.base_model(**inputs).last_hidden_state.float()
         mask = (inputs["attention_mask"] if pooled is None else pooled)[:, :, None]
         with torch.autocast(hidden.device.type, enabled=False):

@@ -1,4 +1,4 @@
-"""One head for experts that share it, on a base that doesn't have it."""
+"""Averages the experts' heads into one, for a base that has no such head."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -46,7 +46,7 @@ def is_embedder(checkpoint: Checkpoint) -> bool:
 
 
 def agreed_embedders(found: Sequence[Checkpoint], named: Checkpoint | None) -> list[Checkpoint]:
-    """List the checkpoints whose modules the merge takes, which all have the same ones."""
+    """List the checkpoints whose sentence-transformers modules are merged, which must agree."""
     found = list(filter(is_embedder, found))
     if named and found and is_embedder(named):
         return [named, *(x for x in found if x != named and _agree(x, named))]
@@ -123,14 +123,14 @@ def _agree(first: Checkpoint, second: Checkpoint) -> bool:
 
 
 def _united(stated: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """Return all of the first's values, and each other one that no source contradicts."""
+    """Unite dicts: keep the first one's items, and add each item that no other dict contradicts."""
     pairs = sorted((pair for each in stated[1:] for pair in each.items()), key=lambda x: x[0])
     agreed = {key: x for key, x in pairs if all(each.get(key, x) == x for each in stated)}
     return agreed | stated[0]
 
 
 def _options(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Return the options that a checkpoint sets. A default prompt with no text is none."""
+    """Return the options that a checkpoint sets. An empty default prompt counts as unset."""
     given = {key: _read(checkpoint.files / name).get(key) for key, name in _OPTIONS.items()}
     if given["default_prompt_name"] not in _prompts(checkpoint):
         del given["default_prompt_name"]

@@ -46,7 +46,7 @@ def is_classifier(checkpoint: Checkpoint) -> bool:
 
 
 def has_head(checkpoint: Checkpoint) -> bool:
-    """Whether it has a head of its own to export, whether or not a task can score it."""
+    """Whether a checkpoint has a task head to export, even one that no task can score."""
     return is_classifier(checkpoint) or bool(_other_loader(checkpoint))
 
 
@@ -61,7 +61,7 @@ def labels_of(head: Checkpoint) -> list[str]:
 
 
 def head_kind(head: Checkpoint) -> str:
-    """Name what a head predicts: classes, labels, tags, a value, or what no task can score."""
+    """Return what a head predicts: classes, labels, tags, a value, or something unsupported."""
     if loader := _other_loader(head):
         return dict(zip(_HEAD_ENDINGS, ("tags", *_UNSCORED[1:]), strict=True))[
             loader.removeprefix("AutoModel")
@@ -155,7 +155,7 @@ def attach_head(backbone: Any, head: Checkpoint, layout: Layout) -> Any:
 
 
 def classifier_settings(head: NamedHead, layout: Layout) -> dict[str, Any]:
-    """Return the keys of a config by which transformers builds the backbone under this head."""
+    """Return the config entries that transformers needs to build a classifier with this head."""
     model = _skeleton(head.checkpoint, layout)
     given = {key: getattr(model.config, key, None) for key in _CLASSIFIER_KEYS}
     given |= {"architectures": [type(model).__name__], **head.label_settings}

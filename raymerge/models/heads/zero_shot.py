@@ -36,7 +36,7 @@ class HeadMaker:
 
     @torch.no_grad()
     def make(self, classes: Sequence[str], templates: Sequence[str], folder: Path) -> Checkpoint:
-        """Make a head whose classes are the means of their prompts' unit embeddings."""
+        """Build a zero-shot head. Each class's weight is the mean unit embedding of its prompts."""
         if not Checkpoint(folder).is_whole():
             rows = torch.stack([self._embed(name, templates) for name in classes])
             config = copy.deepcopy(self._base.config)

@@ -28,7 +28,7 @@ _MLP = r"mlp|ffn|feed_forward|moe|expert"
 def find_layout(
     base: Checkpoint, generates: bool, others: Sequence[Checkpoint] = (), shares_head: bool = False
 ) -> Layout:
-    """Find a layout with the widest type of these checkpoints, and any output head they untie."""
+    """Find the layout, with the checkpoints' widest dtype and an untied head if any has one."""
     family = family_of(base, generates, others, shares_head)
     model, names = _model_and_names(base, family)
     unties = _is_tied(base, names) and any(_has_own_head(each, names) for each in (base, *others))
@@ -56,7 +56,7 @@ def find_layout(
 def layout_from_config(
     base: Checkpoint, generates: bool, others: Sequence[Checkpoint], shares_head: bool
 ) -> Layout:
-    """Find a layout from the configs alone, taking their word for the tensors and their type."""
+    """Find the layout from the configs alone, without checking them against any weights."""
     family = family_of(base, generates, others, shares_head)
     model, names = _model_and_names(base, family)
     are_tied = all(getattr(each.config, "tie_word_embeddings", True) for each in others)
@@ -151,7 +151,7 @@ def _walk(
 
 
 def _linear_map(model: Any, family: ModelFamily, name: str, base: Checkpoint) -> LinearMap:
-    """Describe a layer's linear module. Beside one of unknown role, none shares its input."""
+    """Describe a linear module. If a sibling's role is unknown, no input is taken as shared."""
     module, parent = model.get_submodule(name), name.rpartition(".")[0]
     children = model.get_submodule(parent).named_children()
     siblings = (f"{parent}.{child}" for child, each in children if is_linear(each))

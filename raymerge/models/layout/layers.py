@@ -76,7 +76,7 @@ class Layout:
 
     @property
     def key(self) -> str:
-        """What the store's keys know of it. Release 0.1.0 stored each stack of experts whole."""
+        """The layout's name in store keys. It marks unfused experts, which 0.1.0 kept fused."""
         is_stacked = any(".gate_up_proj." in name for name in self.names.conversions.routed)
         return self.architecture + ", unstacked" * is_stacked
 
@@ -89,7 +89,7 @@ class Layout:
 
     @property
     def is_whole(self) -> bool:
-        """Whether what is merged has its own head, and isn't a backbone under each task's."""
+        """Whether the merged part includes its output head, unlike a backbone with task heads."""
         return self.family.generates or self.family.merges_head
 
     @property
@@ -98,7 +98,7 @@ class Layout:
 
     @property
     def read_itemsize(self) -> int:
-        """The bytes for each weight of the checkpoints, which by default the export's follow."""
+        """The bytes read for each weight: the larger of the base's dtype and the export's."""
         return max(self.dtype.itemsize, self.base_dtype.itemsize)
 
     @property
@@ -155,7 +155,7 @@ class Layout:
         return table
 
     def _prior(self, name: str, base: Checkpoint) -> torch.Tensor:
-        """Return each new token's mean row over the experts that have it, as the base's own."""
+        """Return base rows for the new tokens: each one's mean over the experts that have it."""
         edits = base.edits
         if name not in edits.priors:
             places = {index: at for at, index in enumerate(edits.new_ids)}

@@ -21,7 +21,7 @@ DEFAULT_ROLES: dict[Role, str] = {
 
 @dataclass(frozen=True)
 class LinearMap:
-    """A linear weight. Those with one `source` read the same input, and share a Gram."""
+    """A linear layer's weight. Weights with the same `source` share an input and a Gram matrix."""
 
     source: str
     role: Role | None

@@ -30,7 +30,7 @@ def restricted(layout: Layout, only: Only) -> Layout:
 
 
 def as_adapter(layout: Layout) -> Layout:
-    """Hold at the base's values every tensor that a LoRA adapter has no place for."""
+    """Return a layout that keeps at the base's value every tensor that LoRA can't change."""
     layers = tuple(
         replace(layer, left_out=layer.left_out | rest, frozen=layer.frozen | rest)
         for layer in layout.layers

@@ -18,7 +18,7 @@ _BIASES = tuple(f"{stack}_bias" for stack in _STACKS)
 
 
 class StackPart(NamedTuple):
-    """Where one routed expert's matrix lies in the stack that transformers runs."""
+    """The place of one routed expert's matrix within transformers' fused 3-D tensor."""
 
     stack: str
     number: int
@@ -85,13 +85,13 @@ def is_routed(name: str) -> bool:
 
 
 def name_apart(stack: str, key: str) -> str | None:
-    """Name the matrix of this stack that a checkpoint holds by itself, under `key`."""
+    """Return our name for a routed expert's matrix that is stored unfused, under `key`."""
     found, module = _SAVED.search(key), stack.rpartition(".")[0]
     return found and f"{module}.{found[1]}.{_ROLES.get(found[2], found[2])}.weight"
 
 
 def stack_parts(model: Any) -> dict[str, StackPart]:
-    """Place each weight that `unfuse_experts` would give this model."""
+    """Map each weight that `unfuse_experts` would create to its place in a fused tensor."""
     return {
         f"{name}.{number}.{role}.weight": StackPart(
             f"{name}.{stack}", number, run, len(roles), module.is_transposed
@@ -111,7 +111,7 @@ def unfuse_experts(model: Any) -> Any:
 
 
 def _stacked_modules(model: Any) -> Iterator[tuple[str, Any, bool]]:
-    """Yield each module of stacks, and whether its family saves the gate apart from the rest."""
+    """Yield each module of fused experts, and whether gate and up matrices are saved apart."""
     # A loaded model would save in its checkpoint's form, and the names mustn't depend on that.
     vars(model).pop("_weight_conversions", None)
     for name, module in model.named_modules():

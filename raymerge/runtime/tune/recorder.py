@@ -1,4 +1,4 @@
-"""Lending workers to Tune's trials, and passing on to the dispatcher what becomes of them."""
+"""Assigns workers to Tune's trials, and reports their results and failures to the dispatcher."""
 
 import time
 from collections.abc import Iterator
@@ -47,7 +47,7 @@ class Recorder(tune.Callback):
         return TrialConfig(member.name, rung_order(trial))
 
     def drop_lent_workers(self) -> None:
-        """End the workers that a stopped search has left in the middle of a rung."""
+        """Kill the workers that are still scoring a rung when the search stops."""
         for member in self._lent.values():
             self._executor.pool.drop(member)
 
@@ -74,7 +74,7 @@ class Recorder(tune.Callback):
             self._end(trial.config["trial"], result.get("fault"), result.get("failure"))
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
-        """Give the trial another proxy. Its worker may still be on the rung, but is sound."""
+        """Retry a trial whose Tune actor died. Its worker is healthy, so it returns to the pool."""
         number = trial.config["trial"]
         with self.stopping_on_error():
             self._since.pop(number, None)
@@ -110,7 +110,7 @@ class Recorder(tune.Callback):
             self._dispatcher.put_back(number)
 
     def _end_hung_trials(self) -> None:
-        """End them from here, since a worker that hangs may run no code of its own again."""
+        """Kill the workers whose rung has timed out, since a hung worker can't stop itself."""
         for number, since in self._since.items():
             limit = self._loop.timeout.limit(self._dispatcher.next_rung(number))
             if time.monotonic() - since > limit and number not in self._hung:
@@ -122,7 +122,7 @@ class Recorder(tune.Callback):
 
     @contextmanager
     def stopping_on_error(self) -> Iterator[None]:
-        """Tune would take our error for the trial's, or leave its actors running."""
+        """Record an error and stop the search. If it were raised, Tune would blame the trial."""
         try:
             yield
         except Exception as error:

@@ -37,7 +37,7 @@ class StrictAsha(ASHAScheduler):
         self._newest = trial
 
     def choose_trial_to_run(self, tune_controller: Any) -> Any:
-        """Give a free proxy to the newest trial, since an older one has a proxy starting."""
+        """Run the newest trial next, since each older one already has an actor starting."""
         newest, self._newest = self._newest, None
         return newest
 
@@ -79,5 +79,5 @@ class StrictAsha(ASHAScheduler):
         }
 
     def stops(self, number: int, result: dict[str, Any]) -> bool:
-        """Take a result from outside Tune, and return whether it ends its trial."""
+        """Record a result from outside Tune, and return whether ASHA stops its trial."""
         return self.on_trial_result(None, SimpleNamespace(trial_id=number), result) == self.STOP

@@ -45,7 +45,7 @@ class _TrackedTrial:
 
 
 class TrackerRelay(tune.Callback):
-    """It comes after the recorder, and so reads each result from the journal."""
+    """Forwards results to the trackers. It reads the journal, so it must follow the recorder."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Ray Tune's loop, with the journal as its searcher and borrowed workers behind its trials."""
+"""Runs Ray Tune's loop, with points from the journal's searcher and workers from the pool."""
 
 import logging
 import tempfile
@@ -30,7 +30,7 @@ _PROXY_RESOURCES = {"memory": 2**20}
 
 
 class JournalSearcher(Searcher):
-    """Asks BoTorch for a point whenever a worker is free. All that it knows is the journal."""
+    """Asks BoTorch for a point whenever a worker is free. The journal is its only state."""
 
     def __init__(self, dispatcher: Dispatcher, recorder: Recorder) -> None:
         super().__init__(metric="score", mode="max")

@@ -1,4 +1,4 @@
-"""Where a run's files go: a folder, or a bucket by way of a folder. One run at a time writes."""
+"""A run's output folder, which may be uploaded to a bucket. One run at a time writes to it."""
 
 import logging
 import shutil
@@ -33,7 +33,7 @@ class Output:
 
     @contextmanager
     def replacing(self, name: str) -> Iterator[Path]:
-        """Yield a path to write, which then replaces our files under `name` and no others."""
+        """Yield a scratch path that then replaces `name`, sparing any of the user's files there."""
         # Apart by name, so that one file can be staged while another takes its place.
         staged = self.folder / f"{_STAGED}-{name}"
         shutil.rmtree(staged, ignore_errors=True)
@@ -68,7 +68,7 @@ class Output:
             raise _taken(self.place)
 
     def add(self, folder: str) -> None:
-        """Publish its files beside those of earlier starts."""
+        """Upload a subfolder to the bucket, if there is one, keeping the files already there."""
         if isinstance(self.place, BucketPath):
             paths.upload_folder(self.folder / folder, self.place / folder)
 

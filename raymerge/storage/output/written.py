@@ -29,7 +29,7 @@ _FIRST_NAMES = re.compile(
 
 
 class WrittenFiles:
-    """A file is ours while it has a content that we wrote. An edited one is the user's."""
+    """Tracks the files that raymerge wrote, by content, so an edited one counts as the user's."""
 
     def __init__(self, out: StoragePath) -> None:
         self._out = out
@@ -63,7 +63,7 @@ class WrittenFiles:
                 (self._out / f".{name}.old").rename(self._out / name)
 
     def _hand_back(self, name: str, old: Path, target: Path) -> list[StoragePath]:
-        """Delete what is ours under `old`, and move the rest to its place under `target`."""
+        """Delete raymerge's files under `old`, and move the user's to their places in `target`."""
         if not old.is_symlink():
             if not old.exists():
                 return []
@@ -136,7 +136,7 @@ def _files_at(out: StoragePath, name: str) -> Collection[str]:
 
 
 def _free_ending(place: StoragePath) -> str:
-    """Find an unused ending to put after a file's own, so that no loader takes the file."""
+    """Find an unused suffix to append to a file's name, so that no loader picks the file up."""
     endings = chain(["", ".edited"], (f".edited-{number}" for number in count(2)))
     return next(
         ending for ending in endings if not (place.parent / f"{place.name}{ending}").exists()

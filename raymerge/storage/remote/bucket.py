@@ -61,7 +61,7 @@ class BucketPath:
         return {name: _stamp(item) for name, item in self.objects().items()}
 
     def objects(self) -> dict[str, Any]:
-        """Return what the storage says of every file under it, by its relative name."""
+        """Return the metadata of every object under this path, by its relative name."""
         prefix = (self / "").key
         with self._asking() as client:
             return {
@@ -88,7 +88,7 @@ class BucketPath:
             client.put(self.key, content, chunk_size=_PIECE_BYTES)
 
     def write_over(self, version: Version | None, content: bytes) -> Version | None:
-        """Write only over that version, or over nothing. Gives the new one, or None if refused."""
+        """Write if the file is at `version` (None: absent). Return the new version, or None."""
         with self._asking(*_CONFLICTS) as client:
             return _version(client.put(self.key, content, mode=version or "create"))
         # A request that is sent again, after its answer was lost, is refused for its own write.
@@ -96,7 +96,7 @@ class BucketPath:
         return found[1] if found and found[0] == content else None
 
     def download(self, target: Path) -> None:
-        """Fetch one version of the file in several streams, since a cloud limits each."""
+        """Download one version of the file in parallel streams, since a cloud throttles each."""
         with self._asking() as client:
             found = client.head(self.key)
 
@@ -127,7 +127,7 @@ class BucketPath:
 
     @contextmanager
     def _asking(self, *expected: str) -> Iterator[Any]:
-        """Explain the client's errors. One of an `expected` kind only ends the block."""
+        """Yield the client, and explain its errors. Those of an `expected` type are swallowed."""
         try:
             yield client_for(self.scheme, self.bucket)
         except RaymergeError:

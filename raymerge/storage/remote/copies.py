@@ -1,4 +1,4 @@
-"""This node's copies of files from elsewhere. Its processes fetch each once between them."""
+"""Caches remote files on this node, so that its processes fetch each file only once."""
 
 import hashlib
 import os
@@ -36,7 +36,7 @@ def place_for(kind: str, source: object) -> Path:
 
 
 def mirror(source: RemotePath, stamp: Stamp, target: Path) -> Path:
-    """Make `target` that version of `source`, unless it is already."""
+    """Download `source` to `target`, unless `target` is already the version in `stamp`."""
     record = place_for("stamps", target)
     record.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(record.with_suffix(".lock")):
@@ -67,7 +67,7 @@ def note_copy(target: Path, stamp: Stamp) -> None:
 
 
 def make_room(size: int) -> None:
-    """Drop the copies of statistics that have gone unread the longest."""
+    """Free disk space by deleting the least recently read copies of statistics."""
     folder = copies_folder("statistics")
     folder.mkdir(parents=True, exist_ok=True)
     disk = shutil.disk_usage(folder)

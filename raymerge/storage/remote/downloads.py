@@ -31,7 +31,7 @@ def download(source: BucketPath, is_model: bool = False, with_weights: bool = Tr
 
 
 def lasting_name(path: str | Path) -> str:
-    """Return a download's URI, a submitted file's relative path, or else `path`."""
+    """Return a path's name for a recipe: a download's URI, a Ray job's relative path, or itself."""
     if Path(path).is_relative_to(buckets := copies_folder("buckets")):
         return Path(path).relative_to(buckets).as_posix().replace("/", "://", 1)
     if folder := ray_working_folder(Path(path)):

@@ -12,7 +12,7 @@ from raymerge.storage.remote.interface import RemotePath, Stamp, stamp_of
 class Driver(Protocol):
     @property
     def shares_store(self) -> bool:
-        """Whether the store's folder here is the very one that the driver has."""
+        """Whether this node sees the driver's own store folder, as on a shared file system."""
         ...
 
     def path(self, path: Path) -> RemotePath: ...
@@ -26,7 +26,7 @@ _reached: dict[Path, Path] = {}
 
 
 def work_for(driver: Driver | None) -> None:
-    """Set how this process reaches the driver's files, which is None on the driver's node."""
+    """Set the driver whose files this process fetches. Pass None on the driver's own node."""
     global _driver
     _driver = driver
     _reached.clear()
@@ -37,7 +37,7 @@ def distant_driver() -> Driver | None:
 
 
 def localize(path: Path) -> Path:
-    """Return where this node has an input of the job, be it a file or a checkpoint's folder."""
+    """Return a local path for one of the job's files or checkpoints, fetching it if need be."""
     if _driver is None:
         return path
     if path not in _reached:

@@ -1,4 +1,4 @@
-"""What a file elsewhere can do, wherever it is."""
+"""The interface of a remote file, in a bucket or on the driver's node."""
 
 from pathlib import Path
 from typing import NamedTuple, Protocol, Self
@@ -20,7 +20,7 @@ class RemotePath(Protocol):
     def name(self) -> str: ...
 
     def stamp(self) -> Stamp | None:
-        """Return the file's stamp, or None if there is no such file."""
+        """Return the file's size and version, or None if there is no such file."""
         ...
 
     def download(self, target: Path) -> None: ...

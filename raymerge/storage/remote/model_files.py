@@ -1,4 +1,4 @@
-"""Which files of a checkpoint's folder are worth sending anywhere."""
+"""Chooses the files of a checkpoint's folder that are copied to other nodes."""
 
 from collections.abc import Collection
 from fnmatch import fnmatch
@@ -10,7 +10,7 @@ _LEFTOVERS = (
 
 
 def worth_sending(names: Collection[str]) -> list[str]:
-    """List a folder's files, less a trainer's state and weights that wouldn't be read."""
+    """Filter a checkpoint's files, dropping the trainer's state and weights that aren't read."""
     has_safetensors = any(fnmatch(name, "model*.safetensors") for name in names)
     unread = (*_LEFTOVERS, *(["pytorch_model*"] if has_safetensors else []))
     return [name for name in names if not any(fnmatch(name, pattern) for pattern in unread)]

@@ -43,7 +43,7 @@ def digest(*parts: Any) -> str:
 
 @dataclass(frozen=True)
 class Artifact:
-    """Tensors under one key, in a file for each layer."""
+    """A store entry: tensors under one key, in a file for each layer."""
 
     folder: StoragePath
 

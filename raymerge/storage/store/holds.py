@@ -1,4 +1,4 @@
-"""Each run's record of the store's entries that it uses, which none may remove while it lives."""
+"""Records which store entries each run uses, so that none is removed while that run lives."""
 
 import json
 import time
@@ -18,7 +18,7 @@ RUNS, HOLD_FORMAT = "runs", 1
 
 @dataclass(frozen=True)
 class Use:
-    """One start of one run."""
+    """The store entries that a run has used since it was last started or resumed."""
 
     id: str
     out: str
@@ -38,7 +38,7 @@ class Hold:
         self._artifacts: set[str] | None = None
 
     def add(self, names: Iterable[str]) -> None:
-        """Hold these entries. Call it before looking whether they are there."""
+        """Protect these entries from removal. Call this before checking that they exist."""
         self._artifacts = (self._artifacts or set()).union(names)
         self._write()
 
@@ -75,7 +75,7 @@ class Hold:
 
 
 def changing_holds(root: StoragePath) -> AbstractContextManager[None]:
-    """Keep any run from taking an entry up between a look at the holds and its removal."""
+    """Lock the holds, so that no run claims an entry between a check and the entry's removal."""
     return locked(root / LOCKS / "holds")
 
 
@@ -84,7 +84,7 @@ def all_uses(root: StoragePath) -> list[Use]:
 
 
 def live_uses(root: StoragePath, but: str | None = None) -> list[Use]:
-    """Return the uses whose runs still hold their locks. Call it within `changing_holds`."""
+    """Return the records of the runs that are still alive. Call this within `changing_holds`."""
     live = []
     for id_ in filter(lambda other: other != but, _ids(root, ".lock")):
         with try_lock(lock := root / RUNS / f"{id_}.lock") as has_ended:

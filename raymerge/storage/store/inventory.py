@@ -1,4 +1,4 @@
-"""What the store holds, by size and last use, and freeing what no live run needs."""
+"""Lists the store's entries by size and last use, and frees those that no live run needs."""
 
 import re
 from dataclasses import dataclass, field

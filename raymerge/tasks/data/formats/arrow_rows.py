@@ -56,7 +56,7 @@ def _described_categories(schema: Any) -> Categories:
 
 
 def categories_of(features: dict[str, Any]) -> Categories:
-    """Find the columns of classes, or of lists of them, in a data set's described features."""
+    """Return the class names of each `ClassLabel` column, or list of them, in `features`."""
     found: Categories = {}
     for column, feature in features.items():
         feature = feature[0] if isinstance(feature, list) else feature
@@ -70,7 +70,7 @@ def categories_of(features: dict[str, Any]) -> Categories:
 
 
 def batch_records(source: object, batches: Iterable[Any], views: Collection[str] = ()) -> Records:
-    """Convert a batch only if a row of it is read. The `views` columns are left as they are."""
+    """Yield rows, converting a batch only if one is read. `views` columns stay Arrow values."""
 
     def columns_of(batch: Any) -> dict[str, Any]:
         return {x: batch[x] if x in views else _cells(batch[x]) for x in batch.column_names}

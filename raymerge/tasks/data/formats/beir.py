@@ -23,7 +23,7 @@ _CALIBRATION_SHARE = 2 / 3
 
 
 def beir_folder(source: DataSource) -> Path | None:
-    """Return the BEIR folder that a source is, or is one of the tables of."""
+    """Return the BEIR folder that a source names, itself or by a qrels file, or else None."""
     path = source.whole if isinstance(source, DataPart) else source
     if isinstance(path, Path) and path.parent.name == "qrels":
         path = with_stated(path.parent.parent, stated_for(path))
@@ -76,7 +76,7 @@ def _file(folder: Path, name: str) -> Path:
 
 
 def _table_for(source: DataSource, folder: Path) -> tuple[Path, DataPart | None]:
-    """Return a use's judgements, and the part of them that it takes if it has to share."""
+    """Return a split's qrels file and, if splits share that file, this split's part of it."""
     part = source if isinstance(source, DataPart) else None
     if isinstance(whole := part.whole if part else source, Path) and whole != folder:
         return whole, part

@@ -25,7 +25,7 @@ _CHUNK = re.compile(r".-(NP|VP|PP)")
 
 @dataclass(frozen=True)
 class _Layout:
-    """Which of a file's columns holds what. Any before the word count words or name sentences."""
+    """The role of each column of a CoNLL file. Those before the word are word or sentence ids."""
 
     width: int
     word: int = 0
@@ -41,7 +41,7 @@ class _Layout:
 
 
 def conll_records(path: Path, words: str = "tokens", tags: str = "tags") -> Records:
-    """Read the word from the first column and the tag from the last, unless the file shows else."""
+    """Yield sentences. The word is the first column and the tag the last, unless shown wrong."""
     opening = islice(enumerate(text_lines(path), start=1), 4 * OPENING_ROWS)
     layout = _layout([[x for _, x in block if x[0][0] != "#"] for block in _blocks(opening)])
     for block in _blocks(enumerate(text_lines(path), start=1)):
@@ -60,7 +60,7 @@ def is_comment(line: str) -> bool:
 
 
 def counts_up(pairs: Sequence[tuple[str, str]]) -> bool:
-    """Whether a column counts, judged by these pairs of a cell and the one below it."""
+    """Whether a column is a counter, judged by pairs of a cell and the one below it."""
     steps = sum(_step(*pair) == 1 for pair in pairs)
     return 2 * steps > len(pairs)
 
@@ -131,7 +131,7 @@ def _is_entity_tag(cell: str) -> bool:
 
 
 def _sentences(path: Path, block: list[_Line], layout: _Layout) -> Iterator[list[_Line]]:
-    """Check a block's lines, and part them where an id changes or the count starts again."""
+    """Check a block's lines, and split them where an id changes or the word count restarts."""
     lines: list[_Line] = []
     for number, cells in block:
         if _is_note(cells, layout, opens=not lines):

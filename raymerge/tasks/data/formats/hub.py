@@ -26,7 +26,7 @@ _HUB_FIX = "Correct `dataset`, `config` or `split`, or log in with `hf auth logi
 
 @cache
 def pinned(source: HubData) -> HubData:
-    """Pin a data set to the commit that this process reads, which offline is the latest copy."""
+    """Pin a data set to its present commit on the hub, or leave it as it is when offline."""
     if Path(source.dataset).is_dir():
         return source
     try:
@@ -80,7 +80,7 @@ def load_dataset(source: HubData | Path) -> Any:
 
 
 def _require_one_order(builder: Any) -> None:
-    """Refuse shards whose classes differ in order, since `datasets` names all by the first's."""
+    """Refuse shards whose classes differ in order, since `datasets` uses the first one's names."""
     first: Categories = {}
     paths = (Path(name) for names in (builder.config.data_files or {}).values() for name in names)
     for path in (path for path in paths if path.suffix == ".parquet"):

@@ -27,7 +27,7 @@ def is_id(column: str) -> bool:
 
 
 def has_a_word_a_row(opening: Sequence[Row], columns: WordColumns) -> bool:
-    """Judge a table by its opening rows, of which a blank line is one with no cells."""
+    """Whether a table's first rows each hold one word. A blank line is a row with no cells."""
     rows = [row for row in opening if row.cells]
     # A word may have a space in it, or look like a list, but its tag has neither.
     several = sum(
@@ -42,7 +42,7 @@ def has_a_word_a_row(opening: Sequence[Row], columns: WordColumns) -> bool:
 def sentence_records(
     rows: Iterator[Row], opening: Sequence[Row], given: WordColumns, words: str, tags: str
 ) -> Records:
-    """Join the words up to each blank line, change of id, or new start of their count."""
+    """Join words into sentences, ending one at a blank line, a new id or a restarted counter."""
     breaks = _Breaks.of(opening)
     if not breaks.exist:
         raise RaymergeError(
@@ -58,7 +58,7 @@ def sentence_records(
 
 
 class _Breaks(NamedTuple):
-    """What parts a table's sentences."""
+    """The signs by which a table with a word in each row marks the end of a sentence."""
 
     blank_lines: bool
     ids: list[str]
