@@ -29,7 +29,7 @@ _HIDDEN = re.compile(r"(^|/)(\.[^./]|__MACOSX)")
 _ENCRYPTED = 0x1
 
 # A decoder works ahead of the line being read, so a fault is marked and found when its line comes.
-codecs.register_error("as-nul", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
+codecs.register_error("as-nul", lambda error: ("\0", error.end))
 
 
 class TextPath(PosixPath):
