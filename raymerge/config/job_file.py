@@ -17,7 +17,7 @@ from raymerge.config.method import options_of, parse_method
 from raymerge.config.migration import migrated
 from raymerge.config.solvers import SOLVERS
 from raymerge.config.tasks import USES
-from raymerge.config.values import HubData, Section
+from raymerge.config.values import HubData, Section, TextData
 from raymerge.config.yaml_file import read_yaml
 from raymerge.errors import RaymergeError, choices_hint
 
@@ -25,8 +25,10 @@ JobSource = str | os.PathLike[str] | Mapping[str, Any]
 #: The keys and indices that lead to a value in a job.
 KeyPath = tuple[str | int, ...]
 #: The key that a section's shorthand stands for, where it isn't `checkpoint`.
-_SHORTHAND_KEYS = dict.fromkeys(("method", "anchor", "objective", "scorer"), "name") | {
-    "lm_eval": "task"
+_SHORTHAND_KEYS = {
+    **dict.fromkeys(("method", "anchor", "objective", "scorer"), "name"),
+    **dict.fromkeys((*USES, "data", "file"), "path"),
+    "lm_eval": "task",
 }
 
 
@@ -183,7 +185,7 @@ def _explain(problem: Mapping[str, Any], origin: _Origin, content: Mapping[str, 
 
 def _keys_at(place: KeyPath) -> list[str]:
     if place and place[-1] in ("calibration", "validation", "test", "file", "data"):
-        return list(HubData.model_fields)
+        return [*HubData.model_fields, *TextData.model_fields]
     if place == ("method",):
         return list({key: None for name in SOLVERS for key in options_of(name).model_fields})
     section: type[Section] = Job

@@ -18,6 +18,7 @@ from raymerge.models.checkpoints.hub_names import commit_of
 from raymerge.models.families.scorer import head_labels
 from raymerge.storage.files import write_text
 from raymerge.storage.remote.downloads import lasting_name
+from raymerge.storage.text import stated_for
 from raymerge.tasks.data.formats.hub import pinned
 from raymerge.tasks.plan import Plan
 from raymerge.tasks.task import Task
@@ -112,7 +113,8 @@ def _data(source: DataSource) -> Any:
     source = source.whole if isinstance(source, DataPart) else source
     if isinstance(source, HubData):
         return pinned(source).model_dump(exclude_none=True)
-    return lasting_name(str(source))
+    name = lasting_name(str(source))
+    return {"path": name, **stated} if (stated := stated_for(source)) else name
 
 
 def _source(checkpoint: Checkpoint) -> dict[str, Any]:
