@@ -49,17 +49,19 @@ def without_test_rows(job: Path) -> list[str]:
     return [f"tasks.{x['name']}.test=null" for x in yaml.safe_load(job.read_text())["tasks"]]
 
 
+def search(job: Path, out: Path, keys: list[str], checkout: Path) -> None:
+    # `python -m` takes the package from the folder that it runs in.
+    command = [sys.executable, "-m", "raymerge", "search", str(job), f"--out={out}"]
+    subprocess.run([*command, *(f"--set={x}" for x in keys)], cwd=checkout, check=True)
+
+
 def run_arm(name: str, job: Path, out: Path, keys: list[str], checkout: Path) -> float:
     """Return the seconds from the command's start to its end."""
     if name in _READS_ANSWERS and job.with_suffix(WITH_ANSWERS).exists():
         job = job.with_suffix(WITH_ANSWERS)
     with tempfile.TemporaryDirectory(dir=out.parent) as store:
-        settings = *ARMS[name], *keys, *without_test_rows(job), f"store={store}"
-        flags = [f"--set={x}" for x in settings]
         started = time.monotonic()
-        # `python -m` takes the package from the folder that it runs in.
-        command = [sys.executable, "-m", "raymerge", "search", str(job), f"--out={out}", *flags]
-        subprocess.run(command, cwd=checkout, check=True)
+        search(job, out, [*ARMS[name], *keys, *without_test_rows(job), f"store={store}"], checkout)
     if name == JOINT:
         plan = make_plan(load_job(job, parse_overrides(keys)), "eval")
         train_jointly(plan, Checkpoint((out / "model").rename(out / "anchor")), out / "model")

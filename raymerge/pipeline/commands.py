@@ -18,7 +18,7 @@ from raymerge.models.layout.discovery import find_layout, with_dtype
 from raymerge.pipeline.context import Context, State
 from raymerge.pipeline.costs.pacing import run_stage
 from raymerge.pipeline.planning.base_choice import names_its_base
-from raymerge.pipeline.setting_up import checked_plan, open_run, open_workers
+from raymerge.pipeline.setting_up import checked_plan, open_run, open_workers, replanned
 from raymerge.pipeline.solver import stages_of
 from raymerge.report.logs import RunLog
 from raymerge.report.page import write_report
@@ -81,6 +81,8 @@ def evaluate(file: JobFile, model: str, where: Executor | str | None) -> Result:
 def run_stages(context: Context, run_log: RunLog, extras: Result) -> Result:
     plan, state = context.plan, context.first_state()
     for stage in stages_of(plan):
+        if stage.id == "teacher_outputs" and stage.cut(plan):
+            context = replanned(context, stage)
         with context.progress.timing(stage.id):
             state = run_stage(context, stage, state)
         run_log.publish()
@@ -113,10 +115,15 @@ def _result(context: Context, state: State) -> Result:
         "seconds": progress.seconds,
         "stage_seconds": progress.stage_seconds,
         "budget": plan.job.budget,
-        "budget_cuts": context.budget.cuts,
+        "budget_cuts": [*_rows_cut(context), *context.budget.cuts],
         "gpu_hours": context.budget.hours,
         "wall_seconds": progress.wall_seconds,
     }
+
+
+def _rows_cut(context: Context) -> list[str]:
+    chosen = context.budgeting
+    return chosen.allocation.cuts(chosen.asked) if chosen and chosen.allocation else []
 
 
 def _header(settings: DeviceSettings) -> Result:

@@ -44,6 +44,7 @@ from raymerge.training.distiller import Distiller
 
 if TYPE_CHECKING:
     from raymerge.pipeline.costs.pace import Pace
+    from raymerge.pipeline.resuming import Budgeting
 
 
 @dataclass(frozen=True)
@@ -194,17 +195,12 @@ class Context(EvalContext):
     #: Whether earlier starts have scored trials that no result has taken into account.
     has_unreported_trials: bool
     #: None unless there is a budget to keep.
-    pace: "Pace | None"
+    pace: "Pace | None" = None
+    budgeting: "Budgeting | None" = None
 
     @classmethod
     def of(
-        cls,
-        workers: EvalContext,
-        output: Output,
-        journal: Journal,
-        hold: Hold,
-        budget: Budget,
-        pace: "Pace | None" = None,
+        cls, workers: EvalContext, output: Output, journal: Journal, hold: Hold, budget: Budget
     ) -> Self:
         """Name the run's artifacts in the store, and hold them."""
         plan, store = workers.plan, Store(workers.plan.job.store)
@@ -218,7 +214,7 @@ class Context(EvalContext):
         return cls(
             plan, workers.settings, workers.executor, workers.progress, output, journal, store,
             hold, budget, distillation, preparation, bool(journal.trials), exported, reported,
-            len(journal.ended) not in (0, counted), pace,
+            len(journal.ended) not in (0, counted),
         )  # fmt: skip
 
     @property

@@ -18,6 +18,7 @@ from raymerge.pipeline.exported import disown_exported
 from raymerge.pipeline.identity import EARLY_POLISH, Identity, changed_keys, identity_of
 from raymerge.pipeline.migration import TEST_ROWS, is_first_release, migrated_identity, migrated_job
 from raymerge.pipeline.planning.inputs import ResumeState
+from raymerge.pipeline.planning.planner import Draft
 from raymerge.searching.journal import JOURNAL_FORMAT, Journal, Record
 from raymerge.storage import paths
 from raymerge.storage.output.folder import (
@@ -42,6 +43,7 @@ _REMADE = ("result.json", "trials.csv", DRAWS_FILE, REPLIES, REPORT)
 class Budgeting:
     """What a start has made of the job's budget."""
 
+    draft: Draft
     #: As the job asked for it, with at most `sampled_rows` of each split.
     asked: Plan
     sampled_rows: int | None

@@ -20,6 +20,7 @@ from raymerge.pipeline.context import Context, EvalContext
 from raymerge.pipeline.costs.budgeting import Allocation, Forecast, budget_seconds
 from raymerge.pipeline.costs.memory_plan import MemoryPlan, cpu_worker_bytes, fit_workers
 from raymerge.pipeline.costs.pace import Pace, measure_pace
+from raymerge.pipeline.costs.pacing import sizes_of, spare_seconds
 from raymerge.pipeline.costs.scoring import scoring_bytes, shared_bytes
 from raymerge.pipeline.engine_trial import vllm_failure
 from raymerge.pipeline.planning.planner import draft_plan, make_plan, read_rows
@@ -37,6 +38,7 @@ from raymerge.pipeline.resuming import (
     with_recorded_engine,
 )
 from raymerge.pipeline.smoke import SMOKE_FOLDER, with_few_rows, with_few_steps
+from raymerge.pipeline.stages.stage import Stage
 from raymerge.report.logs import RunLog
 from raymerge.report.progress import Progress, silence_libraries
 from raymerge.runtime.budget import Budget
@@ -55,6 +57,8 @@ from raymerge.storage.store.holds import Hold
 from raymerge.tasks.plan import Command, Plan
 
 log = logging.getLogger(__name__)
+# A smaller change in the calibration rows gains less than reading them again costs.
+_WORTH_REPLANNING = 1.9
 
 
 def checked_plan(file: JobFile, command: Command, progress: Progress) -> Plan:
@@ -168,29 +172,46 @@ def open_run(
         )  # fmt: skip
         executor.on_wait = stack.enter_context(budget).update
         is_open, allocation = allocation_in(journal, asked, settings, finishes)
-        pace, plan = _pace(workers, budget), asked
-        if is_open and pace:
+        if (pace := _pace(workers, budget)) and is_open:
             allocation = _allocation(file, workers, pace)
-        if allocation or sampled:
-            with _checking(progress):
-                plan = _announced(
-                    read_rows(draft, allocation.limits if allocation else None), progress
-                )
-        if allocation:
-            plan = allocation.apply(plan)
-            budget.cuts += allocation.cuts(asked)
-        begin(
-            journal,
-            command,
-            plan,
-            settings,
-            Budgeting(asked, sampled, allocation, is_open),
-            smoke,
-            overwrite,
-        )
+        budgeting = Budgeting(draft, asked, sampled, allocation, is_open)
+        plan = _budgeted_plan(budgeting, progress)
+        begin(journal, command, plan, settings, budgeting, smoke, overwrite)
         # Only now, so that a run that is refused leaves the folder as it was.
         stack.enter_context(run_log.writing_to(output))
-        yield Context.of(_with_plan(workers, plan), output, journal, hold, budget, pace), run_log
+        context = Context.of(_with_plan(workers, plan), output, journal, hold, budget)
+        yield replace(context, pace=pace, budgeting=budgeting), run_log
+
+
+def replanned(context: Context, stage: Stage) -> Context:
+    """Choose the calibration rows again as the first stage reads them, if the pace has changed."""
+    budgeting, pace, journal = context.budgeting, context.pace, context.journal
+    is_open = budgeting and budgeting.is_new and not journal.reports
+    if not (is_open and budgeting and pace and (before := budgeting.allocation)):
+        return context
+    forecast = Forecast(budgeting.asked, context.settings, sizes_of(context).workers, pace.rates, 0)
+    after = forecast.refit(before, spare_seconds(context, stage))
+    less, more = sorted(each.rows["calibration"] or 0 for each in (before, after))
+    if more < _WORTH_REPLANNING * less or any(x.calibration for x in context.plan.experts):
+        return context
+    log.info("At this pace a task gets up to %d calibration rows.", after.rows["calibration"])
+    budgeting, anchor = replace(budgeting, allocation=after), journal.anchor
+    plan = _budgeted_plan(budgeting, context.progress)
+    begin(journal, plan.command, plan, context.settings, budgeting)
+    if anchor and not journal.anchor:
+        journal.append(**anchor)
+    fresh = Context.of(
+        _with_plan(context, plan), context.output, journal, context.hold, context.budget
+    )
+    return replace(fresh, pace=pace, budgeting=budgeting)
+
+
+def _budgeted_plan(budgeting: Budgeting, progress: Progress) -> Plan:
+    if not ((allocation := budgeting.allocation) or budgeting.sampled_rows):
+        return budgeting.asked
+    with _checking(progress):
+        plan = read_rows(budgeting.draft, allocation.limits if allocation else None)
+    return _announced(allocation.apply(plan) if allocation else plan, progress)
 
 
 def _pace(workers: EvalContext, budget: Budget) -> Pace | None:

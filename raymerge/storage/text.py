@@ -21,8 +21,7 @@ from raymerge.errors import RaymergeError
 
 _MIN_CONFIDENCE = 0.5
 _SAMPLE_LINES, _SAMPLE_LINE_LENGTH = 256, 8192
-# chardet is sure of UTF-8 only after five accents, and a file may have just one.
-_SAMPLE_REPEATS = 5
+_STRAY_BYTE, _ACCENT = re.compile("[\udc80-\udcff]"), re.compile("[^\0-\x7f\udc80-\udcff]")
 _CHUNK_BYTES = 2**20
 _HIDDEN = re.compile(r"(^|/)(\.[^./]|__MACOSX)")
 # The bit of a zip member's flags.
@@ -127,15 +126,14 @@ def encoding_of(path: Path) -> str:
 
 @lru_cache(maxsize=4096)
 def _detect(path: Path, size: int, changed: int) -> str:
-    detector = chardet.UniversalDetector()
     # This codec gives back any bytes as they were, and cuts a long line between characters.
     with _open(path, "utf-8", "surrogateescape") as file:
         lines = iter(partial(file.readline, _SAMPLE_LINE_LENGTH), "")
-        for line in islice(filterfalse(str.isascii, lines), _SAMPLE_LINES):
-            detector.feed(line.encode("utf-8", "surrogateescape") * _SAMPLE_REPEATS)
-            if detector.done:
-                break
-    found = detector.close()
+        sample = "".join(islice(filterfalse(str.isascii, lines), _SAMPLE_LINES))
+    # Any single-byte encoding would read UTF-8 with a stray byte, and garble all its accents.
+    if len(_STRAY_BYTE.findall(sample)) <= len(_ACCENT.findall(sample)):
+        return "utf-8"
+    found = chardet.detect(sample.encode("utf-8", "surrogateescape"))
     return str(found["encoding"]) if found["confidence"] >= _MIN_CONFIDENCE else "utf-8"
 
 

@@ -273,6 +273,8 @@ def test_text_is_read_in_its_own_encoding(tmp_path, encoding, plain_rows):
 def test_utf8_with_a_stray_byte_is_refused_by_line(tmp_path, sentence):
     with pytest.raises(RaymergeError, match=r"a.csv:3: this line isn't UTF-8"):
         cells_of(tmp_path / "a.csv", f"text,label\n{sentence},1\n".encode() + b"it\x92s,1\n")
+    with pytest.raises(RaymergeError, match=r"b.csv:2: this line isn't UTF-8"):
+        cells_of(tmp_path / "b.csv", b"text,label\nit\x92s,1\n" + f"{sentence},1\n".encode())
 
 
 def test_an_encoding_that_cannot_be_told_is_refused(tmp_path):

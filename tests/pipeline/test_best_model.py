@@ -217,7 +217,7 @@ def test_no_sequence_of_starts_lowers_the_exported_models_score(
 @pytest.mark.usefixtures("slow_machine")
 def test_a_budget_that_is_dropped_holds_nothing_back(search):
     def least(self, budget):
-        return list(self._allocations(budget))[-1]
+        return list(self._allocations({"validation": 16, "test": 16}))[-1]
 
     with mock.patch.object(Forecast, "fit", least):
         assert search({"budget": 20})["budget_cuts"]

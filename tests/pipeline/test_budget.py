@@ -66,7 +66,7 @@ def test_a_plan_fits_its_budget_and_grows_with_it(text_job):
     with pytest.raises(raymerge.RaymergeError, match="too little") as raised:
         forecast.fit(20)
     least = int(re.search(r"about (\d+) s", str(raised.value))[1])
-    assert "only for the anchor" in forecast.describe(forecast.fit(least), least)
+    assert "only for the anchor" in forecast.describe(forecast.fit(least / 1.14), least / 1.14)
     allocations = {budget: forecast.fit(budget) for budget in (100, 300, 3000)}
     for budget, allocation in allocations.items():
         assert sum(forecast.allocated(allocation).values()) <= budget
@@ -93,7 +93,7 @@ def test_check_prints_the_plan_or_the_least_budget(text_job, slow_machine):
     )
     with pytest.raises(raymerge.RaymergeError, match=r"budget.*The least that would do") as raised:
         check(5)
-    tight = check(int(re.search(r"about (\d+) s", str(raised.value))[1]))
+    tight = check(int(re.search(r"about (\d+) s", str(raised.value))[1]) / 1.14)
     assert "only for the anchor" in tight and not re.search(r"\d+ steps|polish: about", tight)
 
 

@@ -44,10 +44,8 @@ class StageProfile(Progress):
         for stage in stages_of(context.plan):
             id_ = stage.id
             estimate, seconds = stage.estimate(memory.sizes), self.stage_seconds[id_]
-            ideal = (
-                estimate.operations / float32
-                + (estimate.model_operations + estimate.scoring_operations) / model
-            )
+            scoring = estimate.scoring_operations + estimate.optional_operations
+            ideal = estimate.operations / float32 + (estimate.model_operations + scoring) / model
             share = f"{ideal / seconds:.1%}" if ideal else "-"
             moved = _in_models(self.counts[id_], memory.sizes.model)
             rows.append([id_, f"{seconds:.1f}", gb(max(self._peaks[id_])), share, *moved])

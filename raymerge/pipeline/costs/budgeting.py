@@ -112,9 +112,11 @@ class Forecast:
 
     def fit(self, budget: float) -> Allocation:
         """Return the most that ends within this many seconds, or else the least that there is."""
-        for allocation in self._allocations(budget):
+        for allocation in self._allocations({split: self._rows(split, budget) for split in SPLITS}):
             if sum(self.allocated(allocation).values()) <= budget:
                 return allocation
+        fewest = {use: min(limit or MIN_ROWS, MIN_ROWS) for use, limit in allocation.rows.items()}
+        allocation = replace(allocation, rows={**fewest})
         anchor_only = with_job(_resized(self.plan, allocation.rows), "search", trials=0, time=None)
         if (needed := sum(self.seconds(replace(anchor_only, polish=None), True).values())) > budget:
             raise RaymergeError(
@@ -122,6 +124,14 @@ class Forecast:
                 f"is about {math.ceil(_MARGIN * needed)} s."
             )
         return allocation
+
+    def refit(self, allocation: Allocation, spare: float) -> Allocation:
+        """Return the most that the optional stages can do in this time, on the same test rows."""
+        optional = [stage.id for stage in stages_of(self.plan) if stage.cut(self.plan)]
+        for other in self._allocations(allocation.rows):
+            if sum(map(self.allocated(other).__getitem__, optional)) <= spare:
+                break
+        return other
 
     def describe(self, allocation: Allocation, budget: float) -> str:
         rows = ", ".join(f"{limit or 'all'} {use}" for use, limit in allocation.rows.items())
@@ -132,19 +142,17 @@ class Forecast:
         parts += [f"Steps of the polish: about {allocation.steps}."] * bool(self.plan.polish)
         return " ".join(parts)
 
-    def _allocations(self, budget: float) -> Iterator[Allocation]:
+    def _allocations(self, scored: dict[str, int | None]) -> Iterator[Allocation]:
         plan, job = self.plan, self.plan.job
         steps = polish_steps(plan) if plan.polish else 0
         is_given = plan.polish and "steps" in plan.polish.model_fields_set
         # GPU-hours are only a limit, and the job's own rows are the most that it has asked for.
         levels = [level for level in _LEVELS if level <= 1 or (job.budget and plan.polish)]
-        scored: dict[str, int | None] = {split: self._rows(split, budget) for split in SPLITS}
         for level in levels:
             calibration = max(round(level * plan.calibration_rows), MIN_ROWS)
             rows = scored | {"calibration": min(calibration, job.rows.calibration or calibration)}
             taken = steps if is_given else max(round(level * steps), _MIN_STEPS)
-            yield (least := Allocation(rows, taken, job.method.at_effort(level)))
-        yield replace(least, rows={x: min(n or MIN_ROWS, MIN_ROWS) for x, n in rows.items()})
+            yield Allocation(rows, taken, job.method.at_effort(level))
 
     def _rows(self, split: Split, budget: float) -> int | None:
         """Return the most rows a task at which one model's scoring keeps to its share."""

@@ -2,7 +2,7 @@
 
 import math
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean
 
 from raymerge.evaluation.grading import EvalRequest, ScoreRequest
@@ -27,12 +27,15 @@ class Pace:
     start_seconds: float = 0
 
     def note_scoring(self, plan: Plan, asked: EvalRequest, seconds: float) -> None:
-        """Move the scoring rate toward a call's, and the further the longer that call took."""
+        """Move the rates toward a call's, and the further the longer that call took."""
         if not (operations := scoring_operations(plan, asked)) or seconds <= 0:
             return
         usual = operations / self.rates.scoring if self.rates.scoring else seconds
         weight = 1 - math.exp(-max(seconds, usual) / (_RECENT_SHARE * self.seconds))
-        self.rates = replace(self.rates, scoring=operations / (usual + weight * (seconds - usual)))
+        change = usual / (usual + weight * (seconds - usual))
+        # Whatever has slowed the scoring, such as another program, slows the other work too.
+        rates = self.rates.float32, self.rates.model, operations / usual
+        self.rates = Rates(*(change * rate for rate in rates))
 
 
 def scoring_operations(plan: Plan, asked: EvalRequest) -> float:

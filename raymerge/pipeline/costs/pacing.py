@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from copy import copy
+from dataclasses import replace
 
 from raymerge.evaluation.grading import EvalRequest, joined
 from raymerge.methods.sizes import Sizes
@@ -14,9 +15,11 @@ from raymerge.runtime.budget import OutOfTime
 from raymerge.runtime.worker import Work
 from raymerge.searching.journal import Trial
 from raymerge.searching.rungs import row_sets
+from raymerge.tasks.plan import Plan
 
 # The most of a budget that one model's test rows may take, once the machine has slowed down.
 _MOST_TEST_SHARE = 0.07
+_MOST_OPTIONAL_SHARE = 0.1
 _RECENT_TRIALS = 4
 
 
@@ -29,7 +32,7 @@ def run_stage(context: Context, stage: Stage, state: State) -> State:
         return stage.run(context, state)
     try:
         # Workers that are stopped in the middle of a call have to start again.
-        with budget.reserving(_Reserve(context, stage).seconds() + context.pace.start_seconds):
+        with budget.reserving(_Reserve(context, stage).least() + context.pace.start_seconds):
             return stage.run(context, state)
     except OutOfTime:
         budget.cuts.append(cut)
@@ -71,11 +74,22 @@ class _Reserve:
         self._later = stages[[each.id for each in stages].index(stage.id) + 1 :]
 
     def seconds(self) -> float:
-        context, sizes = self._context, copy(self._sizes)
-        whole = self._sizes.split_operations
+        """Count the optional scores too, which can give way if the machine slows at the end."""
+        assert self._context.pace
+        needed, optional = self._parts(self._context.plan)
+        return needed + min(optional, _MOST_OPTIONAL_SHARE * self._context.pace.seconds)
+
+    def least(self) -> float:
+        """Count only what a run with no polish needs."""
+        return self._parts(replace(self._context.plan, polish=None))[0]
+
+    def _parts(self, plan: Plan) -> tuple[float, float]:
+        context, sizes, whole = self._context, copy(self._sizes), self._sizes.split_operations
         sizes.split_operations = whole | {"test": whole["test"] * test_share(context, self._sizes)}
-        needed = (each.estimate(sizes) for each in self._later if not each.cut(context.plan))
-        return END_SECONDS + sum(seconds_of(context, each, sizes) for each in needed)
+        later = [x.estimate(sizes) for x in self._later if x.applies(plan) and not x.cut(plan)]
+        needed = sum(seconds_of(context, replace(x, optional_operations=0), sizes) for x in later)
+        optional = StageEstimate(optional_operations=sum(x.optional_operations for x in later))
+        return END_SECONDS + needed, seconds_of(context, optional, sizes)
 
 
 class TrialDeadline:

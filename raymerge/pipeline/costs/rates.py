@@ -74,7 +74,8 @@ def stage_seconds(sizes: Sizes, rates: Rates, stage: StageEstimate) -> float:
     eigen_cost = _GPU_EIGEN_COST if on_gpu else _CPU_EIGEN_COST
     exact = stage.operations + eigen_cost * stage.eigen_operations
     arithmetic = (exact / rates.float32 + stage.model_operations / rates.model) / _EFFICIENCY
-    arithmetic += stage.scoring_operations / (rates.scoring or _EFFICIENCY * rates.model)
+    scoring = stage.scoring_operations + stage.optional_operations
+    arithmetic += scoring / (rates.scoring or _EFFICIENCY * rates.model)
     shared = arithmetic + on_gpu * stage.uploads / _UPLOAD_RATE
     exchanges = (workers > 1) * stage.exchanged / (_GPU_LINK_RATE if on_gpu else _CPU_LINK_RATE)
     return shared / workers + stage.disk / _DISK_RATE + exchanges + stage.seconds

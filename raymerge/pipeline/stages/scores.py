@@ -23,14 +23,18 @@ from raymerge.tasks.metrics.metric import RowScores
 
 class FinalScores(Stage):
     def estimate(self, sizes: Sizes) -> StageEstimate:
-        plan = sizes.plan
-        # The merge, its anchor, the other side of its polish, and unless they came early, two more.
-        models = 2 + bool(plan.polish) + 2 * (not plan.job.has_budget)
-        operations = models * sizes.split_operations["test"]
+        each = sizes.split_operations["test"]
+        # Under a budget, the experts and the base have been scored already.
+        needed, optional = (1 if sizes.plan.job.has_budget else 3), 1 + bool(sizes.plan.polish)
         # A node reads each checkpoint once, and each of its workers may load it.
         read = sizes.checkpoints(len(sizes.plan.experts) + 2)
         uploads = sizes.workers * (read + assembled_bytes(sizes))
-        return StageEstimate(scoring_operations=operations, disk=read, uploads=uploads)
+        return StageEstimate(
+            scoring_operations=needed * each,
+            optional_operations=optional * each,
+            disk=read,
+            uploads=uploads,
+        )
 
     def run(self, context: Context, state: State) -> State:
         plan, objective = context.plan, state.objective

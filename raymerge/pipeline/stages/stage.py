@@ -60,6 +60,8 @@ class StageEstimate:
     uploads: float = 0
     #: The bytes that each worker of a group exchanges with the others.
     exchanged: float = 0
+    #: Scoring that the stage leaves out if its time has gone by then.
+    optional_operations: float = 0
     #: Time that it takes whatever the hardware.
     seconds: float = 0
 
