@@ -52,7 +52,9 @@ def without_test_rows(job: Path) -> list[str]:
 def search(job: Path, out: Path, keys: list[str], checkout: Path) -> None:
     # `python -m` takes the package from the folder that it runs in.
     command = [sys.executable, "-m", "raymerge", "search", str(job), f"--out={out}"]
-    subprocess.run([*command, *(f"--set={x}" for x in keys)], cwd=checkout, check=True)
+    subprocess.run(
+        [*command, *(f"--set={x}" for x in keys)], cwd=checkout, check=True, stdout=sys.stderr
+    )
 
 
 def run_arm(name: str, job: Path, out: Path, keys: list[str], checkout: Path) -> float:

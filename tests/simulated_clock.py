@@ -15,6 +15,7 @@ RATE = 5e7
 
 @dataclass
 class SimulatedClock:
+    first_rate: float = RATE
     now: float = 0.0
     #: From this time on, the machine is `factor` times as fast.
     changes_at: float = math.inf
@@ -24,7 +25,7 @@ class SimulatedClock:
 
     @property
     def rate(self):
-        return RATE * (self.factor if self.now >= self.changes_at else 1)
+        return self.first_rate * (self.factor if self.now >= self.changes_at else 1)
 
     def install(self, monkeypatch):
         def forward(module, inputs):
@@ -41,5 +42,6 @@ class SimulatedClock:
         monkeypatch.setattr(torch.nn.Linear, "forward", forward)
         monkeypatch.setattr(time, "monotonic", lambda: self.now)
         monkeypatch.setattr(DeviceSettings, "clock", lambda _: self.now)
+        monkeypatch.setattr(DeviceSettings, "present_speed", lambda _: self.rate)
         monkeypatch.setattr(Rates, "measure", rates)
         return self

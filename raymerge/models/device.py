@@ -10,6 +10,8 @@ import torch
 
 #: The torch device type of a worker that has a GPU.
 ACCELERATOR = "cuda"
+# Several of a scheduler's turns, so that other programs' share of a core shows.
+_SECONDS_TO_SAMPLE = 0.05
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,15 @@ class DeviceSettings:
         if self.on_gpu:
             accelerator().current_stream().synchronize()
         return time.perf_counter()
+
+    def present_speed(self) -> float:
+        """Return the matrix products a second that one thread gets now, with others running."""
+        side, threads = (4096, 1) if self.on_gpu else (384, torch.get_num_threads())
+        matrix, count, started = torch.ones(side, side, device=self.device), 0, self.clock()
+        while (seconds := self.clock() - started) < _SECONDS_TO_SAMPLE:
+            torch.mm(matrix, matrix)
+            count += 1
+        return count / seconds / threads
 
 
 def accelerator() -> Any:

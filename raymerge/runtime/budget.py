@@ -40,7 +40,8 @@ class Budget:
         self.is_finishing = is_finishing
         #: A sentence for each thing that was left out for want of time.
         self.cuts: list[str] = []
-        self._reserve = -math.inf
+        self._reserve: Callable[[], float] = _nothing
+        self._grace = 0.0
         self._file, self._limit, self._count_gpus, self._clock = file, limit, count_gpus, clock
         self.hours = self._saved_hours = _read(file)
         self._gpus, self._counted_at, self._saved_at = count_gpus(), started, started
@@ -67,13 +68,21 @@ class Budget:
         return min((self._seconds or math.inf) - self.elapsed, self._gpu_seconds_left)
 
     @contextmanager
-    def reserving(self, seconds: float) -> Iterator[None]:
-        """Make `update` raise `OutOfTime` in this block, once only this many seconds are left."""
-        self._reserve = seconds
+    def reserving(self, seconds: Callable[[], float], grace: float) -> Iterator[None]:
+        """Raise `OutOfTime` in this block, so as to leave this many seconds.
+
+        `require_time` raises it `grace` seconds sooner than `update`, which interrupts the workers.
+        """
+        self._reserve, self._grace = seconds, grace
         try:
             yield
         finally:
-            self._reserve = -math.inf
+            self._reserve = _nothing
+
+    def require_time(self) -> None:
+        """Raise if the block's time is nearly gone. Call it while no worker is busy."""
+        if self.seconds_left < self._reserve() + self._grace:
+            raise OutOfTime
 
     @property
     def _gpu_seconds_left(self) -> float:
@@ -93,7 +102,7 @@ class Budget:
                 f"The run has used its {self._limit:g} GPU-hours. Its work is kept: raise "
                 "`resources.gpu_hours`, and run the command again."
             )
-        if self.seconds_left < self._reserve:
+        if self.seconds_left < self._reserve():
             raise OutOfTime
 
     def save(self) -> None:
@@ -107,6 +116,10 @@ class Budget:
         now = self._clock()
         self.hours += self._gpus * (now - self._counted_at) / 3600
         self._counted_at = now
+
+
+def _nothing() -> float:
+    return -math.inf
 
 
 def _read(file: StoragePath) -> float:

@@ -30,6 +30,8 @@ class Step(NamedTuple):
     loss: float = 0.0
     #: The changes that have been made to the number of steps so far.
     revisions: Revisions = ()
+    #: The first member's `present_speed`, if it has just taken that.
+    speed: float | None = None
 
 
 @dataclass(frozen=True)

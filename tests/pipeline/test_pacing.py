@@ -17,7 +17,7 @@ from tests.pipeline.test_budget import KEYS, assert_recipe_gives_the_model
 from tests.simulated_clock import SimulatedClock
 from tests.suites import WORDS, classification_row, write_rows
 
-BUDGET = 150
+BUDGET, RATE = 600, 1.25e7
 
 
 @pytest.fixture(scope="module")
@@ -44,14 +44,14 @@ def search(job, folder, keys=(), budget=BUDGET):
 def test_a_budget_is_spent_though_the_machine_changes(
     large_job, tmp_path, monkeypatch, share, factor
 ):
-    clock = SimulatedClock(changes_at=share * BUDGET, factor=factor).install(monkeypatch)
+    clock = SimulatedClock(RATE, changes_at=share * BUDGET, factor=factor).install(monkeypatch)
     result = search(large_job, tmp_path)
     assert 0.85 * BUDGET <= clock.now <= 1.05 * BUDGET, result["stage_seconds"]
 
 
 @pytest.mark.parametrize(("share", "factor"), [(0.3, 1 / 3), (0.5, 3), (0.75, 1 / 3)])
 def test_trials_spend_what_the_polish_leaves(large_job, tmp_path, monkeypatch, share, factor):
-    clock = SimulatedClock(changes_at=share * BUDGET, factor=factor).install(monkeypatch)
+    clock = SimulatedClock(RATE, changes_at=share * BUDGET, factor=factor).install(monkeypatch)
     result = search(large_job, tmp_path, {"objective": "worst", "search.first_rung": 256})
     assert 0.85 * BUDGET <= clock.now <= 1.05 * BUDGET, result["stage_seconds"]
 
@@ -60,7 +60,7 @@ def test_a_plan_goes_by_scored_rows_and_its_recipe_repeats_the_revised_polish(
     large_job, tmp_path, monkeypatch
 ):
     with monkeypatch.context() as patch:
-        clock = SimulatedClock(changes_at=BUDGET / 2, factor=3, pessimism=5).install(patch)
+        clock = SimulatedClock(RATE, changes_at=BUDGET / 2, factor=3, pessimism=5).install(patch)
         result = search(large_job, tmp_path)
         assert clock.now >= 0.85 * BUDGET and result["polish"]["kept"]
         assert search(large_job, tmp_path)["weights"] == result["weights"]
@@ -72,7 +72,7 @@ def test_a_plan_goes_by_scored_rows_and_its_recipe_repeats_the_revised_polish(
 def test_a_run_with_time_only_for_the_anchor_says_what_was_cut(
     large_job, tmp_path, monkeypatch, capsys
 ):
-    clock = SimulatedClock(changes_at=0.25 * BUDGET, factor=1 / 30).install(monkeypatch)
+    clock = SimulatedClock(RATE, changes_at=0.25 * BUDGET, factor=1 / 30).install(monkeypatch)
     show(result := search(large_job, tmp_path), tmp_path / "run")
     report = (tmp_path / "run" / "report.html").read_text()
     assert result["search"]["winner"] == "anchor"

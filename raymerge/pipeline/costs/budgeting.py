@@ -30,6 +30,8 @@ _SCORING_SHARE = 0.05
 _SHARE_WITH_NO_TRIALS = 0.025
 MIN_ROWS, _MIN_STEPS, _MIN_TRIALS = 16, 4, 8
 _MAX_TRIALS_FACTOR = 8
+# Of the validation and test rows, where even the least level doesn't fit. The last leaves MIN_ROWS.
+_HALVINGS = (0, 1, 2, 3, 32)
 #: The most rows of a split that are read to plan a budget.
 SAMPLED_ROWS = 2048
 # The next start is timed anew, and should fit too.
@@ -111,19 +113,29 @@ class Forecast:
         return self.seconds(plan)
 
     def fit(self, budget: float) -> Allocation:
-        """Return the most that ends within this many seconds, or else the least that there is."""
-        for allocation in self._allocations({split: self._rows(split, budget) for split in SPLITS}):
+        """Return the most that ends within this many seconds, or else what gives an anchor."""
+        scored: dict[str, int | None] = {split: self._rows(split, budget) for split in SPLITS}
+        *others, least = self._allocations(scored)
+        scarce = [self._with_fewer_scored(least, halvings) for halvings in _HALVINGS]
+        for allocation in (*others, *scarce):
             if sum(self.allocated(allocation).values()) <= budget:
                 return allocation
-        fewest = {use: min(limit or MIN_ROWS, MIN_ROWS) for use, limit in allocation.rows.items()}
-        allocation = replace(allocation, rows={**fewest})
-        anchor_only = with_job(_resized(self.plan, allocation.rows), "search", trials=0, time=None)
-        if (needed := sum(self.seconds(replace(anchor_only, polish=None), True).values())) > budget:
-            raise RaymergeError(
-                f"{duration(budget)} is too little for any scored model. The least that would do "
-                f"is about {math.ceil(_MARGIN * needed)} s."
-            )
-        return allocation
+        for allocation in scarce:
+            plan = with_job(_resized(self.plan, allocation.rows), "search", trials=0, time=None)
+            if (needed := sum(self.seconds(replace(plan, polish=None), True).values())) <= budget:
+                return allocation
+        raise RaymergeError(
+            f"{duration(budget)} is too little for any scored model. The least that would do is "
+            f"about {math.ceil(_MARGIN * needed)} s."
+        )
+
+    def _with_fewer_scored(self, allocation: Allocation, halvings: int) -> Allocation:
+        rows = dict(allocation.rows)
+        for split in SPLITS if halvings else ():
+            counts = (task.row_count(split) for task in self.plan.tasks_with(split))
+            most = rows[split] or max(counts, default=MIN_ROWS)
+            rows[split] = max(most >> halvings, min(most, MIN_ROWS))
+        return replace(allocation, rows=rows)
 
     def refit(self, allocation: Allocation, spare: float) -> Allocation:
         """Return the most that the optional stages can do in this time, on the same test rows."""

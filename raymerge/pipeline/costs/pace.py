@@ -7,7 +7,7 @@ from statistics import fmean
 
 from raymerge.evaluation.grading import EvalRequest, ScoreRequest
 from raymerge.methods.sizes import scoring_tokens
-from raymerge.pipeline.costs.rates import Rates
+from raymerge.pipeline.costs.rates import END_SECONDS, Rates
 from raymerge.runtime.executor import Executor
 from raymerge.runtime.sizing import Workers
 from raymerge.runtime.worker import Work, Worker
@@ -22,20 +22,33 @@ _MOST_TIMED_SECONDS, _MOST_TIMED_WORKERS, _FIRST_ROWS = 20, 8, 4
 class Pace:
     #: The whole budget.
     seconds: float
-    rates: Rates
-    #: What it took to start the workers and their engines.
-    start_seconds: float = 0
+    #: What was measured at the start: a worker's rates and its `present_speed`, and how long the
+    #: workers and their engines took to start.
+    first_rates: Rates
+    first_speed: float
+    start_seconds: float
+    #: How many times as long as at the start any work takes now.
+    slowness: float = 1
+
+    @property
+    def rates(self) -> Rates:
+        first = self.first_rates
+        scoring = first.scoring and first.scoring / self.slowness
+        return Rates(first.float32 / self.slowness, first.model / self.slowness, scoring)
+
+    @property
+    def end_seconds(self) -> float:
+        return END_SECONDS * self.slowness
 
     def note_scoring(self, plan: Plan, asked: EvalRequest, seconds: float) -> None:
-        """Move the rates toward a call's, and the further the longer that call took."""
-        if not (operations := scoring_operations(plan, asked)) or seconds <= 0:
-            return
-        usual = operations / self.rates.scoring if self.rates.scoring else seconds
-        weight = 1 - math.exp(-max(seconds, usual) / (_RECENT_SHARE * self.seconds))
-        change = usual / (usual + weight * (seconds - usual))
-        # Whatever has slowed the scoring, such as another program, slows the other work too.
-        rates = self.rates.float32, self.rates.model, operations / usual
-        self.rates = Rates(*(change * rate for rate in rates))
+        """Move the pace toward a call's, and the further the longer that call took."""
+        if (rate := self.rates.scoring) and (usual := scoring_operations(plan, asked) / rate):
+            weight = 1 - math.exp(-max(seconds, usual) / (_RECENT_SHARE * self.seconds))
+            self.slowness *= max(1 + weight * (seconds / usual - 1), 1e-3)
+
+    def note_speed(self, speed: float) -> None:
+        """Move the pace a part of the way toward a worker's `present_speed`, which is noisy."""
+        self.slowness += (self.first_speed / speed - self.slowness) / 3
 
 
 def scoring_operations(plan: Plan, asked: EvalRequest) -> float:
@@ -47,14 +60,18 @@ def measure_pace(executor: Executor, budget: float) -> Pace:
     """Start the workers and their engines, and time their products and their scoring."""
     seconds, started = min(_TIMED_SHARE * budget, _MOST_TIMED_SECONDS), time.monotonic()
     items = [seconds] * min(executor.concurrency(Work.ENGINE), _MOST_TIMED_WORKERS)
-    measured = [rates for _, rates in executor.map(_measure, items, Work.ENGINE)]
+    measured, speeds = zip(*(x for _, x in executor.map(_measure, items, Work.ENGINE)), strict=True)
     scoring = [each.scoring for each in measured if each.scoring]
     float32, model = fmean(x.float32 for x in measured), fmean(x.model for x in measured)
     rates = Rates(float32, model, fmean(scoring) if scoring else None)
-    return Pace(budget, rates, time.monotonic() - started)
+    return Pace(budget, rates, fmean(speeds), time.monotonic() - started)
 
 
-def _measure(worker: Worker, least_seconds: float) -> Rates:
+def _measure(worker: Worker, least_seconds: float) -> tuple[Rates, float]:
+    return _rates(worker, least_seconds), fmean(worker.settings.present_speed() for _ in range(4))
+
+
+def _rates(worker: Worker, least_seconds: float) -> Rates:
     plan, settings = worker.plan, worker.settings
     gpus = settings.on_gpu * min(plan.job.resources.gpus or 1, 1)
     rates = Rates.measure(plan.layout, settings, Workers(1, 1, gpus))

@@ -8,7 +8,7 @@ from dataclasses import replace
 from raymerge.evaluation.grading import EvalRequest, joined
 from raymerge.methods.sizes import Sizes
 from raymerge.pipeline.context import Context, State
-from raymerge.pipeline.costs.rates import END_SECONDS, stage_seconds
+from raymerge.pipeline.costs.rates import stage_seconds
 from raymerge.pipeline.solver import stages_of
 from raymerge.pipeline.stages.stage import Stage, StageEstimate
 from raymerge.runtime.budget import OutOfTime
@@ -32,7 +32,7 @@ def run_stage(context: Context, stage: Stage, state: State) -> State:
         return stage.run(context, state)
     try:
         # Workers that are stopped in the middle of a call have to start again.
-        with budget.reserving(_Reserve(context, stage).least() + context.pace.start_seconds):
+        with budget.reserving(_Reserve(context, stage).least, context.pace.start_seconds):
             return stage.run(context, state)
     except OutOfTime:
         budget.cuts.append(cut)
@@ -49,21 +49,22 @@ def spare_seconds(context: Context, stage: Stage) -> float:
 
 def seconds_of(context: Context, estimate: StageEstimate, sizes: Sizes | None = None) -> float:
     assert context.pace
-    return stage_seconds(sizes or sizes_of(context), context.pace.rates, estimate)
+    pace = context.pace
+    return pace.slowness * stage_seconds(sizes or sizes_of(context), pace.first_rates, estimate)
 
 
 def sizes_of(context: Context) -> Sizes:
     return Sizes(context.plan, context.settings, context.executor.concurrency(Work.ENGINE))
 
 
-def test_share(context: Context, sizes: Sizes) -> float:
-    """Return the share of the test rows that there is time for, at the present pace."""
+def test_share(context: Context, sizes: Sizes, seconds: float = math.inf) -> float:
+    """Return the share of the test rows that one model has time for, at the present pace."""
     if not context.pace:
         return 1
-    estimate = StageEstimate(scoring_operations=sizes.split_operations["test"])
-    return min(
-        _MOST_TEST_SHARE * context.pace.seconds / (seconds_of(context, estimate, sizes) or 1e-9), 1
+    needed = seconds_of(
+        context, StageEstimate(scoring_operations=sizes.split_operations["test"]), sizes
     )
+    return min(min(_MOST_TEST_SHARE * context.pace.seconds, seconds) / (needed or 1e-9), 1)
 
 
 class _Reserve:
@@ -89,7 +90,8 @@ class _Reserve:
         later = [x.estimate(sizes) for x in self._later if x.applies(plan) and not x.cut(plan)]
         needed = sum(seconds_of(context, replace(x, optional_operations=0), sizes) for x in later)
         optional = StageEstimate(optional_operations=sum(x.optional_operations for x in later))
-        return END_SECONDS + needed, seconds_of(context, optional, sizes)
+        assert context.pace
+        return context.pace.end_seconds + needed, seconds_of(context, optional, sizes)
 
 
 class TrialDeadline:

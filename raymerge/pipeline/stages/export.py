@@ -20,6 +20,9 @@ from raymerge.storage.files import write_text
 from raymerge.storage.output.folder import DRAWS_FILE, REPLIES, REPORT
 from raymerge.tasks.plan import Plan
 
+# Whatever the model's size: its config, its tokenizer and its heads, and waiting for the disk.
+_SECONDS = 2
+
 
 class Exporting(Stage):
     def estimate(self, sizes: Sizes) -> StageEstimate:
@@ -36,7 +39,7 @@ class Exporting(Stage):
             driver=sizes.shard + layer,
             max_workers=1,
         )
-        return StageEstimate([memory], 1, disk=2 * sizes.model)
+        return StageEstimate([memory], 1, disk=2 * sizes.model, seconds=_SECONDS)
 
     def run(self, context: Context, state: State) -> State:
         plan, output, best = state.as_run(context.plan), context.output, state.best

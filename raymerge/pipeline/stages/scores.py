@@ -8,7 +8,6 @@ from raymerge.evaluation.evaluator import EXPERTS, AsReleased
 from raymerge.evaluation.grading import EvalRequest, Predictions, RowSet, by_row, restricted
 from raymerge.methods.sizes import Sizes
 from raymerge.pipeline.context import Context, State
-from raymerge.pipeline.costs.rates import END_SECONDS
 from raymerge.pipeline.costs.scoring import assembled_bytes
 from raymerge.pipeline.stages.lora import ADAPTER
 from raymerge.pipeline.stages.stage import Stage, StageEstimate
@@ -19,6 +18,9 @@ from raymerge.report.uncertainty import errors, gain
 from raymerge.runtime.budget import OutOfTime
 from raymerge.storage.output.folder import REPLIES
 from raymerge.tasks.metrics.metric import RowScores
+
+# The share of a budget that it may be passed by, for the sake of the merge's own test score.
+_OVERRUN = 0.02
 
 
 class FinalScores(Stage):
@@ -101,7 +103,10 @@ def _within_budget(
 ) -> dict[tuple[Hashable, Split], tuple[EvalRequest, Predictions]]:
     """Score the merge on the test rows that there is time for, and then others while it lasts."""
     budget, evaluator = context.budget, context.evaluator(state)
-    rows, given = affordable_test_rows(context, early), (models["experts"], models["base"])
+    pace = context.pace
+    assert pace
+    left = budget.seconds_left - pace.end_seconds + _OVERRUN * pace.seconds
+    rows, given = affordable_test_rows(context, early, left), (models["experts"], models["base"])
     tested = sum(map(len, rows.values()))
     if tested < (count := sum(len(x.examples["test"]) for x in context.plan.tasks_with("test"))):
         budget.cuts.append(
@@ -115,10 +120,10 @@ def _within_budget(
         (models[name], "test") for name in ("merged", ADAPTER) if name in models
     ]
     answered |= evaluator.ask("Final scores", needed)
-    with suppress(OutOfTime), budget.reserving(END_SECONDS):
+    with suppress(OutOfTime), budget.reserving(lambda: pace.end_seconds, 0):
         for name, model in models.items():
             if (model, "test") not in answered:
-                budget.update()
+                budget.require_time()
                 answered |= evaluator.ask(f"{name.title()} on test rows", [(model, "test")])
     if left_out := [name for name, model in models.items() if (model, "test") not in answered]:
         budget.cuts.append(f"These models have no test scores: {', '.join(left_out)}.")

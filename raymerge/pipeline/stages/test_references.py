@@ -32,9 +32,11 @@ class TestReferences(Stage):
         return replace(state, test_rows=rows)
 
 
-def affordable_test_rows(context: Context, within: RowSet | None = None) -> RowSet:
+def affordable_test_rows(
+    context: Context, within: RowSet | None = None, seconds: float = math.inf
+) -> RowSet:
     """Return the test rows that there is time for. A smaller sample lies within a larger one."""
-    share, rows = test_share(context, sizes_of(context)), {}
+    share, rows = test_share(context, sizes_of(context), seconds), {}
     for task in context.plan.tasks_with("test"):
         count = len(task.examples["test"])
         taken = min(

@@ -78,12 +78,14 @@ class OwnedLayers(ExitStack):
         key = index, f"{name}/factor"
         return self._moments[key] if key in self._moments else None  # noqa: SIM401
 
-    def solve(self, this: Round) -> None:
+    def solve(self, this: Round) -> Iterator[None]:
+        """Solve each matrix of these layers, and yield after each."""
         for layer in self._with_matrices:
             # Matrices that read one input follow each other, and share its factor.
             factors = FactorCache(2 * 4 * max(moment_widths_of(layer).values()) ** 2)
             for name in layer.matrices:
                 self._solve_matrix(this, layer, name, factors)
+                yield
 
     def take_step(self, step: float) -> None:
         for layer in self._with_matrices:

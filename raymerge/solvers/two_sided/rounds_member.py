@@ -5,8 +5,10 @@ A layer's owner sends its weights to the others, and they send their sums for it
 
 import math
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from statistics import fmean
 
 import torch
@@ -32,6 +34,7 @@ from raymerge.training.group import CheckpointTimer, Group, Step
 
 #: A round reports after its moments, its solves and its step.
 STEPS_A_ROUND = 3
+_SECONDS_BETWEEN_SAMPLES = 2
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,16 @@ class RoundsWork:
         last, timer = self.rounds[-1], CheckpointTimer(group, self.checkpoint_seconds)
         layers, room = last.distillation.layout.layers, group.room.less(*self.working_bytes)
         deadline = time.monotonic() + self.seconds
+        sampled = time.monotonic()
+
+        def pause(done: int) -> Step:
+            """Let the driver see the machine's speed, and end the round if its budget is gone."""
+            nonlocal sampled
+            if math.isinf(deadline) or time.monotonic() - sampled < _SECONDS_BETWEEN_SAMPLES:
+                return Step(done)
+            speed, sampled = last.distillation.settings.present_speed(), time.monotonic()
+            return Step(done, speed=speed)
+
         yield Step(STEPS_A_ROUND * self.done)
         with OwnedLayers(group.owned(layers), last, self.start, room) as owned:
             owned.restore(self.rounds[self.done - 1] if self.done else None)
@@ -59,10 +72,12 @@ class RoundsWork:
                 before, started = STEPS_A_ROUND * this.number, time.monotonic()
                 for index in range(len(this.moment_artifacts)):
                     member.measure(this, index)
-                    # So that a budget which has run out can end the round here.
-                    yield Step(before)
+                    yield pause(before)
                 yield Step(before + 1, "Moments measured.")
-                owned.solve(this)
+                # Every member yields as often as the one that has the most matrices.
+                most = max(group.gather(sum(len(layer.matrices) for layer in owned.layers)))
+                for _ in zip_longest(owned.solve(this), range(most)):
+                    yield pause(before + 1)
                 yield Step(before + 2, "Solved.")
                 divergences = [member.divergence(step) for step in PROBED_STEPS]
                 step = best_step(divergences)
@@ -75,7 +90,7 @@ class RoundsWork:
                     # It is stored in the last one's place, with all that only the last one makes.
                     this = replace(last, number=this.number)
                     if this.with_responses:
-                        owned.solve(this)
+                        deque(owned.solve(this), maxlen=0)
                 owned.take_step(step)
                 if saves := this.is_last or timer.is_due():
                     owned.save(this)

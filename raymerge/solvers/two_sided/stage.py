@@ -186,6 +186,10 @@ def _follow(context: Context, rounds: Sequence[Round], steps: Iterator[Step]) ->
             while step.done // STEPS_A_ROUND == number:
                 if (step := next(steps)).note:
                     advance(step.note)
+                if context.pace and step.speed:
+                    context.pace.note_speed(step.speed)
+                if not step.is_last:
+                    context.budget.require_time()
         if step.is_late:
             context.budget.cuts.append(f"The rounds stopped after round {number + 1}.")
         if step.is_last:
