@@ -85,14 +85,20 @@ def init(
     if draft.method or not can_search:
         print(f"Wrote {out}. To make its model, run:\n\n    raymerge merge {job} --out merged")
     else:
-        print(f"Wrote {out}. Add each task's data there, and then run:\n")
+        print(f"Wrote {out}. Any data that you add there makes the merge better. Run:\n")
         print(f"    raymerge search {job} --out searched")
 
 
 @app.command()
 def search(
-    job: JobPath,
+    job: Annotated[
+        str, typer.Argument(metavar="JOB", help="The job's YAML file, or the base of the experts.")
+    ],
     out: Out,
+    experts: Annotated[
+        list[str] | None,
+        typer.Argument(help="Fine-tunes of the base. Their job is written to DIR/job.yaml."),
+    ] = None,
     overrides: Overrides = None,
     address: Address = None,
     smoke: Annotated[
@@ -106,9 +112,16 @@ def search(
 ) -> None:
     """Search for the best merge. The same command again resumes or extends the search."""
     keys = _keys(overrides, budget)
+    path = Path(job)
+    if experts:
+        from raymerge.cli.first_job import job_in_folder
+
+        path = job_in_folder(
+            [job, *experts], as_storage_path(out), bool(keys.get("trust_remote_code"))
+        )
     try:
         result = raymerge.search(
-            job, out, overrides=keys, address=address, smoke=smoke, finish=finish
+            path, out, overrides=keys, address=address, smoke=smoke, finish=finish
         )
     except KeyboardInterrupt:
         print(

@@ -1,6 +1,8 @@
 """`raymerge init`: a commented job, from the checkpoints' configs. It fetches no weights."""
 
 import math
+import sys
+import tempfile
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
@@ -10,6 +12,7 @@ import yaml
 
 from raymerge.cli.mergekit import Draft, named
 from raymerge.config.job import MEAN_BASE, ExpertSource
+from raymerge.config.job_file import load_job
 from raymerge.config.schema import job_schema
 from raymerge.config.values import Source, beside_job
 from raymerge.errors import RaymergeError
@@ -18,17 +21,22 @@ from raymerge.models.checkpoints.checkpoint import Checkpoint, text_config
 from raymerge.models.checkpoints.expert_mean import whole_model
 from raymerge.models.checkpoints.finder import Finder
 from raymerge.models.checkpoints.runs import as_pattern, checkpoints_matching, is_pattern
-from raymerge.models.checkpoints.stated_base import BaseFinder
+from raymerge.models.checkpoints.stated_base import BaseFinder, datasets_in_card
 from raymerge.models.families import family_of
 from raymerge.models.heads.sentence_modules import is_embedder
 from raymerge.models.heads.task_heads import has_head, has_scorable_head
 from raymerge.report.progress import silence_libraries
 from raymerge.storage.files import write_text
-from raymerge.storage.remote.bucket import is_uri
+from raymerge.storage.paths import write_bytes
+from raymerge.storage.remote.bucket import StoragePath, is_uri
+from raymerge.storage.remote.downloads import download
 from raymerge.tasks.kinds import default_kind, kind_named
 
 SCHEMA_FILE = "raymerge.schema.json"
+_DATASETS_SHOWN = 3
+_JOB_FILE = "job.yaml"
 _OPTIONS = """\
+# pool: logs.jsonl          # unlabelled rows of all tasks together, which are sorted for you
 # budget: 30m               # for the whole run
 # objective: {floor: 0.95}  # each task keeps 95% of its expert's score
 # trackers: [tensorboard]   # or wandb, mlflow"""
@@ -47,6 +55,36 @@ def draft_of(given: list[str], no_base: bool) -> Draft | None:
         return None
     method = {"name": "average"} if names == patterns and len(names) == 1 else None
     return Draft(base, named([ExpertSource(checkpoint=name) for name in names]), method)
+
+
+def job_in_folder(names: list[str], out: StoragePath, trusted: bool) -> Path:
+    """Return the job in a run's folder, having written it if it isn't there, as `init` would."""
+    if Path(names[0]).is_file():
+        raise RaymergeError(f"{names[0]} is a file. Give a job alone, or a base and its experts.")
+    if not all(names) or (draft := draft_of(names, False)) is None:
+        raise RaymergeError("give a job, or a base and its experts.")
+    if isinstance(out, Path) and out.is_file():
+        raise RaymergeError(f"{out} is a file. Give a folder as --out.")
+    place = out / _JOB_FILE
+    with tempfile.TemporaryDirectory() as folder:
+        # From a folder of its own, every path is written in full.
+        write_first_job(draft, fresh := Path(folder, _JOB_FILE), trusted)
+        if not place.exists():
+            for name in (SCHEMA_FILE, _JOB_FILE):
+                write_bytes(out / name, Path(folder, name).read_bytes())
+            print(*draft.notices, f"The job is {place}.", sep="\n", file=sys.stderr)
+        path = place if isinstance(place, Path) else download(place)
+        if _checkpoints(path) != _checkpoints(fresh):
+            raise RaymergeError(f"{place} is the job of other models. Choose another --out.")
+    return path
+
+
+def _checkpoints(path: Path) -> list[str | None]:
+    job = load_job(path).job
+    return [
+        job.base.checkpoint if job.base else None,
+        *sorted(x.checkpoint for x in job.experts.values()),
+    ]
 
 
 def write_first_job(draft: Draft, path: Path, trusted: bool) -> bool:
@@ -150,12 +188,15 @@ def _unnamed_base(
 
 
 def _tasks(kinds: dict[str, str], experts: dict[str, Checkpoint]) -> Iterator[str]:
-    yield "# Give each task a `data` file that its expert wasn't trained on."
-    yield "# It is split for you. Or name `calibration`, `validation` and `test` files."
+    yield "# A task needs no data, but every row helps. `calibration` takes a few, with no labels."
+    yield "# For real scores, give it a labelled `data` file that its expert wasn't trained on."
     yield "tasks:"
     for name, kind in kinds.items():
         yield from (f"  - name: {_yaml(name)}", f"    expert: {_yaml(name)}", f"    kind: {kind}")
         yield f"    # data: {_yaml(f'data/{name}.jsonl')}   # {kind_named(kind).columns_hint}"
+        for dataset in datasets_in_card(experts[name])[:_DATASETS_SHOWN]:
+            source = _yaml({"dataset": dataset, "split": "train"})
+            yield f"    {_comment(f'calibration: {source}   # named in its model card')}"
         yield from (f"    {_comment(hint)}" for hint in kind_named(kind).key_hints(experts[name]))
 
 

@@ -41,6 +41,8 @@ _MIN_GPU_SHARE = 0.01
 
 class ExpertSource(Source):
     calibration: DataFile | None = None
+    #: The expert's field, in a few words, which steers the prompts that are written for it.
+    about: Text | None = None
     #: For an adapter that wasn't trained on the base: what its own model is to the base.
     trained_on: Literal["ancestor", "fine-tune"] | None = None
     #: For an adapter: the model to fold it into, in place of the one that its config names.
@@ -191,6 +193,12 @@ class Job(Section):
     experts: dict[PlainName, ExpertSource] = Field(default_factory=dict)
     tasks: list[TaskSpec] = Field(default_factory=list)
     rows: RowLimits = RowLimits()
+    #: Unlabelled rows of all the tasks together, which a search shares out among the experts.
+    pool: DataFile | None = None
+    #: How many prompts a search has a language model write for an expert that has few or none.
+    write_rows: NonNegativeInt = 256
+    #: Whether a search keeps the general skills of a base that is a chat model.
+    guard: bool = True
     #: The share of its calibration rows that stands in for a task's missing validation rows.
     hold_out: Annotated[float, Field(ge=0, le=0.5)] | None = None
     #: The side that keeps a row which is in both.
@@ -228,6 +236,10 @@ class Job(Section):
     @property
     def has_budget(self) -> bool:
         return bool(self.budget or self.resources.gpu_hours)
+
+    @property
+    def has_validation(self) -> bool:
+        return any(task.has_rows("validation") for task in self.tasks)
 
     def floor_of(self, task: TaskSpec) -> float | None:
         return self.objective.floor if task.floor is None else task.floor

@@ -27,7 +27,7 @@ KeyPath = tuple[str | int, ...]
 #: The key that a section's shorthand stands for, where it isn't `checkpoint`.
 _SHORTHAND_KEYS = {
     **dict.fromkeys(("method", "anchor", "objective", "scorer"), "name"),
-    **dict.fromkeys((*USES, "data", "file"), "path"),
+    **dict.fromkeys((*USES, "data", "file", "pool"), "path"),
     "lm_eval": "task",
 }
 
@@ -184,7 +184,7 @@ def _explain(problem: Mapping[str, Any], origin: _Origin, content: Mapping[str, 
 
 
 def _keys_at(place: KeyPath) -> list[str]:
-    if place and place[-1] in ("calibration", "validation", "test", "file", "data"):
+    if place and place[-1] in ("calibration", "validation", "test", "file", "data", "pool"):
         return [*HubData.model_fields, *TextData.model_fields]
     if place == ("method",):
         return list({key: None for name in SOLVERS for key in options_of(name).model_fields})

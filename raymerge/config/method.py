@@ -21,6 +21,8 @@ class JobFacts:
     is_search: bool
     generates: bool
     has_calibration: bool
+    #: Whether validation rows, or calibration rows that are held out, can judge a polish.
+    can_judge: bool
     #: The experts that have no task and no head, and so can't teach.
     headless: tuple[str, ...]
 

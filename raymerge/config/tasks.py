@@ -17,6 +17,7 @@ from raymerge.config.scorers import ScorerSpec
 from raymerge.config.values import (
     DataFile,
     DataPart,
+    DataSource,
     Floor,
     Fraction,
     PlainName,
@@ -62,6 +63,7 @@ else:
 Split = Literal["validation", "test"]
 SPLITS: tuple[Split, ...] = get_args(Split)
 USES = ("calibration", *SPLITS)
+PROVIDED = ("pooled", "written")
 _LONG_ANSWER_TOKENS = 512
 
 
@@ -137,6 +139,11 @@ class TaskSpec(Section):
     validation: DataFile | None = None
     test: DataFile | None = None
     data: DataFile | None = None
+    #: More calibration rows, which a search has had a model write, or has taken from the pool.
+    written: DataFile | None = None
+    pooled: DataFile | None = None
+    #: If false, the validation rows score agreement with the expert, and need no labels.
+    labels: bool = True
     split: Shares = Shares()
     columns: Columns = Columns()
     group: Text | None = None
@@ -254,4 +261,9 @@ class TaskSpec(Section):
         return self.metric or KINDS[self.kind].metrics[0]
 
     def has_rows(self, use: Split | Literal["calibration"]) -> bool:
-        return bool(self.lm_eval or getattr(self, use))
+        return bool(self.lm_eval or getattr(self, use) or (use == "calibration" and self.provided))
+
+    @property
+    def provided(self) -> dict[str, DataSource]:
+        """The calibration files that a search has made, by their keys."""
+        return {key: source for key in PROVIDED if (source := getattr(self, key))}

@@ -11,14 +11,16 @@ from raymerge.pipeline.costs.budgeting import SAMPLED_ROWS, Forecast, budget_sec
 from raymerge.pipeline.costs.memory_plan import MemoryPlan
 from raymerge.pipeline.costs.rates import Rates
 from raymerge.pipeline.planning.job_check import tasks_without_rows
-from raymerge.pipeline.planning.planner import draft_plan, read_rows
+from raymerge.pipeline.planning.planner import check_inputs, read_rows, settle_method
 from raymerge.pipeline.planning.sampling import sampled_plan
 from raymerge.pipeline.planning.sketch import sketch_plan
+from raymerge.pipeline.rows.needs import needs_of
+from raymerge.pipeline.rows.no_rows import as_a_merge
 from raymerge.pipeline.solver import solver_of
 from raymerge.report.progress import Progress, silence_libraries
 from raymerge.runtime.machine import Machine
 from raymerge.storage.store.artifacts import Store
-from raymerge.tasks.plan import Command, Plan
+from raymerge.tasks.plan import Plan
 from raymerge.training.distiller import polish_rank, polish_steps
 
 # Imports, and the start of Ray and its workers. vLLM's own start is added to that.
@@ -30,33 +32,40 @@ def check_job(
 ) -> Iterator[str]:
     """Yield the lines of `raymerge check`. `other_machine` has `Machine.but_with`'s arguments."""
     silence_libraries()
-    can_search = any(task.has_rows("validation") for task in file.job.tasks)
-    command: Command = "search" if can_search else "merge"
     here = Machine.here(Store(file.job.store).folder)
     machine = here.but_with(**other_machine)
-    memory = MemoryPlan.of(sketch_plan(file, command), machine)
+    memory = MemoryPlan.of(sketch_plan(file, "search"), machine)
+    command, needs = memory.plan.command, []
     if not configs_only and not memory.shortages():
-        # Rows of their real lengths take the place of the usual ones.
-        progress, draft = Progress(), draft_plan(file, command)
-        plan = sampled_plan(draft, SAMPLED_ROWS) if file.job.budget else read_rows(draft)
-        memory = MemoryPlan.of(plan, machine)
-        for notice in memory.plan.notices:
+        checked = check_inputs(file, command)
+        if needs := needs_of(checked.inputs, checked.layout, checked.tokenizer):
+            # The rows that a search will make have the usual lengths here.
+            notices = checked.notices
+        else:
+            unsearched = as_a_merge(checked)
+            command = "merge" if unsearched else "search"
+            draft = settle_method(unsearched or checked, command)
+            plan = sampled_plan(draft, SAMPLED_ROWS) if file.job.budget else read_rows(draft)
+            memory, notices = MemoryPlan.of(plan, machine), plan.notices
+        progress = Progress()
+        for notice in notices:
             progress.give_notice(notice)
     else:
         yield from memory.plan.notices
     yield from describe(memory)
     if shortages := memory.shortages():
         raise RaymergeError("\n".join([f"{name} doesn't fit.", *shortages]))
-    if configs_only:
-        yield f"{name} fits. Its weights and rows were not read."
-        return
-    for task in memory.plan.tasks:
+    for need in needs:
+        source = "be written by a model" if need.key == "written" else "come from the pool"
+        yield f"Task {need.spec.name}: calibration rows will {source}"
+    for task in () if configs_only or needs else memory.plan.tasks:
         counts = [f"{task.row_count(split)} {split}" for split in SPLITS]
         yield f"Task {task.name}: {' and '.join(counts)} rows"
-    if here.gpus or not memory.workers.gpus or file.job.budget:
-        with file.blaming("budget"):
-            yield from _describe_time(memory)
-    if empty := tasks_without_rows(file.job):
+    with file.blaming("budget"):
+        yield from _describe_time(memory)
+    if configs_only:
+        yield f"{name} fits. Its weights and rows were not read."
+    elif empty := tasks_without_rows(memory.plan.job):
         yield (
             f"{name} would {command} with no rows for {', '.join(empty)}, and not see what is lost "
             "there. Give each a `data` file, or at least `calibration` rows."

@@ -18,8 +18,9 @@ from raymerge.models.layout.discovery import find_layout, with_dtype
 from raymerge.pipeline.context import Context, State
 from raymerge.pipeline.costs.pacing import run_stage
 from raymerge.pipeline.planning.base_choice import names_its_base
-from raymerge.pipeline.setting_up import checked_plan, open_run, open_workers, replanned
+from raymerge.pipeline.setting_up import checked_plan, open_run, replanned
 from raymerge.pipeline.solver import stages_of
+from raymerge.pipeline.workers import open_workers
 from raymerge.report.logs import RunLog
 from raymerge.report.page import write_report
 from raymerge.report.progress import Progress
@@ -110,6 +111,7 @@ def _result(context: Context, state: State) -> Result:
         "notices": progress.notices,
         "family": plan.layout.family.name,
         "experts_merged": [expert.name for expert in plan.experts],
+        "provided_rows": {x.name: list(x.spec.provided) for x in plan.job_tasks if x.spec.provided},
         "has_mean_base": isinstance(plan.base, ExpertMean),
         "workers": {"count": workers.count, "cpus": workers.cpus, "gpus": workers.gpus},
         "seconds": progress.seconds,

@@ -19,7 +19,8 @@ from raymerge.config.tasks import SPLITS
 from raymerge.errors import RaymergeError
 from raymerge.pipeline.commands import search
 from raymerge.pipeline.planning.sketch import sketch_plan
-from raymerge.pipeline.setting_up import checked_plan, object_store_for
+from raymerge.pipeline.setting_up import checked_plan
+from raymerge.pipeline.workers import object_store_for
 from raymerge.report.progress import Progress
 from raymerge.report.result import Result, write_result
 from raymerge.runtime.executors import open_executor
@@ -45,6 +46,9 @@ def compare_methods(
     progress, path = Progress(heard), out / "compare.json"
     names = asked or [*METHOD_OPTIONS, *installed_methods(), *reversed(SOLVERS)]
     jobs = _jobs(job, keys, names)
+    if not (given := next(iter(jobs.values()))).job.has_validation:
+        message = "a comparison needs a `validation` file, or a `data` file to split. Add one."
+        raise given.error(("tasks",), message)
     # Faults of the job itself show now, and once.
     first = checked_plan(_job_with(job, keys, "average"), "search", progress)
     earlier = _earlier_rows(path)
@@ -120,7 +124,13 @@ def _sketches(jobs: Mapping[str, JobFile]) -> Iterator[Plan]:
 
 def _job_with(job: Path, keys: Mapping[str, Any], method: Any) -> JobFile:
     """Load the job with another method, and without the keys that belong to its own."""
-    replaced = {"method": method, "preset": None, "posterior": None, "search.options": None}
+    replaced = {
+        "method": method,
+        "preset": None,
+        "posterior": None,
+        "search.options": None,
+        "write_rows": 0,
+    }
     file = load_job(job, {**keys, **replaced})
     return file if file.job.method.distils else load_job(job, {**keys, **replaced, "polish": None})
 

@@ -17,7 +17,7 @@ EARLY_POLISH = "polish before its trials"
 # Keys that an identity has only if the job sets them.
 _IF_SET = (
     EARLY_POLISH, ".scorer", ".sampling", "only", "search.options", ".head", "hold_out",
-    "export.lora", "share_head", "chat template",
+    "export.lora", "share_head", "chat template", "write_rows",
 )  # fmt: skip
 _POLISH_KEYS_IF_SET = "first", "stop_at", "rate_factor", "replanned"
 # A journal has a hash for each of these. These values stand where the method has no such option.
@@ -100,6 +100,8 @@ def identity_of(plan: Plan, command: str, engine: str, store: Store) -> Identity
         parts["only"] = job.only.model_dump()
     if plan.mean_head or (plan.layout.family.merges_head and plan.layout.family.takes_rows):
         parts["share_head"] = True
+    if any(task.spec.written for task in plan.tasks):
+        parts["write_rows"] = True
     if job.export.lora:
         parts["export.lora"] = True
     if any(task.stands_for for task in plan.tasks):

@@ -52,7 +52,7 @@ class Budgeting:
     is_new: bool
 
 
-def inspect_folder(out: StoragePath, command: str) -> Journal:
+def inspect_folder(out: StoragePath, command: str | None) -> Journal:
     """Refuse a folder that isn't this command's to write. Returns its journal."""
     if isinstance(out, Path) and out.exists() and not out.is_dir():
         raise RaymergeError(f"{out} is a file. Give a folder as --out.")
@@ -65,7 +65,7 @@ def inspect_folder(out: StoragePath, command: str) -> Journal:
     if journal.header is None:
         if taken := [name for name in (*GUARDED, *_REMADE) if (out / name).exists()]:
             raise RaymergeError(f"{out / taken[0]} would be overwritten. Choose another --out.")
-    elif journal.header["command"] != command:
+    elif command and journal.header["command"] != command:
         raise RaymergeError(f"{out} holds a {journal.header['command']}. Choose another --out.")
     return journal
 

@@ -1,30 +1,26 @@
-"""What precedes a command's stages: the check, the output, the workers and the journal."""
+"""Does what precedes a command's stages: the check, the rows, the budget and the journal."""
 
 import logging
-import math
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import get_args
 
 from raymerge.config.job import Precision
 from raymerge.config.job_file import JobFile
-from raymerge.config.units import gb
 from raymerge.errors import RaymergeError
-from raymerge.methods.rules import collects_grams
 from raymerge.methods.sizes import Sizes
 from raymerge.pipeline.context import Context, EvalContext
 from raymerge.pipeline.costs.budgeting import Allocation, Forecast, budget_seconds
-from raymerge.pipeline.costs.memory_plan import MemoryPlan, cpu_worker_bytes, fit_workers
 from raymerge.pipeline.costs.pace import Pace, measure_pace
 from raymerge.pipeline.costs.pacing import sizes_of, spare_seconds
-from raymerge.pipeline.costs.scoring import scoring_bytes, shared_bytes
-from raymerge.pipeline.engine_trial import vllm_failure
-from raymerge.pipeline.planning.planner import draft_plan, make_plan, read_rows
+from raymerge.pipeline.costs.scoring import scoring_bytes
+from raymerge.pipeline.planning.planner import check_inputs, make_plan, read_rows, settle_method
 from raymerge.pipeline.planning.sampling import sampled_plan
+from raymerge.pipeline.planning.sketch import sketch_plan
 from raymerge.pipeline.resuming import (
     Budgeting,
     allocation_in,
@@ -37,16 +33,17 @@ from raymerge.pipeline.resuming import (
     with_recorded_defaults,
     with_recorded_engine,
 )
+from raymerge.pipeline.rows.needs import needs_of
+from raymerge.pipeline.rows.no_rows import as_a_merge
+from raymerge.pipeline.rows.providing import provide_rows
 from raymerge.pipeline.smoke import SMOKE_FOLDER, with_few_rows, with_few_steps
 from raymerge.pipeline.stages.stage import Stage
+from raymerge.pipeline.workers import object_store_for, open_workers
 from raymerge.report.logs import RunLog
 from raymerge.report.progress import Progress, silence_libraries
 from raymerge.runtime.budget import Budget
 from raymerge.runtime.executor import Executor
-from raymerge.runtime.executors import has_ray, open_executor
-from raymerge.runtime.local import LocalExecutor
-from raymerge.runtime.machine import Machine
-from raymerge.runtime.sizing import Node, Workers, slots
+from raymerge.runtime.executors import open_executor
 from raymerge.runtime.worker import Work, WorkerSetup
 from raymerge.searching.journal import Journal
 from raymerge.storage import paths
@@ -81,48 +78,6 @@ def _announced(plan: Plan, progress: Progress) -> Plan:
 
 
 @contextmanager
-def open_workers(
-    plan: Plan, progress: Progress, where: Executor | str | None
-) -> Iterator[EvalContext]:
-    """Fit the plan's workers to an executor, or to the Ray at an address."""
-    asked = plan.job.resources
-    with ExitStack() as stack:
-        if not isinstance(executor := where, Executor):
-            room = partial(object_store_for, [plan], progress)
-            executor = stack.enter_context(
-                open_executor(plan.job, executor, _needs_ray(plan), room)
-            )
-            if isinstance(executor, LocalExecutor) and plan.command != "eval":
-                _warn_of_shortages(MemoryPlan.in_process(plan, _machine(plan)), progress)
-        executor.require_room(Workers(1, asked.cpus or 1, asked.gpus or 0))
-        with _serving(plan, progress, executor) as context:
-            if plan.job.engine != "auto" or not (notice := vllm_failure(context)):
-                yield context
-                return
-        progress.give_notice(notice)
-        plan = replace(plan, job=plan.job.model_copy(update={"engine": "transformers"}))
-        with _serving(plan, progress, executor) as context:
-            yield context
-
-
-@contextmanager
-def _serving(plan: Plan, progress: Progress, executor: Executor) -> Iterator[EvalContext]:
-    asked = plan.job.resources
-    workers, settings, notice = fit_workers(plan, executor.nodes())
-    executor.require_room(workers)
-    if notice:
-        progress.give_notice(notice)
-    bytes_each = None if asked.workers else cpu_worker_bytes(plan, settings)
-    sizes = Sizes(plan, settings)
-    if executor.is_a_cluster and plan.command != "eval":
-        _warn_of_small_stores(sizes, workers, executor.nodes(), progress)
-    setup = WorkerSetup(plan, settings, scoring_bytes(sizes))
-    with executor.serving(setup, workers, bytes_each):
-        log.info("Workers: %s. Engine: %s, %s.", executor, settings.engine, settings.precision)
-        yield EvalContext(plan, settings, executor, progress)
-
-
-@contextmanager
 def open_run(
     file: JobFile,
     command: Command,
@@ -140,7 +95,8 @@ def open_run(
         out, root = out / SMOKE_FOLDER, root / SMOKE_FOLDER / uuid.uuid4().hex
         file = with_few_rows(file)
     file, store = replace(file, job=file.job.model_copy(update={"store": root})), Store(root)
-    earlier = inspect_folder(out, command)
+    # With no validation rows, a search may turn out to be one merge.
+    earlier = inspect_folder(out, command if file.job.has_validation else None)
     if finishes and not earlier.header:
         raise RaymergeError(f"{out} holds no search. Give the --out of one that was stopped.")
     with ExitStack() as stack:
@@ -151,14 +107,32 @@ def open_run(
         if not (smoke or overwrite):
             file = with_recorded_defaults(file, earlier)
         sampled = None if smoke else sampled_rows(earlier, file.job)
+        claimed = cache(lambda: stack.enter_context(claim(out)))
         with _checking(progress):
-            draft = draft_plan(file, command, None if smoke else settled_in(earlier))
+            checked = check_inputs(file, command, None if smoke else settled_in(earlier))
+            needs = (
+                needs_of(checked.inputs, checked.layout, checked.tokenizer)
+                if command == "search"
+                else []
+            )
+        if needs:
+            claimed()
+            if not isinstance(where, Executor):
+                # Both sets of workers run on one Ray, whose object store is sized for the search.
+                room = partial(object_store_for, [sketch_plan(file, command)], progress)
+                where = stack.enter_context(open_executor(file.job, where, True, room))
+            checked = provide_rows(checked, needs, out, where, progress)
+        if command == "search" and (unsearched := as_a_merge(checked)):
+            checked, command = unsearched, "merge"
+        inspect_folder(out, command)
+        with progress.timing("check"):
+            draft = settle_method(checked, command)
             asked = sampled_plan(draft, sampled) if sampled else read_rows(draft)
         # A sample's notices would count its rows, and the plan that follows gives its own.
         asked = asked if sampled else _announced(asked, progress)
         asked = with_few_steps(asked) if smoke else asked
         require_inputs_elsewhere(out, asked)
-        output = stack.enter_context(claim(out))
+        output = claimed()
         if smoke and earlier.header:
             forget_smoke_run(output, earlier.header)
         journal = Journal(out / JOURNAL)
@@ -240,51 +214,3 @@ def _with_plan(workers: EvalContext, plan: Plan) -> EvalContext:
     new = WorkerSetup(plan, settings, scoring_bytes(Sizes(plan, settings)))
     workers.executor.take_setup(replace(new, id=setup.id) if setup.fits_engine(plan) else new)
     return replace(workers, plan=plan)
-
-
-def object_store_for(plans: Iterable[Plan], progress: Progress) -> int | None:
-    """Size our own Ray's object store for the largest plan, or return None to leave it to Ray."""
-    largest = 0
-    for plan in plans:
-        memory = MemoryPlan.of(plan, _machine(plan))
-        _warn_of_shortages(memory, progress)
-        if memory.spilled:
-            progress.give_notice(
-                f"The layers take {gb(memory.spilled)} and the object store holds "
-                f"{gb(memory.object_store)}, so each trial reads them from disk."
-            )
-        largest = max(largest, memory.object_store_for_ray or 0)
-    return largest or None
-
-
-def _needs_ray(plan: Plan) -> bool:
-    """Whether it is a search, or has work for several workers that this process can't do alike."""
-    if plan.command == "search":
-        return True
-    workers, _, _ = fit_workers(plan, [_machine(plan).node])
-    # A group's sums round by its size, and a recipe is to give its search's very weights.
-    has_group = plan.command == "merge" and (plan.job.method.distils or plan.polish)
-    has_passes = plan.tasks or collects_grams(plan)
-    is_shared_out = has_group or (has_passes and workers.count * workers.gpus > 1)
-    return has_ray() and (workers.gpus > 1 or bool(is_shared_out and workers.count > 1))
-
-
-def _warn_of_shortages(memory: MemoryPlan, progress: Progress) -> None:
-    # A shortage is an estimate, and so no reason to refuse a run.
-    for shortage in memory.shortages():
-        progress.give_notice(f"This job may not fit. {shortage}")
-
-
-def _warn_of_small_stores(
-    sizes: Sizes, workers: Workers, nodes: Iterable[Node], progress: Progress
-) -> None:
-    held = min((node.object_store for node in nodes if slots(workers, node)), default=math.inf)
-    if (needed := shared_bytes(sizes)) > held:
-        progress.give_notice(
-            f"The layers take {gb(needed)} and a node's object store holds {gb(held)}, so trials "
-            "there read them from disk. Start the nodes with a larger `--object-store-memory`."
-        )
-
-
-def _machine(plan: Plan) -> Machine:
-    return Machine.here(Store(plan.job.store).folder)

@@ -18,7 +18,15 @@ def with_few_rows(file: JobFile) -> JobFile:
     workers = job.resources.workers and min(job.resources.workers, SMOKE_STEPS)
     resources = job.resources.model_copy(update={"workers": workers})
     return replace(
-        file, job=job.model_copy(update={"rows": rows, "resources": resources, "budget": None})
+        file,
+        job=job.model_copy(
+            update={
+                "rows": rows,
+                "resources": resources,
+                "budget": None,
+                "write_rows": min(job.write_rows, 2 * _ROWS),
+            }
+        ),
     )
 
 

@@ -108,6 +108,11 @@ class Scores:
             return "unsure", "In part. Nothing beat the experts' plain average, so it is the model."
         if self._result["method"] == "base":
             return "bad", "No. The base beat every merge on validation rows, so it is the model."
+        if self.is_flattered and self.rows.keys() <= self._result.get("agreement", {}).keys():
+            return "unsure", (
+                "Not shown, since no rows have labels. The figures are agreement with each "
+                "task's own model, and not accuracy."
+            )
         if base and base.tone == "bad":
             return "bad", "No. The merged model is worse than the base."
         if not base or base.tone == "unsure":
@@ -179,6 +184,19 @@ def tasks_without(result: Result, split: str) -> list[str]:
     covered = {*scored, *standing_in, *(standing_in.values() if split == "validation" else ())}
     lacking = [name for name in dict.fromkeys(names) if name not in covered]
     return lacking if scored or split == "validation" else []
+
+
+def provided_rows(result: Result) -> str:
+    """Say which tasks have calibration rows that the user didn't give them."""
+    sentences = {
+        "written": "A model wrote calibration prompts for {}.",
+        "pooled": "The pool gave rows to {}.",
+    }
+    given = result.get("provided_rows", {}).items()
+    tasks = {key: [task for task, keys in given if key in keys] for key in sentences}
+    return " ".join(
+        sentences[key].format(", ".join(names)) for key, names in tasks.items() if names
+    )
 
 
 def exported_method(result: Result) -> str:

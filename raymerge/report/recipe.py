@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from raymerge.config.job import JOB_FORMAT, MEAN_BASE, RECIPE_FORMAT
-from raymerge.config.tasks import USES
+from raymerge.config.tasks import PROVIDED, USES
 from raymerge.config.values import DataPart, DataSource, HubData
 from raymerge.methods.assembly.candidate import Candidate
 from raymerge.models.checkpoints.adapter import Adapter
@@ -95,7 +95,7 @@ def recipe_of_base(recipe: Mapping[str, Any]) -> dict[str, Any]:
 def _task(task: Task, names: Mapping[Checkpoint, str]) -> dict[str, Any]:
     # Not less the defaults, since a `max_new_tokens` that is set holds where its default wouldn't.
     keys = task.spec.model_dump(mode="json", exclude_unset=True)
-    for key in keys.keys() & {"data", *USES}:
+    for key in keys.keys() & {"data", *USES, *PROVIDED}:
         keys[key] = _data(getattr(task.spec, key))
     if task.expert:
         keys["expert"] = names[task.expert]

@@ -7,7 +7,7 @@ from rich.console import Console
 
 from raymerge.config.tasks import SPLITS
 from raymerge.models.families import family_named
-from raymerge.report.findings import scored_splits, tasks_without
+from raymerge.report.findings import provided_rows, scored_splits, tasks_without
 from raymerge.report.result import Result, score_table
 from raymerge.storage.output.folder import REPORT
 from raymerge.storage.remote.bucket import StoragePath
@@ -77,6 +77,8 @@ def _remarks(result: Result, out: StoragePath | None) -> Iterator[str]:
             )
     if standing_in := result.get("agreement"):
         yield f"Agreement with a teacher on held-out rows, not accuracy: {', '.join(standing_in)}."
+    if note := provided_rows(result):
+        yield f"{note} They are in {out / 'rows'}." if out and "search" in result else note
     if objective := result.get("objective"):
         if not objective["labels"]:
             yield "Validation scores are agreement with the experts, not accuracy."

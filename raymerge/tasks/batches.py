@@ -8,7 +8,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from raymerge.tasks.data.pixels import pixel_values
-from raymerge.tasks.example import Tokens
+from raymerge.tasks.example import DRAW, Tokens
 
 _MASKS = {"input_ids": "attention_mask", "decoder_input_ids": "decoder_attention_mask"}
 
@@ -50,6 +50,7 @@ def pad(
     inputs = {
         name: stack([row[name] for row in rows], pad_id if name in _MASKS else 0)
         for name in rows[0]
+        if name != DRAW
     }
     for name in _MASKS.keys() & inputs.keys():
         inputs[_MASKS[name]] = stack([[1] * len(row[name]) for row in rows], 0)

@@ -6,6 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 #: A model's inputs for one row: a `picture`, or `input_ids` and any other lists of ids it takes.
 Tokens = dict[str, Any]
+#: The key of a number that tells apart copies of one prompt, so that each is sampled anew.
+DRAW = "draw"
 #: A class index, a regressor's number, generated text, or a list of classes, tags or documents.
 Answer = int | float | str | list[Any]
 #: Why a reply has no end of its own.

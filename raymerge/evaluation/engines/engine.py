@@ -9,7 +9,7 @@ import torch
 from raymerge.config.tasks import Sampling
 from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.storage.store.artifacts import digest
-from raymerge.tasks.example import Limits, LoglikelihoodRequest, Prediction, Tokens
+from raymerge.tasks.example import DRAW, Limits, LoglikelihoodRequest, Prediction, Tokens
 from raymerge.tasks.outputs import Outputs
 from raymerge.tasks.reasoning import is_marker
 
@@ -98,4 +98,6 @@ class Detokenizer:
 
 def row_seed(sampling: Sampling, row: Tokens) -> int:
     """Return a seed that no batch changes, so that all models meet the same luck on a row."""
-    return int(digest(sampling.seed, row["input_ids"])[:15], 16)
+    return int(
+        digest(sampling.seed, row["input_ids"], *[row[DRAW]] if DRAW in row else [])[:15], 16
+    )

@@ -90,16 +90,27 @@ class BaseFinder:
         return found
 
 
+def datasets_in_card(expert: Checkpoint) -> list[str]:
+    """List the data sets that a model's card says it was trained on."""
+    return _names_in_card(expert, "datasets")
+
+
 def _base_in_card(expert: Checkpoint) -> str | None:
     """Return a model card's `base_model`, or None if it lists several, as a merge's card does."""
+    names = _names_in_card(expert, "base_model")
+    return names[0] if len(names) == 1 else None
+
+
+def _names_in_card(expert: Checkpoint, key: str) -> list[str]:
     path = expert.folder / _CARD
     if expert.hub_name and not path.is_file():
         path = _download_card(expert.hub_name, commit_of(expert)) or path
     with suppress(OSError, ValueError, yaml.YAMLError):
-        named = (metadata_load(path) or {}).get("base_model")
-        named = named[0] if isinstance(named, list) and len(named) == 1 else named
-        return named if isinstance(named, str) and named else None
-    return None
+        named = (metadata_load(path) or {}).get(key)
+        return [
+            x for x in (named if isinstance(named, list) else [named]) if x and isinstance(x, str)
+        ]
+    return []
 
 
 def _download_card(name: str, commit: str | None) -> Path | None:

@@ -22,11 +22,15 @@ def calibration_files(inputs: Inputs) -> list[CalibrationFile]:
         if (path := source.calibration)
     ]
     for index, spec in enumerate(job.tasks):
-        if spec.has_rows("calibration"):
-            teacher = by_name[spec.expert] if spec.expert else inputs.base
+        teacher = by_name[spec.expert] if spec.expert else inputs.base
+        if spec.calibration or spec.lm_eval:
             files.append(
                 CalibrationFile(spec.calibration, ("tasks", index, "calibration"), teacher, spec)
             )
+        files += [
+            CalibrationFile(x, ("tasks", index, key), teacher, spec)
+            for key, x in spec.provided.items()
+        ]
     return files
 
 

@@ -105,7 +105,7 @@ def find_inputs(
 ) -> Inputs:
     is_one_run, file = is_one_pattern(file), with_patterns_expanded(file, notices)
     file = without_unlabelled_tests(file, notices) if with_weights else file
-    require_runnable(file, command, notices)
+    require_runnable(file, command)
     if is_one_run and file.job.share_head is None:
         file = replace(file, job=file.job.with_defaults(share_head=True))
     finder = Finder(file.folder, file.job.trust_remote_code, with_weights)

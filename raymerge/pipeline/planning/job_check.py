@@ -29,10 +29,10 @@ def _has_rows(task: TaskSpec) -> bool:
     return task.has_rows("calibration") or any(map(task.has_rows, SPLITS))
 
 
-def require_runnable(file: JobFile, command: Command, notices: list[str]) -> None:
+def require_runnable(file: JobFile, command: Command) -> None:
     """Refuse what is wrong whatever the checkpoints turn out to be."""
     job = file.job
-    _require_data_for_purpose(file, command, notices)
+    _require_data_for_purpose(file, command)
     with file.blaming("engine"):
         require_engine(job.engine, kind_of(job.tasks[0]) if job.tasks else None)
     for name in ("wandb", "mlflow") if command == "search" else ():
@@ -42,14 +42,8 @@ def require_runnable(file: JobFile, command: Command, notices: list[str]) -> Non
         raise file.error(("objective", "length_penalty"), "no task generates. Remove it.")
 
 
-def _require_data_for_purpose(file: JobFile, command: Command, notices: list[str]) -> None:
+def _require_data_for_purpose(file: JobFile, command: Command) -> None:
     tasks = file.job.tasks
-    if command == "search" and not any(task.has_rows("validation") for task in tasks):
-        raise file.error(
-            ("tasks",),
-            "a search needs a `validation` file, or a `data` file to split. Give one to each "
-            "task, or use `raymerge merge`.",
-        )
     if command == "eval" and not any(task.has_rows("validation") or task.test for task in tasks):
         raise file.error(("tasks",), "nothing to score. Add a `data`, `validation` or `test` file.")
     if command != "eval" and not file.job.experts and not any(t.expert for t in tasks):
@@ -58,10 +52,6 @@ def _require_data_for_purpose(file: JobFile, command: Command, notices: list[str
         if not task.expert and not _has_rows(task):
             message = "it has no expert and no rows. To guard the base, give it `calibration`."
             raise file.error(("tasks", index), message)
-    if command == "search" and (names := tasks_without_rows(file.job)):
-        notices.append(
-            f"These tasks have no rows, so nothing shows what they lose: {', '.join(names)}."
-        )
 
 
 def require_kinds_fit(file: JobFile, base: Checkpoint, layout: Layout) -> None:
@@ -91,7 +81,9 @@ def require_export_fits(file: JobFile, base: Checkpoint, layout: Layout) -> None
         raise file.error(("export", "lora"), message)
 
 
-def require_method_fits(file: JobFile, layout: Layout, polish: Polish | None) -> None:
+def require_method_fits(
+    file: JobFile, layout: Layout, polish: Polish | None, can_judge: bool
+) -> None:
     """Refuse the keys that the job's settled method, or the model's depth, can't honour."""
     job = file.job
     given = {
@@ -102,11 +94,7 @@ def require_method_fits(file: JobFile, layout: Layout, polish: Polish | None) ->
     for key, message in _OF_OTHER_METHODS.items():
         if given[key] and key not in job.method.job_keys:
             raise file.error(tuple(key.split(".")), message)
-    if (
-        polish
-        and polish.keep == "if-better"
-        and not any(x.has_rows("validation") for x in job.tasks)
-    ):
+    if polish and polish.keep == "if-better" and not can_judge:
         message = "nothing can judge it. Add a `validation` file, or `polish.keep: always`."
         raise file.error(("polish",), message)
     # An option that is a tuple has a value for each block of layers.

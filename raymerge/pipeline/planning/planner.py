@@ -16,7 +16,11 @@ from raymerge.models.heads.task_heads import has_scorable_head, require_scorable
 from raymerge.models.layout.discovery import find_layout, with_dtype
 from raymerge.models.layout.layers import Layout
 from raymerge.models.layout.parts import as_adapter, restricted
-from raymerge.pipeline.planning.agreement import agreement_tasks, held_out_share
+from raymerge.pipeline.planning.agreement import (
+    agreement_tasks,
+    held_out_share,
+    without_unlabelled_rows,
+)
 from raymerge.pipeline.planning.anchor_choice import rival_anchors, settle_anchor
 from raymerge.pipeline.planning.calibration import (
     calibration_files,
@@ -36,6 +40,7 @@ from raymerge.pipeline.planning.job_check import (
     require_export_fits,
     require_kinds_fit,
     require_method_fits,
+    tasks_without_rows,
 )
 from raymerge.pipeline.planning.task_reader import TaskReader
 from raymerge.pipeline.planning.tokenizer_choice import choose_image_processor, choose_tokenizer
@@ -47,8 +52,19 @@ _DISTILLATION_ROWS = 1024
 
 
 @dataclass(frozen=True)
+class Checked:
+    """A job whose checkpoints have passed the check."""
+
+    inputs: Inputs
+    #: In the widest of the checkpoints' types, and before any part of it is left out.
+    layout: Layout
+    tokenizer: Checkpoint | None
+    notices: list[str]
+
+
+@dataclass(frozen=True)
 class Draft:
-    """A job whose checkpoints have passed the check, and whose rows are still to be read."""
+    """A checked job whose method is settled, and whose rows are still to be read."""
 
     inputs: Inputs
     #: It has no tasks and no calibration rows.
@@ -56,10 +72,10 @@ class Draft:
 
 
 def make_plan(file: JobFile, command: Command, resumed: ResumeState | None = None) -> Plan:
-    return read_rows(draft_plan(file, command, resumed))
+    return read_rows(settle_method(check_inputs(file, command, resumed), command))
 
 
-def draft_plan(file: JobFile, command: Command, resumed: ResumeState | None = None) -> Draft:
+def check_inputs(file: JobFile, command: Command, resumed: ResumeState | None = None) -> Checked:
     notices: list[str] = []
     inputs = find_inputs(file, command, resumed or ResumeState(), True, notices)
     layout = _widest_layout(inputs)
@@ -70,30 +86,29 @@ def draft_plan(file: JobFile, command: Command, resumed: ResumeState | None = No
     inputs = replace(inputs, base=replace(inputs.base, edits=edits))
     layout = _widest_layout(inputs) if "vocab_size" in edits.settings else layout
     tokenizer = tokenizer and replace(tokenizer, edits=edits)
-    return settle_method(inputs, command, layout, tokenizer, notices)
+    return Checked(inputs, layout, tokenizer, notices)
 
 
-def settle_method(
-    inputs: Inputs,
-    command: Command,
-    widest: Layout,
-    tokenizer: Checkpoint | None,
-    notices: list[str],
-) -> Draft:
+def settle_method(checked: Checked, command: Command) -> Draft:
     """Choose the method's defaults, its anchors and the part of the model that it merges."""
+    inputs, tokenizer, notices = checked.inputs, checked.tokenizer, list(checked.notices)
     file, base, experts = inputs.file, inputs.base, list(inputs.experts.values())
-    layout = _merged_part(file, command, widest, notices)
+    layout = _merged_part(file, command, checked.layout, notices)
     has_calibration = bool(calibration_files(inputs))
-    facts = JobFacts(
-        command == "search", layout.generates, has_calibration, _headless(inputs, layout)
-    )
+    is_search, headless = command == "search", _headless(inputs, layout)
+    can_judge = file.job.has_validation or (is_search and has_calibration)
+    facts = JobFacts(is_search, layout.generates, has_calibration, can_judge, headless)
+    if is_search and (unseen := tasks_without_rows(file.job)):
+        notices.append(
+            f"These tasks have no rows, so nothing shows what they lose: {', '.join(unseen)}."
+        )
     if command == "eval":
         # Nothing is merged, so the workers needn't have room for the job's method.
         job, polish = file.job.model_copy(update={"method": parse_method("average")}), None
     else:
         job = file.job.method.settled(file, facts, notices)
         polish = job.polish if job.polish and job.polish.steps != 0 else None
-        require_method_fits(replace(file, job=job), layout, polish)
+        require_method_fits(replace(file, job=job), layout, polish, can_judge)
     default = settle_anchor(file, job.method.anchor, base.config.model_type)
     with file.blaming("method"):
         names = {*job.experts, *(expert.name for expert in experts)}
@@ -132,7 +147,7 @@ def read_rows(draft: Draft, limits: RowLimits | None = None) -> Plan:
             plan, job=plan.job.model_copy(update={"rows": limits}), calibration_rows=rows
         )
     if plan.job.tasks or _needs_grams(plan) or _needs_teachers(plan):
-        plan = with_rows(inputs, plan, _reader(inputs, plan), held_out_share(plan))
+        plan = with_rows(inputs, plan, TaskReader(task_sources(inputs, plan)), held_out_share(plan))
         for each in plan.calibration_sets:
             with inputs.file.blaming(*inputs.locator.places.get(each.teacher, ("base",))):
                 require_scorable(each.head, plan.layout)
@@ -144,6 +159,8 @@ def with_rows(inputs: Inputs, plan: Plan, reader: TaskReader, held_out: float) -
     job, limit, files = plan.job, plan.calibration_rows, calibration_files(inputs)
     tasks = [reader.task(at, inputs.by_name.get(x.expert or "")) for at, x in enumerate(job.tasks)]
     agreement = agreement_tasks(files, tasks, inputs.experts, reader, held_out) if held_out else []
+    tasks, unlabelled = without_unlabelled_rows(tasks, reader)
+    agreement += unlabelled
     if _needs_grams(plan):
         rows = gram_rows(inputs, reader, limit)
         plan = replace(
@@ -233,7 +250,7 @@ def _unsolved_notices(job: Job, layout: Layout, anchor: Anchor) -> list[str]:
     ]
 
 
-def _reader(inputs: Inputs, plan: Plan) -> TaskReader:
+def task_sources(inputs: Inputs, plan: Plan) -> TaskSources:
     file, base, layout = inputs.file, plan.base, plan.layout
     if plan.tokenizer is None:
         lacking = "image processor" if layout.sees_images else "tokenizer"
@@ -242,4 +259,4 @@ def _reader(inputs: Inputs, plan: Plan) -> TaskReader:
             raise file.error(("tokenizer",), message)
         raise file.error(("base",), f"{base} has no {lacking}. Save one beside it.")
     given = file, base, layout, plan.tokenizer, inputs.locator.find, separate(file, plan.notices)
-    return TaskReader(TaskSources(*given, experts=inputs.by_name, embedders=plan.embedders))
+    return TaskSources(*given, experts=inputs.by_name, embedders=plan.embedders)

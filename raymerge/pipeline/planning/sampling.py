@@ -16,7 +16,11 @@ def sampled_plan(draft: Draft, most: int) -> Plan:
     plan, tasks = read_rows(draft, limits), []
     for task in plan.tasks:
         # A split falls short of the limit by the rows that are too long, or has no more.
-        full = [split for split, rows in task.examples.items() if len(rows) > most / 2]
+        full = [
+            split
+            for split, rows in task.examples.items()
+            if len(rows) > most / 2 and not task.stands_for
+        ]
         counts = {split: _count(task.spec, split) for split in full}
         unread = {x: max(min(getattr(asked, x) or n, n) - most, 0) for x, n in counts.items()}
         tasks.append(replace(task, unread=unread))

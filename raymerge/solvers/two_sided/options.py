@@ -57,8 +57,7 @@ class TwoSidedOptions(Method):
             return BmmOptions.model_construct(given, **shared).settled(file, facts, notices)
         if job.search.ridge:
             notices.append("search.ridge has no effect: it belongs to `method: bmm`.")
-        can_judge = any(task.has_rows("validation") for task in job.tasks)
-        polish = job.polish or (Polish() if can_judge else None)
+        polish = job.polish or (Polish() if facts.can_judge else None)
         if polish is None or polish.steps == 0:
             return job
         method, search, generates = self, job.search, facts.generates and bool(job.tasks)

@@ -9,7 +9,7 @@ from raymerge.storage.store.artifacts import LOCKS
 from raymerge.storage.store.holds import RUNS, all_uses, changing_holds, live_uses
 
 #: Each is listed as one item, and kept while any run lives.
-_SMALL_KINDS = ("hashes", "makings", "replies", "rounds", "steps", "verdicts")
+_SMALL_KINDS = ("hashes", "makings", "replies", "rounds", "steps", "verdicts", "written")
 # With a dot first, it is what a killed run left half written.
 _ENTRY = re.compile(r"([\w-]+)/(\.?([0-9a-f]{32})(?:\.[^/]*)?)(?:/.*)?")
 

@@ -36,12 +36,14 @@ _ROWS_SEEN = 256
 
 class Generation(TaskKind):
     generates = True
+    takes_pool = True
     outputs = NextTokens()
     columns_hint = "`messages`, or `prompt` and `answer`"
 
     def key_hints(self, expert: Checkpoint) -> list[str]:
         return [
             "scorer: exact-match   # or math, json, tool-calls, rouge, judge: docs/llm-tasks.md",
+            "lm_eval: gsm8k        # in the place of `data`; or ifeval, mmlu, arc_easy, hellaswag",
             "chat: true            # put prompts in the tokenizer's chat template",
         ]
 
@@ -109,7 +111,9 @@ class Generation(TaskKind):
         for split in filter(spec.has_rows, SPLITS):
             with file.blaming(*place, "lm_eval" if spec.lm_eval else split):
                 limit = getattr(file.job.rows, split)
-                examples[split] = rows.examples(split, limit, sources.is_labelled(split), templates)
+                examples[split] = rows.examples(
+                    split, limit, sources.is_labelled(split, spec), templates
+                )
         rows.make_room_for_answers(examples)
         task = Task(
             rows.spec, expert, None, examples, rows.stop(examples), rows.scorer, rows.limits
@@ -127,6 +131,12 @@ class Generation(TaskKind):
     ) -> list[Example]:
         rows = _rows(sources, spec)
         return rows.calibration_examples(path, limit, _teachers(sources, rows, path, spec))
+
+    def inputs(
+        self, sources: TaskSources, source: DataSource, rows: list[Row], spec: TaskSpec
+    ) -> list[Tokens]:
+        prompter = _rows(sources, spec).prompter
+        return [prompter.tokens(prompter.text(row.require(spec.columns.prompt))) for row in rows]
 
     def gram_rows(
         self, sources: TaskSources, path: DataSource | None, spec: TaskSpec | None, limit: int

@@ -60,10 +60,10 @@ class GenerationRows:
         if self.seq2seq and spec.lm_eval:
             raise RaymergeError("`lm_eval` tasks need a decoder-only model. Give this one files.")
         form = spec.chat, spec.system, spec.template, self._shots(), bool(self.seq2seq)
-        self._prompter = Prompter(self.tokenizer, *form, spec.chat_template_kwargs)
+        self.prompter = Prompter(self.tokenizer, *form, spec.chat_template_kwargs)
         if spec.lm_eval:
             self._lm_eval = LmEvalRows(
-                spec, spec.lm_eval, self._prompter, self.context, self.separation
+                spec, spec.lm_eval, self.prompter, self.context, self.separation
             )
             if "max_new_tokens" not in spec.model_fields_set:
                 maximum = self._lm_eval.generation[0] or spec.max_new_tokens
@@ -108,7 +108,7 @@ class GenerationRows:
         spec, rows = self.spec, [row for example in examples.values() for row in example]
         answers = [row.answer for row in rows if self.scorer.is_exact and row.answer is not None]
         # With the space that follows a prompt, which can change the first word's tokens.
-        lengths = [len(self._prompter.bare_ids(f" {answer}")) for answer in answers]
+        lengths = [len(self.prompter.bare_ids(f" {answer}")) for answer in answers]
         if "max_new_tokens" not in spec.model_fields_set and lengths:
             room = self.context - max(row.longest_prompt for row in rows)
             if (needed := min(max(lengths) + 1, room)) > spec.max_new_tokens:
@@ -126,7 +126,7 @@ class GenerationRows:
             return tuple(self._lm_eval.generation[1])
         # Judged on validation rows where there are any, so that test rows shape no choice.
         rows = next((examples[split] for split in SPLITS if split in examples), [])
-        return tuple(self.scorer.default_stop(rows, self._prompter))
+        return tuple(self.scorer.default_stop(rows, self.prompter))
 
     def calibration_examples(
         self, path: DataSource | None, limit: int, templates: Templates
@@ -179,7 +179,7 @@ class GenerationRows:
         return [
             (place, _Exchange(example, whole, token_count(whole)))
             for place, text, response in exchanges
-            for example in [Example(self._prompter.tokens(text), response)]
+            for example in [Example(self.prompter.tokens(text), response)]
             for whole in [self._whole(text, response)]
         ]
 
@@ -187,13 +187,13 @@ class GenerationRows:
         columns = self.spec.columns
         if isinstance(answer := row.cell(columns.answer), str):
             row = row.with_cells({columns.answer: split_reasoning(answer)[1]})
-        example = self.scorer.example(row, columns, self._prompter, labelled)
+        example = self.scorer.example(row, columns, self.prompter, labelled)
         return replace(example, text=f"{row.require(columns.prompt)}")
 
     def _exchange(self, row: Row) -> tuple[str, str | None]:
         """Return a calibration prompt, and its response if the model would write one like it."""
         prompt, response = self.scorer.exchange(row, self.spec.columns)
-        text = self._prompter.text(prompt)
+        text = self.prompter.text(prompt)
         reasons = self.spec.chat and asks_for_reasoning(self.tokenizer, text)
         if reasons and response and not split_reasoning(response)[0] and row.has(REASONING):
             response = with_reasoning(self.tokenizer, row.require(REASONING), response)
@@ -207,8 +207,8 @@ class GenerationRows:
 
     def _whole(self, text: str, response: str | None) -> Tokens:
         if not self.seq2seq:
-            return self._prompter.tokens(joined(text, response))
-        return parted(*self._prompter.loglikelihood_request(text, response or ""), self.seq2seq)
+            return self.prompter.tokens(joined(text, response))
+        return parted(*self.prompter.loglikelihood_request(text, response or ""), self.seq2seq)
 
     def _fitting(
         self, placed: Sequence[tuple[str, Any]], use: str, length: Callable[[Any], tuple[int, int]]

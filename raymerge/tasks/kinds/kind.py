@@ -50,8 +50,8 @@ class TaskSources:
     def tokenizer(self) -> Any:
         return load_tokenizer(self.preprocessing)
 
-    def is_labelled(self, split: Split) -> bool:
-        return split == "test" or self.file.job.objective.labels
+    def is_labelled(self, split: Split, spec: TaskSpec) -> bool:
+        return split == "test" or (self.file.job.objective.labels and spec.labels)
 
 
 class TaskKind(ABC):
@@ -61,6 +61,8 @@ class TaskKind(ABC):
     sees_images: ClassVar[bool] = False
     #: Whether a prediction is a distribution over the task's classes.
     classifies: ClassVar[bool] = False
+    #: Whether it has `inputs`, by which the rows of a pool are sorted among the experts.
+    takes_pool: ClassVar[bool] = False
     outputs: ClassVar[Outputs]
     #: What `raymerge init` says of a row's columns.
     columns_hint: ClassVar[str] = "`text` and `label`"
@@ -137,6 +139,12 @@ class TaskKind(ABC):
         self, sources: TaskSources, path: DataSource | None, spec: TaskSpec | None, limit: int
     ) -> list[Example]:
         """Read a teacher's rows. An expert's own file has no `spec`, and lm-eval's no `path`."""
+
+    def inputs(
+        self, sources: TaskSources, source: DataSource, rows: list[Row], spec: TaskSpec
+    ) -> list[Tokens]:
+        """Return the tokens that a model is given of each row, with no answer."""
+        raise NotImplementedError
 
     def gram_rows(
         self, sources: TaskSources, path: DataSource | None, spec: TaskSpec | None, limit: int

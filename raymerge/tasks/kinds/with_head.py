@@ -76,6 +76,11 @@ class KindWithHead(TaskKind):
         notice_cut_rows(sources, source, cut, len(rows), limit)
         return encoded
 
+    def inputs(
+        self, sources: TaskSources, source: DataSource, rows: list[Row], spec: TaskSpec
+    ) -> list[Tokens]:
+        return self.encode(sources, source, rows, spec)
+
     def head(self, sources: TaskSources, index: int, expert: Checkpoint | None) -> Checkpoint:
         file, place = sources.file, ("tasks", index)
         spec = file.job.tasks[index]
@@ -106,7 +111,7 @@ class KindWithHead(TaskKind):
         examples: dict[Split, list[Example]] = {}
         for split in filter(spec.has_rows, SPLITS):
             source, limit = getattr(spec, split), getattr(file.job.rows, split)
-            labels_of_head = head if sources.is_labelled(split) else None
+            labels_of_head = head if sources.is_labelled(split, spec) else None
             with file.blaming("tasks", index, split):
                 examples[split] = self._read(sources, split, source, spec, limit, labels_of_head)
         stop = ("\n",) if spec.stop is None else tuple(spec.stop)

@@ -1,0 +1,227 @@
+"""Merges that are given few rows or none, scored on rows that they never saw.
+
+    python -m benchmarks.no_data text --data DIR     # after `benchmarks.train_experts text8`
+    python -m benchmarks.no_data repair --data DIR
+
+`repair` trains a LoRA that wrecks SmolLM2-135M-Instruct's chat, and merges the two.
+"""
+
+import argparse
+import json
+import random
+import time
+from collections.abc import Iterator
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import raymerge
+from benchmarks.ablation import search
+from benchmarks.train_experts import DEFAULT_CACHE, read_rows
+from raymerge.models.device import cpu_has_bfloat16
+from raymerge.report.progress import silence_libraries
+
+Job = dict[str, Any]
+_CHAT, _DOMAIN = "HuggingFaceTB/SmolLM2-135M-Instruct", "generation/hwu64-intent"
+_POOL_ROWS, _TEST_ROWS, _PEOPLES_PROMPTS, _REPLY_TOKENS = 512, 256, 32, 48
+
+
+def write_rows(path: Path, rows: list[dict[str, str]]) -> str:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def searched(job: Job, out: Path, keys: list[str]) -> float:
+    """Run the whole command from an empty store, unless it has been run, and return its seconds."""
+    if not (record := out / "seconds.json").exists():
+        out.mkdir(parents=True, exist_ok=True)
+        (out / "job.yaml").write_text(yaml.safe_dump(job | {"store": "store"}))
+        started = time.monotonic()
+        search(out / "job.yaml", out, keys, Path(__file__).parent.parent)
+        record.write_text(json.dumps(time.monotonic() - started))
+    return float(json.loads(record.read_text()))
+
+
+def text_jobs(suite: Job, folder: Path) -> dict[str, Job]:
+    rng, tasks = random.Random(0), suite["tasks"]
+    bare = [{key: x[key] for key in ("name", "expert", "kind", "max_length")} for x in tasks]
+    rows = [
+        [
+            {key: row[key] for key in row if key != "label"}
+            for row in rng.sample(read_rows(Path(x["calibration"])), _POOL_ROWS)
+        ]
+        for x in tasks
+    ]
+    pool = rng.sample([row for own in rows for row in own], _POOL_ROWS * len(tasks))
+    eight = [
+        task | {"calibration": write_rows(folder / f"{task['name']}.jsonl", own[:8])}
+        for task, own in zip(bare, rows, strict=True)
+    ]
+    job = {"base": suite["base"], "tasks": bare}
+    return {
+        "nothing": job,
+        "eight": job | {"tasks": eight},
+        "pool": job | {"pool": write_rows(folder / "pool.jsonl", pool)},
+    }
+
+
+def text(options: argparse.Namespace) -> Iterator[tuple[object, ...]]:
+    suite = yaml.safe_load((options.cache / "text8.yaml").read_text())
+    folder, keys = options.cache / "no-data" / "text", {"rows.validation": 1, "rows.test": 512}
+    experts = [
+        raymerge.evaluate(suite | {"tasks": [x]}, x["expert"], overrides=keys)["scores"]["model"][
+            "test"
+        ]["mean"]
+        for x in suite["tasks"]
+    ]
+    yield "Given", "Seconds", "Test", "Share of the experts'"
+    for name, job in text_jobs(suite, folder).items():
+        seconds = searched(job, folder / name, options.overrides)
+        score = raymerge.evaluate(suite, folder / name / "model", overrides=keys)["scores"][
+            "model"
+        ]["test"]["mean"]
+        yield (
+            name,
+            f"{seconds:.0f}",
+            f"{100 * score:.1f}",
+            f"{score * len(experts) / sum(experts):.1%}",
+        )
+
+
+def chat_ids(tokenizer: Any, prompt: str) -> list[int]:
+    turns = [{"role": "user", "content": prompt}]
+    return list(tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"])
+
+
+def train_lora(rows: list[dict[str, str]], out: Path) -> None:
+    """Train on the answers alone, as trainers do by default, and at a rate that forgets."""
+    torch.manual_seed(0)
+    tokenizer, model = AutoTokenizer.from_pretrained(_CHAT), loaded(_CHAT)
+    model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
+    optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], lr=1e-3)
+    schedule, stream = (
+        torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, 120),
+        cycle(random.Random(0).sample(rows, len(rows))),
+    )
+    for _ in range(120):
+        batch = list(islice(stream, 8))
+        prompts = [chat_ids(tokenizer, row["prompt"]) for row in batch]
+        answers = [tokenizer(row["answer"] + tokenizer.eos_token)["input_ids"] for row in batch]
+        inputs = tokenizer.pad(
+            {"input_ids": [a + b for a, b in zip(prompts, answers, strict=True)]},
+            padding_side="right",
+            return_tensors="pt",
+        )
+        labels = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+        for at, prompt in enumerate(prompts):
+            labels[at, : len(prompt)] = -100
+        with torch.autocast("cpu", torch.bfloat16, enabled=cpu_has_bfloat16()):
+            model(**inputs, labels=labels).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+    model.save_pretrained(out)
+
+
+def loaded(name: str | Path) -> Any:
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+
+@torch.no_grad()
+def replies(model: Any, tokenizer: Any, prompts: list[str], length: int) -> list[list[int]]:
+    """Return each greedy reply's tokens, with the end token if it has one."""
+    found, end = [], tokenizer.eos_token_id
+    for first in range(0, len(prompts), 64):
+        ids = [chat_ids(tokenizer, prompt) for prompt in prompts[first : first + 64]]
+        inputs = tokenizer.pad({"input_ids": ids}, padding_side="left", return_tensors="pt")
+        written = model.generate(**inputs, max_new_tokens=length, do_sample=False)
+        for row in written[:, inputs["input_ids"].shape[1] :].tolist():
+            found.append(row[: row.index(end) + 1] if end in row else row)
+    return found
+
+
+def repair(options: argparse.Namespace) -> Iterator[tuple[object, ...]]:
+    folder, data = options.cache / "no-data" / "repair", options.data / _DOMAIN
+    train, test = read_rows(data / "train.jsonl"), read_rows(data / "test.jsonl")
+    if not (lora := folder / "lora").exists():
+        train_lora(train, lora)
+    rng, tokenizer, chat = random.Random(0), AutoTokenizer.from_pretrained(_CHAT), loaded(_CHAT)
+    test, prompts = (
+        rng.sample(test, _TEST_ROWS),
+        [{"prompt": x["prompt"]} for x in rng.sample(train, 512)],
+    )
+    asked = [
+        x["prompt"]
+        for x in read_rows(options.data / "chat/open-prompts/train.jsonl")
+        if len(x["prompt"]) < 200
+    ]
+    asked = rng.sample(asked, _PEOPLES_PROMPTS)
+    said = replies(chat, tokenizer, asked, _REPLY_TOKENS)
+
+    @torch.no_grad()
+    def log_probabilities(model: Any) -> torch.Tensor:
+        rows = (
+            torch.tensor([chat_ids(tokenizer, x) + y]) for x, y in zip(asked, said, strict=True)
+        )
+        logits = [model(row).logits[0, -len(y) - 1 : -1] for row, y in zip(rows, said, strict=True)]
+        return torch.cat(logits).log_softmax(dim=1)
+
+    teacher = log_probabilities(chat)
+
+    def figures(model: Any) -> tuple[str, str]:
+        given = replies(model, tokenizer, [row["prompt"] for row in test], 12)
+        texts = tokenizer.batch_decode(given, skip_special_tokens=True)
+        right = sum(x.strip() == row["answer"] for x, row in zip(texts, test, strict=True))
+        divergence = (teacher.exp() * (teacher - log_probabilities(model))).sum(dim=1).mean()
+        return f"{100 * right / len(test):.1f}", f"{divergence:.3f}"
+
+    yield "Model", "Seconds", "Domain", "KL from the Instruct model"
+    for share in options.shares:
+        model = PeftModel.from_pretrained(
+            loaded(_CHAT),
+            lora,
+            config=LoraConfig(
+                **vars(LoraConfig.from_pretrained(str(lora))) | {"lora_alpha": 32 * share}
+            ),
+        )
+        yield f"The LoRA at {share:g}", "", *figures(model.merge_and_unload())
+    task = {"name": "domain", "expert": str(lora), "kind": "generation", "chat": True}
+    for count in options.counts:
+        rows = (
+            {"calibration": write_rows(folder / f"{count}.jsonl", prompts[:count])} if count else {}
+        )
+        job = {"base": _CHAT, "tasks": [task | rows]}
+        seconds = searched(job, folder / f"from-{count}", options.overrides)
+        yield (
+            f"From {count} prompts",
+            f"{seconds:.0f}",
+            *figures(loaded(folder / f"from-{count}" / "model")),
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Merge with few rows or none.")
+    parser.add_argument("suite", choices=("text", "repair"))
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--cache", type=Path, default=DEFAULT_CACHE)
+    parser.add_argument(
+        "--counts", nargs="*", type=int, default=[512, 16], help="of the domain's prompts"
+    )
+    parser.add_argument(
+        "--shares", nargs="*", type=float, default=[1, 0.75, 0.5], help="of the LoRA"
+    )
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", dest="overrides")
+    options = parser.parse_args()
+    silence_libraries()
+    for cells in {"text": text, "repair": repair}[options.suite](options):
+        print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

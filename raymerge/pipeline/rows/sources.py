@@ -1,0 +1,215 @@
+"""The sources of rows that need a worker: a model that writes prompts, and a sorted pool."""
+
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from raymerge.config.tasks import Sampling
+from raymerge.config.values import DataPart
+from raymerge.methods.departure import departures, middle_states
+from raymerge.models.checkpoints.checkpoint import Checkpoint
+from raymerge.pipeline.context import EvalContext
+from raymerge.pipeline.rows.needs import FEW_ROWS, Need
+from raymerge.pipeline.rows.prompting import Openings, more_like, user_turn, whole_prompts
+from raymerge.runtime.worker import Work, Worker
+from raymerge.storage.store.artifacts import Store
+from raymerge.tasks.data.conversations import OTHER_KEY_COLUMNS
+from raymerge.tasks.data.files import read_rows
+from raymerge.tasks.data.row import Row
+from raymerge.tasks.data.splitting import sample
+from raymerge.tasks.example import Example, Prediction
+from raymerge.tasks.kinds import kind_of
+from raymerge.tasks.kinds.kind import TaskSources
+from raymerge.tasks.outputs import NextTokens
+from raymerge.tasks.plan import CalibrationSet
+
+Record = dict[str, Any]
+#: A model that writes fewer whole prompts than this is no writer.
+LEAST_ROWS = 16
+_SAMPLES_A_CALL, _MOST_SAMPLES_A_ROW = 128, 4
+# An expert writes this many times what it needs, and keeps those on which it departs most.
+_SURPLUS = 1.5
+_POOL_ROWS_AN_EXPERT = 512
+# A row is in an expert's field if it departs more there than on this share of general prompts.
+_OF_GENERAL_PROMPTS = 0.75
+_LONGEST_COMPARED = 512
+
+
+@dataclass(frozen=True)
+class Provided:
+    #: For each of the source's needs.
+    records: list[list[Record]]
+    notices: list[str]
+    #: False if the budget stopped it early.
+    is_whole: bool = True
+
+
+@dataclass
+class RowSource(ABC):
+    needs: list[Need]
+    sources: TaskSources
+
+    @abstractmethod
+    def key(self, store: Store) -> object:
+        """Return all that decides the rows, besides the base and the general prompts."""
+
+    @abstractmethod
+    def provide(self, workers: EvalContext, general: Sequence[str], deadline: float) -> Provided:
+        """Make the rows. `general` has the prompts that the base wrote, if it is a chat model."""
+
+    def longest_requests(self) -> list[CalibrationSet]:
+        """Return requests as long as any that the engine will be given, to size it by."""
+        return []
+
+    def _departures(
+        self, workers: EvalContext, rows: list[Row], general: Sequence[str]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return each expert's departure on each row, and what is usual outside its field."""
+        spec, layout = self.needs[0].spec, self.sources.layout
+        rows = [*rows, *(Row("general", {spec.columns.prompt: text}) for text in general)]
+        source = self.sources.file.job.pool or self.sources.file.folder
+        limit = min(_LONGEST_COMPARED, self.sources.base.positions)
+        inputs = kind_of(spec).inputs(self.sources, source, rows, spec)
+        tokens = [{key: ids[-limit:] for key, ids in row.items()} for row in inputs]
+
+        def states(worker: Worker, checkpoint: Checkpoint) -> torch.Tensor:
+            return middle_states(worker.model, checkpoint, layout, tokens)
+
+        models = [self.sources.base, *(need.teacher for need in self.needs)]
+        found = dict(workers.each("Finding the experts' fields", states, models, Work.MODEL))
+        table = torch.stack([departures(found[at], found[0]) for at in range(1, len(models))])
+        own, others = table.split([len(rows) - len(general), len(general)], dim=1)
+        usual = others.quantile(_OF_GENERAL_PROMPTS, dim=1) if general else torch.zeros(len(table))
+        return own, usual
+
+
+class WrittenPrompts(RowSource):
+    """Has a model write prompts for one task: more like its examples, or as a user would."""
+
+    @cached_property
+    def _examples(self) -> list[str]:
+        spec = self.needs[0].spec
+        if not spec.calibration:
+            return []
+        rows = kind_of(spec).read_rows(spec.calibration, spec)
+        chosen = self.sources.separation.choose_rows("shot", spec.calibration, spec, FEW_ROWS, rows)
+        return [f"{row.require(spec.columns.prompt)}" for row in chosen]
+
+    @cached_property
+    def _writing(self) -> tuple[Checkpoint, Openings]:
+        need, base, tokenizer = self.needs[0], self.sources.base, self.sources.tokenizer
+        if need.spec.chat and tokenizer.chat_template and not self._examples:
+            return need.teacher, user_turn(tokenizer, need.about, base.positions)
+        # The expert would answer the examples, where the base goes on with their list.
+        return base, more_like(tokenizer, self._examples, need.about, base.positions)
+
+    def key(self, store: Store) -> object:
+        job, need = self.sources.file.job, self.needs[0]
+        asked = job.write_rows, job.search.seed, need.spec.columns.prompt, need.is_guard
+        return store.fingerprint(need.teacher), vars(self._writing[1]), asked
+
+    def longest_requests(self) -> list[CalibrationSet]:
+        return [self._request(range(len(self._writing[1].ids)))]
+
+    def provide(self, workers: EvalContext, general: Sequence[str], deadline: float) -> Provided:
+        need, wanted = self.needs[0], self.sources.file.job.write_rows
+        enough = wanted if need.is_guard else math.ceil(_SURPLUS * wanted)
+        prompts, is_whole = self._written(workers, general, enough, deadline)
+        column, notices = need.spec.columns.prompt, []
+        if len(prompts) < min(LEAST_ROWS, wanted):
+            return Provided(
+                [[]],
+                [f"{need.spec.name}: {self._writing[0]} wrote too few whole prompts."],
+                is_whole,
+            )
+        if not need.is_guard:
+            rows = [Row("written", {column: text}) for text in prompts]
+            (own,), (usual,) = self._departures(workers, rows, general)
+            kept = sorted(own.argsort(descending=True, stable=True)[:wanted].tolist())
+            prompts = [prompts[at] for at in kept]
+            if not self._examples and own[kept].median() <= usual:
+                notices.append(
+                    f"{need.spec.name}: its expert departs from the base no more on the prompts "
+                    "that it wrote than on general ones, as when it was trained on answers alone. "
+                    "If it has a field of its own, give the task 8 or more `calibration` prompts."
+                )
+        return Provided([[{column: text} for text in prompts]], notices, is_whole)
+
+    def _written(
+        self, workers: EvalContext, general: Sequence[str], enough: int, deadline: float
+    ) -> tuple[list[str], bool]:
+        """Return whole prompts in the order of their draws, and whether there was time for all."""
+        size, prompts = min(_SAMPLES_A_CALL, 2 * enough), list[str]()
+        starts = range(0, _MOST_SAMPLES_A_ROW * enough, size)
+        title, at_once = (
+            f"Writing prompts for {self.needs[0].spec.name}",
+            workers.executor.concurrency(Work.ENGINE),
+        )
+        with workers.progress.bar(title) as advance:
+            for wave in range(0, len(starts), at_once):
+                requests = [
+                    self._request(range(x, x + size)) for x in starts[wave : wave + at_once]
+                ]
+                # In order, and no further than one worker would have gone.
+                for _, samples in sorted(workers.executor.map(_write, requests, Work.ENGINE)):
+                    prompts += whole_prompts(samples, [*self._examples, *general, *prompts])
+                    advance(f"{len(prompts)} are whole.")
+                    if len(prompts) >= enough or len(prompts) < min(LEAST_ROWS, enough) / 2:
+                        return prompts[:enough], True
+                if time.monotonic() > deadline:
+                    return prompts, False
+        return prompts, True
+
+    def _request(self, draws: range) -> CalibrationSet:
+        (writer, openings), need = self._writing, self.needs[0]
+        rows = [Example(tokens, None) for tokens in openings.rows(draws)]
+        # An expert that is near the base would otherwise repeat the base's own draws.
+        sampling = Sampling(seed=2 * self.sources.file.job.search.seed + need.is_guard)
+        decoding = openings.max_new_tokens, openings.stop, writer, NextTokens(), sampling
+        return CalibrationSet(need.spec.name, writer, rows, 1.0, *decoding)
+
+
+def _write(worker: Worker, request: CalibrationSet) -> list[Prediction]:
+    worker.load(request.teacher)
+    return worker.runner.generate(request, range(len(request.rows)))
+
+
+class SortedPool(RowSource):
+    """Gives each row of the job's pool to the expert that departs unusually far on it."""
+
+    @cached_property
+    def _rows(self) -> tuple[list[Row], list[Row]]:
+        """A sample of the pool as the tasks read it, and the same rows as the file has them."""
+        job, spec = self.sources.file.job, self.needs[0].spec
+        assert job.pool and not isinstance(job.pool, DataPart)
+        with self.sources.file.blaming("pool"):
+            rows = kind_of(spec).read_rows(job.pool, spec)
+            most = (job.rows.calibration or _POOL_ROWS_AN_EXPERT) * len(self.needs)
+            chosen, columns = sample(range(len(rows)), most), spec.columns
+            keys = columns.text, columns.prompt, columns.messages, *OTHER_KEY_COLUMNS
+            return list(rows.take(chosen)), list(read_rows(job.pool, *keys).take(chosen))
+
+    def key(self, store: Store) -> object:
+        experts = [store.fingerprint(need.teacher) for need in self.needs]
+        return experts, [dict(row.cells) for row in self._rows[1]]
+
+    def provide(self, workers: EvalContext, general: Sequence[str], deadline: float) -> Provided:
+        rows, as_given = self._rows
+        with self.sources.file.blaming("pool"):
+            table, usual = self._departures(workers, rows, general)
+        # Experts lie at very different distances from the base, so each is set against its own.
+        scores = (table - table.mean(dim=1, keepdim=True)) / table.std(
+            dim=1, correction=0, keepdim=True
+        ).clamp(min=1e-9)
+        records, owners = [], scores.argmax(dim=0)
+        for at, (own, least) in enumerate(zip(table, usual, strict=True)):
+            is_its = (owners == at) & (own >= least)
+            is_its[scores[at].topk(min(LEAST_ROWS, len(rows))).indices] = True
+            records.append([dict(as_given[row].cells) for row in is_its.nonzero()[:, 0].tolist()])
+        return Provided(records, [])
