@@ -126,7 +126,7 @@ def train_lora(rows: list[dict[str, str]], out: Path) -> None:
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-    model.save_pretrained(out)
+    model.save_pretrained(str(out))
 
 
 def loaded(name: str | Path) -> Any:

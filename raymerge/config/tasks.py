@@ -36,6 +36,8 @@ class KindKeys(NamedTuple):
     keys: tuple[str, ...] = ()
     #: What its `metric` may be, with the default first.
     metrics: tuple[str, ...] = ("accuracy",)
+    #: Whether its calibration rows can come from the job's `pool`.
+    takes_pool: bool = False
 
 
 _PROMPT_KEYS = (
@@ -46,14 +48,14 @@ _CLASS_KEYS = ("classes", "metric", "positive")
 METRICS = ("accuracy", "macro-f1", "micro-f1", "f1", "balanced-accuracy", "mcc", "auroc")
 #: Each is implemented by the module of its name in `tasks/kinds/`.
 KINDS = {
-    "text-classification": KindKeys("text", _CLASS_KEYS, METRICS),
-    "multi-label": KindKeys("text", _CLASS_KEYS[:2], ("micro-f1", "macro-f1", "accuracy")),
+    "text-classification": KindKeys("text", _CLASS_KEYS, METRICS, True),
+    "multi-label": KindKeys("text", _CLASS_KEYS[:2], ("micro-f1", "macro-f1", "accuracy"), True),
     "token-classification": KindKeys("text", _CLASS_KEYS[:2], ("f1", "micro-f1", "macro-f1")),
-    "text-regression": KindKeys("text", ("correlation",)),
+    "text-regression": KindKeys("text", ("correlation",), takes_pool=True),
     "sentence-similarity": KindKeys("text", ("correlation",)),
     "retrieval": KindKeys("text", ("documents",), ("ndcg@10",)),
     "image-classification": KindKeys("image", (*_CLASS_KEYS, "templates"), METRICS),
-    "generation": KindKeys("generator", _PROMPT_KEYS),
+    "generation": KindKeys("generator", _PROMPT_KEYS, takes_pool=True),
 }
 if TYPE_CHECKING:
     Kind = str

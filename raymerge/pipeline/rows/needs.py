@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from raymerge.config.job import Job
-from raymerge.config.tasks import TaskSpec
+from raymerge.config.tasks import KINDS, TaskSpec
 from raymerge.models.checkpoints.checkpoint import Checkpoint, load_tokenizer
 from raymerge.models.heads.task_heads import has_scorable_head
 from raymerge.models.layout.layers import Layout
@@ -69,7 +69,7 @@ def needs_of(
         if is_chat and has_no_rows and "chat" not in spec.model_fields_set:
             spec = spec.model_copy(update={"chat": True})
         can_write = spec.calibration if count else about or (is_chat and spec.chat)
-        if job.pool and not kind_of(spec).takes_pool:
+        if job.pool and not KINDS[spec.kind].takes_pool:
             message = f"{spec.kind} tasks can't take rows from a pool. Give each task its own."
             raise inputs.file.error(("pool",), message)
         if job.pool and not spec.pooled:

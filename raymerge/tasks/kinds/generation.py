@@ -36,7 +36,6 @@ _ROWS_SEEN = 256
 
 class Generation(TaskKind):
     generates = True
-    takes_pool = True
     outputs = NextTokens()
     columns_hint = "`messages`, or `prompt` and `answer`"
 

@@ -61,8 +61,6 @@ class TaskKind(ABC):
     sees_images: ClassVar[bool] = False
     #: Whether a prediction is a distribution over the task's classes.
     classifies: ClassVar[bool] = False
-    #: Whether it has `inputs`, by which the rows of a pool are sorted among the experts.
-    takes_pool: ClassVar[bool] = False
     outputs: ClassVar[Outputs]
     #: What `raymerge init` says of a row's columns.
     columns_hint: ClassVar[str] = "`text` and `label`"
@@ -143,7 +141,7 @@ class TaskKind(ABC):
     def inputs(
         self, sources: TaskSources, source: DataSource, rows: list[Row], spec: TaskSpec
     ) -> list[Tokens]:
-        """Return the tokens that a model is given of each row, with no answer."""
+        """Return the tokens that a model is given of each row, for a kind that takes a pool."""
         raise NotImplementedError
 
     def gram_rows(
