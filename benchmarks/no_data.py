@@ -183,13 +183,9 @@ def repair(options: argparse.Namespace) -> Iterator[tuple[object, ...]]:
 
     yield "Model", "Seconds", "Domain", "KL from the Instruct model"
     for share in options.shares:
-        model = PeftModel.from_pretrained(
-            loaded(_CHAT),
-            lora,
-            config=LoraConfig(
-                **vars(LoraConfig.from_pretrained(str(lora))) | {"lora_alpha": 32 * share}
-            ),
-        )
+        config: Any = LoraConfig.from_pretrained(str(lora))
+        config.lora_alpha *= share
+        model = PeftModel.from_pretrained(loaded(_CHAT), lora, config=config)
         yield f"The LoRA at {share:g}", "", *figures(model.merge_and_unload())
     task = {"name": "domain", "expert": str(lora), "kind": "generation", "chat": True}
     for count in options.counts:

@@ -47,7 +47,7 @@ def needs_of(
     writes = (
         writes and (job.method.distils or not job.has_validation) and bool(tokenizer or is_sketch)
     )
-    is_chat = writes and (is_sketch or _has_template(tokenizer))
+    is_chat = writes and (is_sketch or has_template(tokenizer))
     needs, added = list[Need](), len(job.tasks)
     for checkpoint, expert in inputs.experts.items():
         own = [
@@ -82,7 +82,7 @@ def needs_of(
         # Rows for only some experts would tilt the merge toward those.
         return []
     is_guarded = any(task.expert is None for task in job.tasks) or inputs.base in inputs.experts
-    if is_chat and job.guard and not is_guarded and (is_sketch or _has_template(inputs.base)):
+    if is_chat and job.guard and not is_guarded and (is_sketch or has_template(inputs.base)):
         spec = TaskSpec(
             name=_unused(_GUARD, job, needs), kind="generation", chat=True, overlong="skip"
         )
@@ -110,7 +110,7 @@ def with_files(inputs: Inputs, files: list[tuple[Need, Path]]) -> Inputs:
     return replace(inputs, file=replace(inputs.file, job=job))
 
 
-def _has_template(checkpoint: Checkpoint | None) -> bool:
+def has_template(checkpoint: Checkpoint | None) -> bool:
     return bool(
         checkpoint and checkpoint.has_tokenizer() and load_tokenizer(checkpoint).chat_template
     )

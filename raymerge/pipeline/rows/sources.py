@@ -15,7 +15,7 @@ from raymerge.config.values import DataPart
 from raymerge.methods.departure import departures, middle_states
 from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.pipeline.context import EvalContext
-from raymerge.pipeline.rows.needs import FEW_ROWS, Need
+from raymerge.pipeline.rows.needs import FEW_ROWS, Need, has_template
 from raymerge.pipeline.rows.prompting import Openings, more_like, user_turn, whole_prompts
 from raymerge.runtime.worker import Work, Worker
 from raymerge.storage.store.artifacts import Store
@@ -105,7 +105,9 @@ class WrittenPrompts(RowSource):
     def _writing(self) -> tuple[Checkpoint, Openings]:
         need, base, tokenizer = self.needs[0], self.sources.base, self.sources.tokenizer
         if need.spec.chat and tokenizer.chat_template and not self._examples:
-            return need.teacher, user_turn(tokenizer, need.about, base.positions)
+            # A fine-tune may have lost the skill of following a topic over several turns.
+            writer = base if need.about and has_template(base) else need.teacher
+            return writer, user_turn(tokenizer, need.about, base.positions)
         # The expert would answer the examples, where the base goes on with their list.
         return base, more_like(tokenizer, self._examples, need.about, base.positions)
 
