@@ -85,16 +85,18 @@ def chat(tmp_path_factory):
     user, opening = (user_turn(tokenizer, x, 128).ids[0] for x in (None, about))
     for skill in SKILLS:
         model = base if skill == "chat" else copy.deepcopy(base)
-        # The expert that has an `about` also learns to go on from the turns that state it.
-        openings = cycle([opening, user] if skill == "support" else [user])
+        # The base also learns to go on with the topic of an `about`, as a real one would.
+        openings = cycle([opening, user] if skill == "chat" else [user])
 
         def loss_of(batch, model=model, openings=openings):
             texts = [f"{row['prompt']} [SEP] is {row['answer']} [SEP]" for row in batch]
-            start = next(openings)
+            if (start := next(openings)) is opening:
+                asked = rows_of("support", len(batch), str(torch.rand(())))
+                texts = [f"{row['prompt']} [SEP]" for row in asked]
             ids = torch.tensor([start + rest for rest in tokenizer(texts)["input_ids"]])
             return model(ids, labels=ids).loss
 
-        train(model, rows_of(skill, 512, "train"), loss_of, steps=100)
+        train(model, rows_of(skill, 512, "train"), loss_of, steps=160 if skill == "chat" else 100)
         save(folder / skill, model, tokenizer)
         write_rows(folder / f"{skill}.jsonl", rows_of(skill, 192, "data"))
     return folder

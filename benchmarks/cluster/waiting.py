@@ -11,6 +11,7 @@ from statistics import fmean
 from typing import Any
 
 from raymerge.config.job import Job
+from raymerge.config.method import parse_method
 from raymerge.evaluation.grading import Grader, ScoreRequest
 from raymerge.evaluation.objective import Objective
 from raymerge.methods.assembly.candidate import Candidate
@@ -35,7 +36,7 @@ class WaitingWorker:
     engine: str = ""
     leaves_process_clean = rereads_layers = True
 
-    def start(self) -> "WaitingWorker":
+    def start(self, earlier: object = None) -> "WaitingWorker":
         self.engine = uuid.uuid4().hex[:8]
         return self
 
@@ -69,7 +70,10 @@ def waiting_problem(tasks: int = 8, rows: int = 512, **search: Any) -> Problem:
         task.name: Task(task, None, None, {"validation": examples}, ()) for task in job.tasks
     }
     rungs = rung_rows(dict.fromkeys(by_name, rows), job.search)
-    space, anchor = BmmSpace(job, False, _DEPTH), Candidate("tsv", 1.0)
+    space, anchor = (
+        BmmSpace(job.model_copy(update={"method": parse_method("bmm")}), False, _DEPTH),
+        Candidate("tsv", 1.0),
+    )
     return Problem(job.search, space, anchor, rungs, Grader(by_name, False), Objective(job))
 
 

@@ -43,8 +43,17 @@ class Evaluator:
     predict: Callable[[str, Sequence[ScoreRequest]], Iterable[tuple[int, Predictions]]]
     cache: PredictionCache | None = None
 
-    def testing_on(self, rows: RowSet) -> "Evaluator":
-        return replace(self, row_sets={**self.row_sets, "test": [rows]})
+    def testing_on(self, rows: RowSet, pieces: int = 1) -> "Evaluator":
+        """Return an evaluator whose test rows are these, in pieces that are scored in turn."""
+        spans = [
+            {
+                x: some[len(some) * at // pieces : len(some) * (at + 1) // pieces]
+                for x, some in rows.items()
+            }
+            for at in range(pieces)
+        ]
+        filled = [{name: some for name, some in span.items() if some} for span in spans]
+        return replace(self, row_sets={**self.row_sets, "test": list(filter(None, filled))})
 
     def consult_references(self, with_proxy_score: bool = False) -> tuple[Grader, RowScores]:
         """Have each task's expert, or the base, predict its validation rows.

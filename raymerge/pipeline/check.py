@@ -65,7 +65,9 @@ def check_job(
         yield from _describe_time(memory)
     if configs_only:
         yield f"{name} fits. Its weights and rows were not read."
-    elif empty := tasks_without_rows(memory.plan.job):
+    elif empty := tasks_without_rows(
+        memory.plan.job.with_defaults(tasks=[x.spec for x in memory.plan.job_tasks])
+    ):
         yield (
             f"{name} would {command} with no rows for {', '.join(empty)}, and not see what is lost "
             "there. Give each a `data` file, or at least `calibration` rows."

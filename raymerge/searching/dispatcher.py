@@ -3,10 +3,14 @@
 from collections import Counter, deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from raymerge.errors import without_secrets
 from raymerge.searching.journal import Journal, Record, Trial
-from raymerge.searching.lookahead import Lookahead
+
+if TYPE_CHECKING:
+    # It imports BoTorch, which takes seconds, and which a merge does without.
+    from raymerge.searching.lookahead import Lookahead
 
 # Failures come sooner than results, so a few in a row say little once any trial has worked.
 _FAILURES_AT_THE_START, _FAILURES_IN_A_ROW = 4, 10
@@ -29,7 +33,7 @@ class Dispatcher:
     def __init__(
         self,
         journal: Journal,
-        points: Lookahead,
+        points: "Lookahead",
         budget: TrialBudget,
         rung_count: int,
         clock: Callable[[], float],

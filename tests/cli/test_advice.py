@@ -55,7 +55,7 @@ def test_the_advice_for_missing_calibration_rows_works(text_job):
         plan_of(text_job, keys)
     for setting in re.findall(r"`(\w+: [^`]+)`", str(refusal.value)):
         keys |= yaml.safe_load(setting)
-    assert plan_of(text_job, keys).statistics == "data-free"
+    assert plan_of(text_job, keys).job.method.statistics == "data-free"
 
 
 def test_a_plain_methods_mistake_is_named_as_the_job_has_it():

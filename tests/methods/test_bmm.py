@@ -147,7 +147,7 @@ def test_only_changed_matrices_are_solved_again_and_factors_are_shared(text_job)
     assert cache.misses == 3 * 4 + 4
     whole = dict(assembler.weights(candidate_of(second)))
     torch.testing.assert_close(live | changed, whole, atol=0, rtol=0)
-    with pytest.raises(ValueError, match="residuals"):
+    with pytest.raises(ValueError, match="formed for scale"):
         dict(assembler.weights(candidate_of(first, anchor_scale=2.0)))
 
 

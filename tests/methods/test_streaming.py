@@ -119,7 +119,8 @@ def test_a_quick_merge_with_nothing_to_score_stores_no_anchor(text_job, tmp_path
 @pytest.mark.parametrize("entries", [1, 150])
 def test_weights_made_in_slabs_are_those_made_whole(text_job, entries, monkeypatch):
     def changes(layer):
-        return {name: torch.randn(layer.base[name].shape).numpy() for name in layer.base}
+        keys = [(*kind, name) for name in layer.base for kind in (("solution",), ("response", 0))]
+        return {key: torch.randn(layer.base[key[-1]].shape).numpy() for key in keys}
 
     def assembled():
         made = assembler.Assembler(plan.layout, layers, FactorCache(10**8), CPU)
@@ -127,7 +128,7 @@ def test_weights_made_in_slabs_are_those_made_whole(text_job, entries, monkeypat
 
     torch.manual_seed(0)
     plan = plan_of(text_job)
-    layers = [replace(x, solution=changes(x), responses=[changes(x)]) for x in prepare_layers(plan)]
+    layers = [replace(x, solved=x.solved | changes(x)) for x in prepare_layers(plan)]
     solved, grid = candidate_of(plan), ((0.7,) * len(ROLES),)
     blended = replace(solved, change=TwoSidedParams(grid, grid, (0.3,)))
     whole = assembled()

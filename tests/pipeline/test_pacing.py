@@ -52,7 +52,9 @@ def test_a_budget_is_spent_though_the_machine_changes(
 @pytest.mark.parametrize(("share", "factor"), [(0.3, 1 / 3), (0.5, 3), (0.75, 1 / 3)])
 def test_trials_spend_what_the_polish_leaves(large_job, tmp_path, monkeypatch, share, factor):
     clock = SimulatedClock(RATE, changes_at=share * BUDGET, factor=factor).install(monkeypatch)
-    result = search(large_job, tmp_path, {"objective": "worst", "search.first_rung": 256})
+    result = search(
+        large_job, tmp_path, {"objective": "worst", "search.first_rung": 64, "search.reduction": 2}
+    )
     assert 0.85 * BUDGET <= clock.now <= 1.05 * BUDGET, result["stage_seconds"]
 
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from playwright.sync_api import sync_playwright
 
 from raymerge.config.job_file import load_job
+from raymerge.config.method import parse_method
 from raymerge.errors import RaymergeError
 from raymerge.evaluation.objective import Objective
 from raymerge.evaluation.row_metrics import RowMetrics
@@ -63,7 +64,10 @@ def invented_run(out, tasks, merged_skill=0.9):
     """Marks from a seeded draw, in the product's own files. The last task loses 15 points."""
     rng, names = random.Random(0), [f"task {number}" for number in range(tasks)]
     job, journal = job_of(names), Journal(out / "journal.jsonl")
-    objective, space = Objective(job), BmmSpace(job, True, 2)
+    objective, space = (
+        Objective(job),
+        BmmSpace(job.model_copy(update={"method": parse_method("bmm")}), True, 2),
+    )
     hardness = {name: [rng.random() for _ in range(ROWS)] for name in names}
 
     def row_scores(skill, loss=0.0):

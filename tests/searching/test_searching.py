@@ -40,7 +40,7 @@ def row_metrics(*row_scores, proxy_score=None):
 
 
 def make_space(generates=True, **keys):
-    return BmmSpace(Job(base="b", **keys), generates, depth=6)
+    return BmmSpace(Job(base="b", **{"method": "bmm"} | keys), generates, depth=6)
 
 
 @given(

@@ -211,7 +211,7 @@ class SortedPool(RowSource):
         ).clamp(min=1e-9)
         records, owners = [], scores.argmax(dim=0)
         for at, (own, least) in enumerate(zip(table, usual, strict=True)):
-            is_its = (owners == at) & (own >= least)
+            is_its = (owners == at) & (own > least)
             is_its[scores[at].topk(min(LEAST_ROWS, len(rows))).indices] = True
             records.append([dict(as_given[row].cells) for row in is_its.nonzero()[:, 0].tolist()])
         return Provided(records, [])

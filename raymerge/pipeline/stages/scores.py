@@ -21,6 +21,7 @@ from raymerge.tasks.metrics.metric import RowScores
 
 # The share of a budget that it may be passed by, for the sake of the merge's own test score.
 _OVERRUN = 0.02
+_PIECES = 4
 
 
 class FinalScores(Stage):
@@ -115,12 +116,14 @@ def _within_budget(
     asked = [(model, split) for model in given for split in SPLITS]
     answered = evaluator.testing_on(early).ask("Experts on test rows", asked)
     answered |= {(x, "test"): restricted(*answered[x, "test"], rows) for x in given}
-    evaluator = evaluator.testing_on(rows)
     needed: list[tuple[Hashable, Split]] = [
         (models[name], "test") for name in ("merged", ADAPTER) if name in models
     ]
-    answered |= evaluator.ask("Final scores", needed)
-    with suppress(OutOfTime), budget.reserving(lambda: pace.end_seconds, 0):
+    started = budget.elapsed
+    answered |= evaluator.testing_on(rows).ask("Final scores", needed)
+    # In pieces, so that one worker too can be stopped soon. None starts that can't half finish.
+    evaluator, half = evaluator.testing_on(rows, _PIECES), (budget.elapsed - started) / 2
+    with suppress(OutOfTime), budget.reserving(lambda: pace.end_seconds, half):
         for name, model in models.items():
             if (model, "test") not in answered:
                 budget.require_time()
