@@ -247,7 +247,7 @@ def test_classifiers_are_searched_only_with_rows_to_choose_by(
     for _ in range(2):
         result = raymerge.search(job, tmp_path / "run", overrides={"resources.workers": 1})
     assert ("search" in result) == is_searched == bool(result["agreement"])
-    assert any("eight rows each" in notice for notice in result["notices"]) == (not count)
+    assert any("no rows kept" in notice for notice in result["notices"]) == (not count)
     assert_recipe_gives_the_model(tmp_path / "run", tmp_path / "again")
 
 

@@ -226,7 +226,9 @@ class VllmEngine:
         asked = [(task, row) for task, rows in batches for row in rows]
         prompts: list[Any] = [{"prompt_token_ids": row["input_ids"]} for _, row in asked]
         sampling = [settings(task, row) for task, row in asked]
-        results = self._llm.generate(prompts, sampling, use_tqdm=False) if prompts else []
+        generator = torch.Generator if self._on_gpu else _RewindableGenerator
+        with mock.patch.object(torch, "Generator", generator):
+            results = self._llm.generate(prompts, sampling, use_tqdm=False) if prompts else []
         written = {
             tuple(x.prompt_token_ids): x.outputs[0] for x in results if x.outputs[0].logprobs
         }
@@ -236,6 +238,17 @@ class VllmEngine:
         unknown = [request for request, found in zip(requests, known, strict=True) if not found]
         read = iter(read_likelihoods(self._llm, unknown))
         return Answers(predictions, [found or next(read) for found in known])
+
+
+class _RewindableGenerator(torch.Generator):
+    """Lets vLLM take back a draw on a CPU, as it does for a prompt that it reads in two chunks."""
+
+    def get_offset(self) -> int:
+        return 0
+
+    def set_offset(self, offset: int) -> Any:
+        # No token has been written yet, so the start is the place to go back to.
+        return self.manual_seed(self.initial_seed())
 
 
 def _as_written(

@@ -9,8 +9,6 @@ from raymerge.pipeline.rows.needs import own_rows
 
 # With fewer, a held-out fifth is too little to tell models apart, and is missed in the statistics.
 _LEAST_TO_SEARCH = 32
-_WITH_NO_ROWS = {"name": "bmm", "statistics": "data-free"}
-_WITH_FEW_ROWS = {"name": "bmm", "statistics": "mixed"}
 
 
 def as_a_merge(checked: Checked) -> Checked | None:
@@ -26,16 +24,13 @@ def as_a_merge(checked: Checked) -> Checked | None:
     if lacking:
         notice = (
             f"There are no rows for {', '.join(lacking)}, so one merge is made with no data, and "
-            "nothing measures it. Give each a task with a few `calibration` rows, which need no "
-            "labels: on eight text classifiers, eight rows each took the merge from 92% of the "
-            "experts' accuracy to 95%."
+            "nothing measures it. Give each a task with `calibration` rows, which need no labels. "
+            "On eight text classifiers, no rows kept 93% of the experts' accuracy, eight rows "
+            "each added under a point, and a few hundred each kept 99%."
         )
-    if (
-        not job.method.model_fields_set
-        and min(counts.values()) < _LEAST_TO_SEARCH
-        and job.method.distils
-    ):
-        method = parse_method(_WITH_NO_ROWS if lacking else _WITH_FEW_ROWS)
+    if job.method.distils and not job.method.model_fields_set:
+        # With so few rows, a second round or a polish would only fit their noise.
+        method = parse_method(job.method.anchor.name if lacking else {"rounds": 1})
         job = job.with_defaults(method=method.with_defaults(anchor=job.method.anchor))
     if job.polish and job.polish.keep != "always":
         job = job.with_defaults(polish=Polish(steps=0))
