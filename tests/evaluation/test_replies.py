@@ -111,6 +111,15 @@ def test_samples_are_seeded_and_a_rows_score_is_their_mean(thinker, tmp_path, en
         assert replies_of(alone, tmp_path / "b")["w4"] == first["w4"]
 
 
+def test_vllm_samples_prompts_that_it_reads_in_two_chunks(generation_job, tmp_path):
+    rng = random.Random(0)
+    rows = [{"prompt": " ".join(rng.choices(WORDS, k=45)), "answer": "w1"} for _ in range(40)]
+    keys = {"engine": "vllm", "tasks.first.sampling": {"seed": 1}, "rows.test": 1}
+    keys |= {"tasks.first.validation": str(write_rows(tmp_path / "long.jsonl", rows))}
+    result = raymerge.evaluate(generation_job, generation_job.parent / "base", overrides=keys)
+    assert result["scores"]["model"]["validation"]["rows"]["first"] == 40
+
+
 def test_a_search_charges_for_length_and_reports_scores_without_it(generation_job, tmp_path):
     keys = {"objective.length_penalty": 10, "search.trials": 10, "engine": "transformers"}
     result = raymerge.search(generation_job, tmp_path / "out", overrides=keys)
