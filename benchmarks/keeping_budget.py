@@ -8,6 +8,7 @@ Two busy processes for each core leave the search a third of the machine.
 import argparse
 import multiprocessing
 import os
+import shutil
 import tempfile
 import time
 from pathlib import Path
@@ -45,9 +46,9 @@ def main() -> None:
         ]
         for process in others:
             process.start()
-        with tempfile.TemporaryDirectory(dir=options.cache) as folder:
-            out, keys = Path(folder, "run"), [f"budget={budget}", f"store={folder}/store"]
-            search(job, out, keys, options.checkout)
+        shutil.rmtree(out := options.cache / "keeping-budget" / name, ignore_errors=True)
+        with tempfile.TemporaryDirectory(dir=options.cache) as store:
+            search(job, out, [f"budget={budget}", f"store={store}"], options.checkout)
             seconds, result = time.monotonic() - started, read_result(out) or {}
         for process in others:
             process.terminate()

@@ -21,7 +21,7 @@ from raymerge.models.layout.layers import Layout
 from raymerge.tasks.kinds import kind_of
 from raymerge.tasks.kinds.embedding import EmbeddingKind
 
-Places = Mapping[Checkpoint, KeyPath]
+KeyPaths = Mapping[Checkpoint, KeyPath]
 _ROPE, _LENGTH = "rope_parameters", "max_position_embeddings"
 
 
@@ -40,7 +40,7 @@ def require_shared_head(file: JobFile, layout: Layout, experts: list[Checkpoint]
         )
 
 
-def check_checkpoints(file: JobFile, base: Checkpoint, layout: Layout, places: Places) -> list[str]:
+def check_checkpoints(file: JobFile, base: Checkpoint, layout: Layout, places: KeyPaths) -> list[str]:
     """Refuse what can't be merged, and return what the user should hear."""
     notices = []
     for checkpoint, place in places.items():
@@ -56,7 +56,7 @@ def settle_edits(
     file: JobFile,
     base: Checkpoint,
     layout: Layout,
-    places: Places,
+    places: KeyPaths,
     tokenizer: Checkpoint | None,
     notices: list[str],
 ) -> Edits:
@@ -77,7 +77,7 @@ def settle_edits(
 
 
 def _settle_positions(
-    file: JobFile, base: Checkpoint, places: Places, named: Checkpoint | None, notices: list[str]
+    file: JobFile, base: Checkpoint, places: KeyPaths, named: Checkpoint | None, notices: list[str]
 ) -> dict[str, Any]:
     """Return the RoPE settings and the context length of the experts, where the base's differ."""
 
