@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import raymerge
+from raymerge.storage.output.folder import JOURNAL
 from raymerge.storage.remote.bucket import StoragePath, as_storage_path
 
 app = typer.Typer(
@@ -124,9 +125,9 @@ def search(
             path, out, overrides=keys, address=address, smoke=smoke, finish=finish
         )
     except KeyboardInterrupt:
-        print(
-            "The same command goes on. With --finish, it exports the best so far.", file=sys.stderr
-        )
+        has_begun = (as_storage_path(out) / JOURNAL).exists()
+        hint = " With --finish, it exports the best so far." * has_begun
+        print(f"The same command goes on.{hint}", file=sys.stderr)
         raise
     _show(result, as_storage_path(out) / "smoke" if smoke else as_storage_path(out))
     if smoke:

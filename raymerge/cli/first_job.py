@@ -154,7 +154,8 @@ def write_first_job(draft: Draft, path: Path, trusted: bool) -> bool:
         lines.append("    # No task can score its head. For a search, give it rows with no labels:")
         lines.append(f"    # calibration: {_yaml(f'data/{name}.jsonl')}")
     if kinds:
-        lines += ["", *_tasks(kinds, {name: expert for name, (_, expert) in experts.items()})]
+        checkpoints = {name: expert for name, (_, expert) in experts.items()}
+        lines += ["", *_tasks(kinds, checkpoints, base)]
     lines.append("")
     if draft.method:
         lines.append("# Remove this for the default method, which needs the data above.")
@@ -187,12 +188,13 @@ def _unnamed_base(
     return whole_model(experts[0]), True
 
 
-def _tasks(kinds: dict[str, str], experts: dict[str, Checkpoint]) -> Iterator[str]:
+def _tasks(kinds: dict[str, str], experts: dict[str, Checkpoint], base: Checkpoint) -> Iterator[str]:
     yield "# A task needs no data, but every row helps. `calibration` takes a few, with no labels."
     yield "# For real scores, give it a labelled `data` file that its expert wasn't trained on."
     yield "tasks:"
     for name, kind in kinds.items():
         yield from (f"  - name: {_yaml(name)}", f"    expert: {_yaml(name)}", f"    kind: {kind}")
+        yield from (f"    {line}" for line in kind_named(kind).first_keys(experts[name], base))
         yield f"    # data: {_yaml(f'data/{name}.jsonl')}   # {kind_named(kind).columns_hint}"
         for dataset in datasets_in_card(experts[name])[:_DATASETS_SHOWN]:
             source = _yaml({"dataset": dataset, "split": "train"})

@@ -16,6 +16,7 @@ from raymerge.pipeline.planning.sampling import sampled_plan
 from raymerge.pipeline.planning.sketch import sketch_plan
 from raymerge.pipeline.rows.needs import needs_of
 from raymerge.pipeline.rows.no_rows import as_a_merge
+from raymerge.pipeline.rows.providing import row_sources
 from raymerge.pipeline.solver import solver_of
 from raymerge.report.progress import Progress, silence_libraries
 from raymerge.runtime.machine import Machine
@@ -39,6 +40,7 @@ def check_job(
     if not configs_only and not memory.shortages():
         checked = check_inputs(file, command)
         if needs := needs_of(checked.inputs, checked.layout, checked.tokenizer):
+            row_sources(checked, needs)
             # The rows that a search will make have the usual lengths here.
             notices = checked.notices
         else:

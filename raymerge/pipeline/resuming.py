@@ -228,10 +228,12 @@ def begin(
 def _changes(journal: Journal, identity: Identity, plan: Plan) -> list[str]:
     """Name what has changed since the run began, by the job's own keys."""
     changed = changed_keys(migrated_identity(journal, identity, plan), identity)
-    parts: dict[str, str] = {}
+    parts = {"set of lessons": "set of calibration rows"}
     for spec in plan.job.tasks:
         uses = (use for use in SPLITS if spec.data and use not in spec.model_fields_set)
         parts |= {f"tasks.{spec.name}.{use}": f"tasks.{spec.name}.data" for use in uses}
+    # A message has room for few, and a plain key of the job is likely the cause of the others.
+    changed.sort(key=lambda key: not key.isidentifier())
     return list(dict.fromkeys(parts.get(key, key) for key in changed))
 
 

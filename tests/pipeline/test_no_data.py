@@ -2,6 +2,7 @@
 
 import copy
 import random
+import re
 import shutil
 from unittest import mock
 
@@ -15,6 +16,7 @@ import raymerge
 from raymerge.cli.commands import app
 from raymerge.config.job_file import load_job
 from raymerge.pipeline.check import check_job
+from raymerge.pipeline.planning.planner import make_plan
 from raymerge.pipeline.rows import sources
 from raymerge.pipeline.rows.prompting import whole_prompts
 from raymerge.tasks.example import Prediction
@@ -276,3 +278,64 @@ def test_one_task_scores_agreement_beside_labelled_ones_and_keeps_its_test(text_
     assert result["objective"]["broken_floors"] == ["low (agreement)"]
     assert "low" in scores["merged"]["test"]["tasks"]
     assert_recipe_gives_the_model(tmp_path / "run", tmp_path / "again")
+
+
+def test_rows_added_to_a_written_job_stay_in_the_chat_template(models, tmp_path):
+    job = tmp_path / "job.yaml"
+    command("init", models / "base", models / "one", "--out", job, keys={})
+    rows = write_rows(tmp_path / "rows.jsonl", exchanges("one", 80))
+    keys = {"tasks.one.calibration": str(rows)}
+    plan = make_plan(load_job(job, keys), "merge")
+    assert plan.tasks[0].spec.chat and not any("chat template" in x for x in plan.notices)
+    task = {"name": "one", "expert": "one", "kind": "generation", "calibration": str(rows)}
+    job.write_text(yaml.safe_dump(job_of(models, "one", tasks=[task])))
+    assert any("`chat: true`" in x for x in make_plan(load_job(job), "merge").notices)
+
+
+def test_a_label_free_task_takes_unlabelled_data(models, tmp_path):
+    rows = [{"prompt": row["prompt"]} for row in exchanges("one", 200)]
+    task = {"name": "one", "expert": "one", "kind": "generation", "labels": False, "chat": True}
+    task |= {"data": str(write_rows(tmp_path / "rows.jsonl", rows)), "max_new_tokens": 8}
+    (job := tmp_path / "job.yaml").write_text(
+        yaml.safe_dump(job_of(models, "one", tasks=[task], guard=False))
+    )
+    lines = "\n".join(check_job(load_job(job), "job", False, {}))
+    assert re.search(r"one \(agreement\): \d\d validation and 0 test", lines)
+
+
+@pytest.mark.parametrize("key", ["pool", "tasks.one.validation", "tasks.one.calibration"])
+def test_a_faulty_file_is_refused_before_any_row_is_made(models, tmp_path, key):
+    job, path = tmp_path / "job.yaml", write_rows(tmp_path / "rows.jsonl", [{"question": "w1"}])
+    command("init", models / "base", models / "one", "--out", job, keys={})
+    keys = {key: str(path), "store": str(tmp_path / "store"), "tasks.one.max_new_tokens": 8}
+    with pytest.raises(raymerge.RaymergeError, match=r"rows.jsonl.*no column 'prompt'"):
+        list(check_job(load_job(job, keys), "job", False, {}))
+    with (
+        mock.patch.object(sources, "_write", side_effect=AssertionError),
+        pytest.raises(raymerge.RaymergeError, match="no column 'prompt'"),
+    ):
+        raymerge.search(job, tmp_path / "run", overrides=QUICK | keys)
+
+
+def test_a_pool_serves_tasks_whose_columns_differ(text_job, tmp_path):
+    names = {"low": {"text": "Sentence"}, "pair": {"text": "premise", "text_pair": "claim"}}
+    rows = [
+        {column: row[key] for key, column in columns.items()}
+        for task, columns in names.items()
+        for row in read_rows(text_job.parent / task / "train.jsonl")
+    ]
+    job = bare_text_job(text_job, pool=str(write_rows(tmp_path / "pool.jsonl", rows)))
+    for task in job["tasks"]:
+        task["columns"] = names.get(task["name"], {})
+    raymerge.search(job, tmp_path / "run", overrides={"resources.workers": 1, "polish": False})
+    for task, columns in (("low", {"Sentence"}), ("pair", {"premise", "claim"}), ("third", {"text"})):
+        (path,) = (tmp_path / "run" / "rows").glob(f"{task}-*")
+        assert all(columns <= row.keys() and "sentence" not in row for row in read_rows(path))
+
+
+def test_keys_that_give_no_rows_are_named(models, tmp_path):
+    pool = write_rows(tmp_path / "pool.jsonl", exchanges("one", 8))
+    job = job_of(models, pool=str(pool))
+    job["experts"] = {"one": {"checkpoint": str(models / "one"), "about": "sums"}}
+    notices = " ".join(raymerge.merge(job, tmp_path / "run")["notices"])
+    assert "`pool` isn't used" in notices and "`about` of one isn't used" in notices

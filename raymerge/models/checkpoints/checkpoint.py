@@ -1,6 +1,8 @@
 """A checkpoint, read one tensor at a time."""
 
+import json
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
@@ -26,6 +28,7 @@ from raymerge.models.checkpoints.weight_files import (
 from raymerge.storage.remote.driver import localize
 
 ADAPTER_CONFIG = "adapter_config.json"
+TEMPLATE_FILES = "chat_template.jinja", "tokenizer_config.json"
 _VOCABULARIES = (
     "tokenizer.json", "tokenizer.model", "spiece.model", "vocab.txt", "vocab.json", "tekken.json",
 )  # fmt: skip
@@ -170,6 +173,14 @@ class Checkpoint:
 
     def has_tokenizer(self) -> bool:
         return any((self.files / name).is_file() for name in _VOCABULARIES)
+
+    def has_chat_template(self) -> bool:
+        """Whether a template is saved here, which is known without the tokenizer's vocabulary."""
+        template, settings = (self.files / name for name in TEMPLATE_FILES)
+        # Settings that can't be read are reported when the tokenizer is loaded.
+        with suppress(OSError, ValueError, AttributeError):
+            return template.is_file() or bool(json.loads(settings.read_bytes()).get("chat_template"))
+        return False
 
     @property
     def tokenizer_files(self) -> list[Path]:

@@ -12,7 +12,7 @@ from huggingface_hub.errors import GatedRepoError
 from raymerge.config.values import beside_job
 from raymerge.errors import RaymergeError
 from raymerge.models.checkpoints.adapter import Adapter, adapter_settings
-from raymerge.models.checkpoints.checkpoint import ADAPTER_CONFIG, Checkpoint
+from raymerge.models.checkpoints.checkpoint import ADAPTER_CONFIG, TEMPLATE_FILES, Checkpoint
 from raymerge.models.checkpoints.hub_names import HUB_NAME, split_hub_name
 from raymerge.models.checkpoints.open_clip import OPEN_CLIP_FILES, OpenClipWeights
 from raymerge.models.checkpoints.training_shards import require_joined
@@ -131,7 +131,7 @@ class Finder:
                 f"there is no folder {missing}. Paths are relative to the job file; "
                 "for a hub model of this name, give it a `revision`, under `experts` or `base`."
             )
-        small = _SMALL_FILES if self.with_weights else [ADAPTER_CONFIG]
+        small = _SMALL_FILES if self.with_weights else [ADAPTER_CONFIG, *TEMPLATE_FILES]
         small = [*small, *(["*.py"] if self.trusted else [])]
         repository, subfolder = split_hub_name(name)
         fetch = partial(snapshot_download, repository, revision=revision)

@@ -78,9 +78,11 @@ def without_unlabelled_rows(
                 for row in task.examples["validation"]
             ]
             teacher = task.expert or reader.sources.base
-            standing_in.append(
-                _agreement_task(task.name, teacher, task.spec.kind, task, rows, reader)
-            )
+            agreement = _agreement_task(task.name, teacher, task.spec.kind, task, rows, reader)
+            if not agreement.examples["validation"]:
+                message = f"the validation rows of {task.name} leave no room for a reply."
+                raise reader.sources.file.error(("tasks",), f"{message} Shorten them.")
+            standing_in.append(agreement)
             task = replace(
                 task, examples={x: each for x, each in task.examples.items() if x != "validation"}
             )

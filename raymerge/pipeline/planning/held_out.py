@@ -33,11 +33,11 @@ def separate(file: JobFile, notices: list[str]) -> Separation:
 
 
 def without_unlabelled_tests(file: JobFile, notices: list[str]) -> JobFile:
-    """Give the test share of a label-free job's `data` to the other uses, if it has no labels."""
-    if file.job.objective.labels:
-        return file
+    """Give the test share of a label-free task's `data` to the other uses, if it has none."""
     tasks = list(file.job.tasks)
     for index, spec in enumerate(tasks):
+        if file.job.objective.labels and spec.labels:
+            continue
         with file.blaming("tasks", index, "data"):
             if isinstance(spec.test, DataPart) and _lacks_labels(spec, spec.test.whole):
                 tasks[index] = _without_test(spec)

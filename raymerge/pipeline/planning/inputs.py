@@ -121,7 +121,8 @@ def find_inputs(
     for reference, name, checkpoint in _experts(locator, notices):
         by_name[reference] = checkpoint
         experts.setdefault(checkpoint, Expert(unused_name(name, experts.values()), checkpoint))
-    file, anchor = with_settled_tasks(file, base, by_name) if with_weights else file, None
+    file = with_settled_tasks(file, base, by_name, notices) if with_weights else file
+    anchor = None
     if (source := file.job.method.anchor).checkpoint and command != "eval":
         place = "method", "anchor"
         anchor = locator.find_merged(source.checkpoint, source.revision, None, place, notices)

@@ -29,6 +29,20 @@ def _has_rows(task: TaskSpec) -> bool:
     return task.has_rows("calibration") or any(map(task.has_rows, SPLITS))
 
 
+def unused_row_keys(job: Job) -> list[str]:
+    """Return a notice for each key that asks for rows which this run hasn't made."""
+    notices = []
+    if job.pool and not any(task.pooled for task in job.tasks):
+        notices.append("`pool` isn't used. Only `raymerge search` sorts its rows.")
+    written = {task.expert for task in job.tasks if task.written}
+    if unused := [name for name, x in job.experts.items() if x.about and name not in written]:
+        notices.append(
+            f"The `about` of {', '.join(unused)} isn't used. `raymerge search` writes prompts for "
+            "a language model that has few rows, if every other expert has or can write some."
+        )
+    return notices
+
+
 def require_runnable(file: JobFile, command: Command) -> None:
     """Refuse what is wrong whatever the checkpoints turn out to be."""
     job = file.job

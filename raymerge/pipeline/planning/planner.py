@@ -41,6 +41,7 @@ from raymerge.pipeline.planning.job_check import (
     require_kinds_fit,
     require_method_fits,
     tasks_without_rows,
+    unused_row_keys,
 )
 from raymerge.pipeline.planning.task_reader import TaskReader
 from raymerge.pipeline.planning.tokenizer_choice import choose_image_processor, choose_tokenizer
@@ -117,7 +118,7 @@ def settle_method(checked: Checked, command: Command) -> Draft:
     if command == "search":
         anchors = rival_anchors(file, job, default, layout, notices)
     if command != "eval":
-        notices += _unsolved_notices(job, layout, default)
+        notices += [*_unsolved_notices(job, layout, default), *unused_row_keys(job)]
     with file.blaming("tokenizer"):
         embedding = embedders(file, base, inputs.experts, tokenizer if job.tokenizer else None)
     require_export_fits(file, base, layout)

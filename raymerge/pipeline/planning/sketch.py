@@ -80,7 +80,9 @@ class _TypicalRows(TaskReader):
 
     def _rows(self, count: int) -> list[Example]:
         base, family = self.sources.base, self.sources.layout.family
-        length = min(PROMPT_TOKENS if family.generates else TEXT_TOKENS, base.positions)
+        length = min(TEXT_TOKENS, base.positions)
+        if family.generates:
+            length = min(PROMPT_TOKENS, base.positions // 2)
         if family.sees_images:
             config = family.merged_config(base)
             length = 1 + (min(config.image_size, IMAGE_SIDE) // config.patch_size) ** 2

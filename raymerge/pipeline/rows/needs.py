@@ -47,7 +47,7 @@ def needs_of(
     writes = (
         writes and (job.method.distils or not job.has_validation) and bool(tokenizer or is_sketch)
     )
-    is_chat = writes and (is_sketch or has_template(tokenizer))
+    is_chat = writes and (is_sketch or bool(tokenizer and tokenizer.has_chat_template()))
     needs, added = list[Need](), len(job.tasks)
     for checkpoint, expert in inputs.experts.items():
         own = [
@@ -82,7 +82,7 @@ def needs_of(
         # Rows for only some experts would tilt the merge toward those.
         return []
     is_guarded = any(task.expert is None for task in job.tasks) or inputs.base in inputs.experts
-    if is_chat and job.guard and not is_guarded and (is_sketch or has_template(inputs.base)):
+    if is_chat and job.guard and not is_guarded and (is_sketch or inputs.base.has_chat_template()):
         spec = TaskSpec(
             name=_unused(_GUARD, job, needs), kind="generation", chat=True, overlong="skip"
         )
@@ -108,12 +108,6 @@ def with_files(inputs: Inputs, files: list[tuple[Need, Path]]) -> Inputs:
         tasks[need.index] = need.spec.model_copy(update={need.key: path})
     job = inputs.file.job.with_defaults(tasks=list(tasks.values()))
     return replace(inputs, file=replace(inputs.file, job=job))
-
-
-def has_template(checkpoint: Checkpoint | None) -> bool:
-    return bool(
-        checkpoint and checkpoint.has_tokenizer() and load_tokenizer(checkpoint).chat_template
-    )
 
 
 def _unused(name: str, job: Job, needs: list[Need] | None = None) -> str:

@@ -17,8 +17,9 @@ def as_a_merge(checked: Checked) -> Checked | None:
     if job.has_validation:
         return None
     counts = {expert.name: own_rows(inputs, each) for each, expert in inputs.experts.items()}
-    if min(counts.values()) >= _LEAST_TO_SEARCH and job.hold_out != 0:
-        return None
+    if min(counts.values()) >= _LEAST_TO_SEARCH:
+        notice = "With no validation rows and `hold_out: 0`, one merge is made, and no search."
+        return replace(checked, notices=[*checked.notices, notice]) if job.hold_out == 0 else None
     lacking = [name for name, count in counts.items() if not count]
     notice = "There are too few rows to choose by, so one merge is made, and no search."
     if lacking:

@@ -14,7 +14,11 @@ from raymerge.pipeline.context import EvalContext
 from raymerge.pipeline.planning.calibration import calibration_files
 from raymerge.pipeline.planning.planner import Checked, settle_method, task_sources
 from raymerge.pipeline.rows.needs import Need, with_files
-from raymerge.pipeline.rows.sources import Record, RowSource, SortedPool, WrittenPrompts
+from raymerge.pipeline.rows.sources import Record, RowSource, WrittenPrompts
+from raymerge.pipeline.rows.pool import SortedPool
+from raymerge.pipeline.planning.sampling import sampled_plan
+from raymerge.pipeline.planning.task_reader import TaskReader
+from raymerge.tasks.plan import Plan
 from raymerge.pipeline.workers import open_workers
 from raymerge.report.progress import Progress
 from raymerge.runtime.executor import Executor
@@ -26,19 +30,33 @@ from raymerge.tasks.kinds import kind_of
 
 ROWS_FOLDER = "rows"
 _SHARE_OF_A_BUDGET = 0.25
+_ROWS_CHECKED = 64
+
+
+def row_sources(checked: Checked, needs: list[Need]) -> tuple[Plan, list[RowSource]]:
+    """Return the plan of the workers that make rows, and the sources, with their files checked."""
+    expected = replace(checked, inputs=with_files(checked.inputs, [(x, Path()) for x in needs]))
+    plan = replace(settle_method(expected, "eval").plan, notices=[])
+    # Making rows takes minutes, so a fault in the job's own files should show first.
+    sampled_plan(settle_method(checked, "eval"), _ROWS_CHECKED)
+    reading = task_sources(checked.inputs, plan)
+    for file in calibration_files(checked.inputs):
+        with checked.inputs.file.blaming(*file.place):
+            TaskReader(reading).calibration_examples(file, _ROWS_CHECKED)
+    sources: list[RowSource] = [WrittenPrompts([x], reading) for x in needs if x.key == "written"]
+    if pooled := [need for need in needs if need.key == "pooled"]:
+        sources.append(SortedPool(pooled, reading))
+    for source in sources:
+        source.check()
+    return plan, sources
 
 
 def provide_rows(
     checked: Checked, needs: list[Need], out: StoragePath, executor: Executor, progress: Progress
 ) -> Checked:
     """Return the job with a file for each need that could be met."""
-    job = checked.inputs.file.job
-    expected = replace(checked, inputs=with_files(checked.inputs, [(x, Path()) for x in needs]))
-    plan = replace(settle_method(expected, "eval").plan, notices=[])
-    reading, store = task_sources(checked.inputs, plan), Store(job.store)
-    sources: list[RowSource] = [WrittenPrompts([x], reading) for x in needs if x.key == "written"]
-    if pooled := [need for need in needs if need.key == "pooled"]:
-        sources.append(SortedPool(pooled, reading))
+    job, (plan, sources) = checked.inputs.file.job, row_sources(checked, needs)
+    store = Store(job.store)
     end = progress.started + _SHARE_OF_A_BUDGET * (job.budget or math.inf)
     files, general = list[tuple[Need, Path]](), list[str]()
     with ExitStack() as stack, progress.timing("rows"):

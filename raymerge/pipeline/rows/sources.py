@@ -1,4 +1,4 @@
-"""The sources of rows that need a worker: a model that writes prompts, and a sorted pool."""
+"""The interface of a source of rows that needs a worker, and a model that writes prompts."""
 
 import math
 import time
@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from raymerge.config.tasks import Sampling
+from raymerge.config.tasks import Columns, Sampling
 from raymerge.config.values import DataPart
 from raymerge.methods.departure import departures, middle_states
 from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.pipeline.context import EvalContext
-from raymerge.pipeline.rows.needs import FEW_ROWS, Need, has_template
+from raymerge.pipeline.rows.needs import FEW_ROWS, Need
 from raymerge.pipeline.rows.prompting import Openings, more_like, user_turn, whole_prompts
 from raymerge.runtime.worker import Work, Worker
 from raymerge.storage.store.artifacts import Store
@@ -23,7 +23,7 @@ from raymerge.tasks.data.conversations import OTHER_KEY_COLUMNS
 from raymerge.tasks.data.files import read_rows
 from raymerge.tasks.data.row import Row
 from raymerge.tasks.data.splitting import sample
-from raymerge.tasks.example import Example, Prediction
+from raymerge.tasks.example import Example, Prediction, Tokens
 from raymerge.tasks.kinds import kind_of
 from raymerge.tasks.kinds.kind import TaskSources
 from raymerge.tasks.outputs import NextTokens
@@ -35,7 +35,6 @@ LEAST_ROWS = 16
 _SAMPLES_A_CALL, _MOST_SAMPLES_A_ROW = 128, 4
 # An expert writes this many times what it needs, and keeps those on which it departs most.
 _SURPLUS = 1.5
-_POOL_ROWS_AN_EXPERT = 512
 # A row is in an expert's field if it departs more there than on this share of general prompts.
 _OF_GENERAL_PROMPTS = 0.75
 _LONGEST_COMPARED = 512
@@ -63,20 +62,29 @@ class RowSource(ABC):
     def provide(self, workers: EvalContext, general: Sequence[str], deadline: float) -> Provided:
         """Make the rows. `general` has the prompts that the base wrote, if it is a chat model."""
 
+    @abstractmethod
+    def check(self) -> None:
+        """Read the source's own files, so that a fault in them shows before a worker starts."""
+
     def longest_requests(self) -> list[CalibrationSet]:
         """Return requests as long as any that the engine will be given, to size it by."""
         return []
+
+    def _tokens(self, rows: list[Row]) -> list[Tokens]:
+        """Tokenize rows that have the default columns, as the first task would."""
+        spec = self.needs[0].spec.model_copy(update={"columns": Columns()})
+        source = self.sources.file.job.pool or self.sources.file.folder
+        limit = min(_LONGEST_COMPARED, self.sources.base.positions)
+        inputs = kind_of(spec).inputs(self.sources, source, rows, spec)
+        return [{key: ids[-limit:] for key, ids in row.items()} for row in inputs]
 
     def _departures(
         self, workers: EvalContext, rows: list[Row], general: Sequence[str]
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Return each expert's departure on each row, and what is usual outside its field."""
-        spec, layout = self.needs[0].spec, self.sources.layout
-        rows = [*rows, *(Row("general", {spec.columns.prompt: text}) for text in general)]
-        source = self.sources.file.job.pool or self.sources.file.folder
-        limit = min(_LONGEST_COMPARED, self.sources.base.positions)
-        inputs = kind_of(spec).inputs(self.sources, source, rows, spec)
-        tokens = [{key: ids[-limit:] for key, ids in row.items()} for row in inputs]
+        layout = self.sources.layout
+        rows = [*rows, *(Row("general", {"prompt": text}) for text in general)]
+        tokens = self._tokens(rows)
 
         def states(worker: Worker, checkpoint: Checkpoint) -> torch.Tensor:
             return middle_states(worker.model, checkpoint, layout, tokens)
@@ -106,7 +114,7 @@ class WrittenPrompts(RowSource):
         need, base, tokenizer = self.needs[0], self.sources.base, self.sources.tokenizer
         if need.spec.chat and tokenizer.chat_template and not self._examples:
             # A fine-tune may have lost the skill of following a topic over several turns.
-            writer = base if need.about and has_template(base) else need.teacher
+            writer = base if need.about and base.has_chat_template() else need.teacher
             return writer, user_turn(tokenizer, need.about, base.positions)
         # The expert would answer the examples, where the base goes on with their list.
         return base, more_like(tokenizer, self._examples, need.about, base.positions)
@@ -115,6 +123,10 @@ class WrittenPrompts(RowSource):
         job, need = self.sources.file.job, self.needs[0]
         asked = job.write_rows, job.search.seed, need.spec.columns.prompt, need.is_guard
         return store.fingerprint(need.teacher), vars(self._writing[1]), asked
+
+    def check(self) -> None:
+        with self.sources.file.blaming("tasks", self.needs[0].index):
+            _ = self._writing
 
     def longest_requests(self) -> list[CalibrationSet]:
         return [self._request(range(len(self._writing[1].ids)))]
@@ -131,7 +143,7 @@ class WrittenPrompts(RowSource):
                 is_whole,
             )
         if not need.is_guard:
-            rows = [Row("written", {column: text}) for text in prompts]
+            rows = [Row("written", {"prompt": text}) for text in prompts]
             (own,), (usual,) = self._departures(workers, rows, general)
             kept = sorted(own.argsort(descending=True, stable=True)[:wanted].tolist())
             prompts = [prompts[at] for at in kept]
@@ -182,36 +194,3 @@ def _write(worker: Worker, request: CalibrationSet) -> list[Prediction]:
     return worker.runner.generate(request, range(len(request.rows)))
 
 
-class SortedPool(RowSource):
-    """Gives each row of the job's pool to the expert that departs unusually far on it."""
-
-    @cached_property
-    def _rows(self) -> tuple[list[Row], list[Row]]:
-        """A sample of the pool as the tasks read it, and the same rows as the file has them."""
-        job, spec = self.sources.file.job, self.needs[0].spec
-        assert job.pool and not isinstance(job.pool, DataPart)
-        with self.sources.file.blaming("pool"):
-            rows = kind_of(spec).read_rows(job.pool, spec)
-            most = (job.rows.calibration or _POOL_ROWS_AN_EXPERT) * len(self.needs)
-            chosen, columns = sample(range(len(rows)), most), spec.columns
-            keys = columns.text, columns.prompt, columns.messages, *OTHER_KEY_COLUMNS
-            return list(rows.take(chosen)), list(read_rows(job.pool, *keys).take(chosen))
-
-    def key(self, store: Store) -> object:
-        experts = [store.fingerprint(need.teacher) for need in self.needs]
-        return experts, [dict(row.cells) for row in self._rows[1]]
-
-    def provide(self, workers: EvalContext, general: Sequence[str], deadline: float) -> Provided:
-        rows, as_given = self._rows
-        with self.sources.file.blaming("pool"):
-            table, usual = self._departures(workers, rows, general)
-        # Experts lie at very different distances from the base, so each is set against its own.
-        scores = (table - table.mean(dim=1, keepdim=True)) / table.std(
-            dim=1, correction=0, keepdim=True
-        ).clamp(min=1e-9)
-        records, owners = [], scores.argmax(dim=0)
-        for at, (own, least) in enumerate(zip(table, usual, strict=True)):
-            is_its = (owners == at) & (own > least)
-            is_its[scores[at].topk(min(LEAST_ROWS, len(rows))).indices] = True
-            records.append([dict(as_given[row].cells) for row in is_its.nonzero()[:, 0].tolist()])
-        return Provided(records, [])

@@ -26,7 +26,7 @@ def download(source: BucketPath, is_model: bool = False, with_weights: bool = Tr
             [name for name in names if "/" not in name or re.match(r"heads/|\d+_", name)]
         )
     if not with_weights:
-        names = [name for name in names if name.endswith((".json", ".py"))]
+        names = [name for name in names if name.endswith((".json", ".jinja", ".py"))]
     return mirror_folder(source, files, target, names)
 
 

@@ -43,8 +43,11 @@ class Generation(TaskKind):
         return [
             "scorer: exact-match   # or math, json, tool-calls, rouge, judge: docs/llm-tasks.md",
             "lm_eval: gsm8k        # in the place of `data`; or ifeval, mmlu, arc_easy, hellaswag",
-            "chat: true            # put prompts in the tokenizer's chat template",
         ]
+
+    def first_keys(self, expert: Checkpoint, base: Checkpoint) -> list[str]:
+        line = "chat: true   # put prompts in the chat template, as in the expert's training"
+        return [line if expert.has_chat_template() or base.has_chat_template() else f"# {line}"]
 
     def label_column(self, spec: TaskSpec) -> str | None:
         return spec.columns.answer if spec.scorer.needs_answers else None
@@ -135,7 +138,8 @@ class Generation(TaskKind):
         self, sources: TaskSources, source: DataSource, rows: list[Row], spec: TaskSpec
     ) -> list[Tokens]:
         prompter = _rows(sources, spec).prompter
-        return [prompter.tokens(prompter.text(row.require(spec.columns.prompt))) for row in rows]
+        prompts = (as_exchange(row, spec.columns).require(spec.columns.prompt) for row in rows)
+        return [prompter.tokens(prompter.text(prompt)) for prompt in prompts]
 
     def gram_rows(
         self, sources: TaskSources, path: DataSource | None, spec: TaskSpec | None, limit: int

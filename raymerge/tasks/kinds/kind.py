@@ -75,6 +75,10 @@ class TaskKind(ABC):
     def suits_head(self, head: Checkpoint) -> bool:
         return True
 
+    def first_keys(self, expert: Checkpoint, base: Checkpoint) -> list[str]:
+        """Return the lines that `raymerge init` writes after a task's kind."""
+        return []
+
     def key_hints(self, expert: Checkpoint) -> list[str]:
         """Return the comments that `raymerge init` writes under a task."""
         return []
