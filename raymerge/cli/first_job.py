@@ -188,7 +188,9 @@ def _unnamed_base(
     return whole_model(experts[0]), True
 
 
-def _tasks(kinds: dict[str, str], experts: dict[str, Checkpoint], base: Checkpoint) -> Iterator[str]:
+def _tasks(
+    kinds: dict[str, str], experts: dict[str, Checkpoint], base: Checkpoint
+) -> Iterator[str]:
     yield "# A task needs no data, but every row helps. `calibration` takes a few, with no labels."
     yield "# For real scores, give it a labelled `data` file that its expert wasn't trained on."
     yield "tasks:"

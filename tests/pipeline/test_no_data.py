@@ -328,7 +328,11 @@ def test_a_pool_serves_tasks_whose_columns_differ(text_job, tmp_path):
     for task in job["tasks"]:
         task["columns"] = names.get(task["name"], {})
     raymerge.search(job, tmp_path / "run", overrides={"resources.workers": 1, "polish": False})
-    for task, columns in (("low", {"Sentence"}), ("pair", {"premise", "claim"}), ("third", {"text"})):
+    for task, columns in (
+        ("low", {"Sentence"}),
+        ("pair", {"premise", "claim"}),
+        ("third", {"text"}),
+    ):
         (path,) = (tmp_path / "run" / "rows").glob(f"{task}-*")
         assert all(columns <= row.keys() and "sentence" not in row for row in read_rows(path))
 

@@ -179,7 +179,9 @@ class Checkpoint:
         template, settings = (self.files / name for name in TEMPLATE_FILES)
         # Settings that can't be read are reported when the tokenizer is loaded.
         with suppress(OSError, ValueError, AttributeError):
-            return template.is_file() or bool(json.loads(settings.read_bytes()).get("chat_template"))
+            return template.is_file() or bool(
+                json.loads(settings.read_bytes()).get("chat_template")
+            )
         return False
 
     @property

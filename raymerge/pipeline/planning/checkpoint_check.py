@@ -40,7 +40,9 @@ def require_shared_head(file: JobFile, layout: Layout, experts: list[Checkpoint]
         )
 
 
-def check_checkpoints(file: JobFile, base: Checkpoint, layout: Layout, places: KeyPaths) -> list[str]:
+def check_checkpoints(
+    file: JobFile, base: Checkpoint, layout: Layout, places: KeyPaths
+) -> list[str]:
     """Refuse what can't be merged, and return what the user should hear."""
     notices = []
     for checkpoint, place in places.items():

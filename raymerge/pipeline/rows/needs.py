@@ -6,7 +6,7 @@ from typing import Literal
 
 from raymerge.config.job import Job
 from raymerge.config.tasks import KINDS, TaskSpec
-from raymerge.models.checkpoints.checkpoint import Checkpoint, load_tokenizer
+from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.models.heads.task_heads import has_scorable_head
 from raymerge.models.layout.layers import Layout
 from raymerge.pipeline.planning.calibration import calibration_files

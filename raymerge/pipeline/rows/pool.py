@@ -34,7 +34,9 @@ class SortedPool(RowSource):
         keys = dict.fromkeys(getattr(columns, key) for columns in named for key in _INPUTS)
         rows = read_rows(job.pool, *keys, *OTHER_KEY_COLUMNS)
         most = (job.rows.calibration or _ROWS_AN_EXPERT) * len(self.needs)
-        return [_with_default_names(row, named) for row in rows.take(sample(range(len(rows)), most))]
+        return [
+            _with_default_names(row, named) for row in rows.take(sample(range(len(rows)), most))
+        ]
 
     def check(self) -> None:
         with self.sources.file.blaming("pool"):

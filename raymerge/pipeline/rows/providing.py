@@ -13,12 +13,11 @@ from raymerge.config.method import parse_method
 from raymerge.pipeline.context import EvalContext
 from raymerge.pipeline.planning.calibration import calibration_files
 from raymerge.pipeline.planning.planner import Checked, settle_method, task_sources
-from raymerge.pipeline.rows.needs import Need, with_files
-from raymerge.pipeline.rows.sources import Record, RowSource, WrittenPrompts
-from raymerge.pipeline.rows.pool import SortedPool
 from raymerge.pipeline.planning.sampling import sampled_plan
 from raymerge.pipeline.planning.task_reader import TaskReader
-from raymerge.tasks.plan import Plan
+from raymerge.pipeline.rows.needs import Need, with_files
+from raymerge.pipeline.rows.pool import SortedPool
+from raymerge.pipeline.rows.sources import Record, RowSource, WrittenPrompts
 from raymerge.pipeline.workers import open_workers
 from raymerge.report.progress import Progress
 from raymerge.runtime.executor import Executor
@@ -27,6 +26,7 @@ from raymerge.storage.remote.bucket import StoragePath
 from raymerge.storage.remote.downloads import download
 from raymerge.storage.store.artifacts import Store, digest
 from raymerge.tasks.kinds import kind_of
+from raymerge.tasks.plan import Plan
 
 ROWS_FOLDER = "rows"
 _SHARE_OF_A_BUDGET = 0.25

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from raymerge.config.tasks import Columns, Sampling
-from raymerge.config.values import DataPart
 from raymerge.methods.departure import departures, middle_states
 from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.pipeline.context import EvalContext
@@ -19,10 +18,7 @@ from raymerge.pipeline.rows.needs import FEW_ROWS, Need
 from raymerge.pipeline.rows.prompting import Openings, more_like, user_turn, whole_prompts
 from raymerge.runtime.worker import Work, Worker
 from raymerge.storage.store.artifacts import Store
-from raymerge.tasks.data.conversations import OTHER_KEY_COLUMNS
-from raymerge.tasks.data.files import read_rows
 from raymerge.tasks.data.row import Row
-from raymerge.tasks.data.splitting import sample
 from raymerge.tasks.example import Example, Prediction, Tokens
 from raymerge.tasks.kinds import kind_of
 from raymerge.tasks.kinds.kind import TaskSources
@@ -192,5 +188,3 @@ class WrittenPrompts(RowSource):
 def _write(worker: Worker, request: CalibrationSet) -> list[Prediction]:
     worker.load(request.teacher)
     return worker.runner.generate(request, range(len(request.rows)))
-
-
