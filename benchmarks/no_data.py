@@ -2,6 +2,8 @@
 
     python -m benchmarks.no_data text --data DIR     # after `benchmarks.train_experts text8`
     python -m benchmarks.no_data repair --data DIR
+    python -m benchmarks.no_data ifeval --data DIR   # scores the models that `repair` left
+    python -m benchmarks.no_data chat --data DIR     # after `benchmarks.train_kinds chat3`
 
 `repair` trains a LoRA that wrecks SmolLM2-135M-Instruct's chat, and merges the two.
 """
@@ -23,6 +25,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import raymerge
 from benchmarks.ablation import search
 from benchmarks.train_experts import DEFAULT_CACHE, read_rows
+from benchmarks.train_kinds import SUITES, task_keys
 from raymerge.models.device import cpu_has_bfloat16
 from raymerge.report.progress import silence_libraries
 
@@ -146,40 +149,51 @@ def replies(model: Any, tokenizer: Any, prompts: list[str], length: int) -> list
     return found
 
 
+class GeneralSkill:
+    """Measures a model's KL from the Instruct model, on its replies to people's prompts."""
+
+    def __init__(self, data: Path) -> None:
+        rows = read_rows(data / "chat/open-prompts/train.jsonl")
+        short = [x["prompt"] for x in rows if len(x["prompt"]) < 200]
+        self._asked = random.Random(0).sample(short, _PEOPLES_PROMPTS)
+        self.other_rows = [x for x in rows if x["prompt"] not in self._asked]
+        self._tokenizer, chat = AutoTokenizer.from_pretrained(_CHAT), loaded(_CHAT)
+        self._said = replies(chat, self._tokenizer, self._asked, _REPLY_TOKENS)
+        self._teacher = self._log_probabilities(chat)
+
+    def divergence(self, model: Any) -> str:
+        gaps = self._teacher - self._log_probabilities(model)
+        return f"{(self._teacher.exp() * gaps).sum(dim=1).mean():.3f}"
+
+    @torch.no_grad()
+    def _log_probabilities(self, model: Any) -> torch.Tensor:
+        logits = [
+            model(torch.tensor([chat_ids(self._tokenizer, x) + y])).logits[0, -len(y) - 1 : -1]
+            for x, y in zip(self._asked, self._said, strict=True)
+        ]
+        return torch.cat(logits).log_softmax(dim=1)
+
+
+def scores_on_test(job: Job, model: Path | str) -> list[str]:
+    keys = {"rows.validation": 1, "rows.test": _TEST_ROWS, "resources.workers": 1}
+    scores = raymerge.evaluate(job, model, overrides=keys)["scores"]["model"]["test"]["tasks"]
+    return [f"{100 * scores[task['name']]:.1f}" for task in job["tasks"]]
+
+
 def repair(options: argparse.Namespace) -> Iterator[tuple[object, ...]]:
     folder, data = options.cache / "no-data" / "repair", options.data / _DOMAIN
     train, test = read_rows(data / "train.jsonl"), read_rows(data / "test.jsonl")
     if not (lora := folder / "lora").exists():
         train_lora(train, lora)
-    rng, tokenizer, chat = random.Random(0), AutoTokenizer.from_pretrained(_CHAT), loaded(_CHAT)
-    test, prompts = (
-        rng.sample(test, _TEST_ROWS),
-        [{"prompt": x["prompt"]} for x in rng.sample(train, 512)],
-    )
-    asked = [
-        x["prompt"]
-        for x in read_rows(options.data / "chat/open-prompts/train.jsonl")
-        if len(x["prompt"]) < 200
-    ]
-    asked = rng.sample(asked, _PEOPLES_PROMPTS)
-    said = replies(chat, tokenizer, asked, _REPLY_TOKENS)
-
-    @torch.no_grad()
-    def log_probabilities(model: Any) -> torch.Tensor:
-        rows = (
-            torch.tensor([chat_ids(tokenizer, x) + y]) for x, y in zip(asked, said, strict=True)
-        )
-        logits = [model(row).logits[0, -len(y) - 1 : -1] for row, y in zip(rows, said, strict=True)]
-        return torch.cat(logits).log_softmax(dim=1)
-
-    teacher = log_probabilities(chat)
+    rng, tokenizer = random.Random(0), AutoTokenizer.from_pretrained(_CHAT)
+    test, general = rng.sample(test, _TEST_ROWS), GeneralSkill(options.data)
+    prompts = [{"prompt": x["prompt"]} for x in rng.sample(train, 512)]
 
     def figures(model: Any) -> tuple[str, str]:
         given = replies(model, tokenizer, [row["prompt"] for row in test], 12)
         texts = tokenizer.batch_decode(given, skip_special_tokens=True)
         right = sum(x.strip() == row["answer"] for x, row in zip(texts, test, strict=True))
-        divergence = (teacher.exp() * (teacher - log_probabilities(model))).sum(dim=1).mean()
-        return f"{100 * right / len(test):.1f}", f"{divergence:.3f}"
+        return f"{100 * right / len(test):.1f}", general.divergence(model)
 
     yield "Model", "Seconds", "Domain", "KL from the Instruct model"
     for share in options.shares:
@@ -189,21 +203,50 @@ def repair(options: argparse.Namespace) -> Iterator[tuple[object, ...]]:
         yield f"The LoRA at {share:g}", "", *figures(model.merge_and_unload())
     task = {"name": "domain", "expert": str(lora), "kind": "generation", "chat": True}
     for count in options.counts:
-        rows = (
-            {"calibration": write_rows(folder / f"{count}.jsonl", prompts[:count])} if count else {}
+        rows = {"calibration": write_rows(folder / f"{count}.jsonl", prompts[:count])}
+        job, out = (
+            {"base": _CHAT, "tasks": [task | (rows if count else {})]},
+            folder / f"from-{count}",
         )
-        job = {"base": _CHAT, "tasks": [task | rows]}
-        seconds = searched(job, folder / f"from-{count}", options.overrides)
+        seconds = searched(job, out, options.overrides)
+        yield f"From {count} prompts", f"{seconds:.0f}", *figures(loaded(out / "model"))
+
+
+def ifeval(options: argparse.Namespace) -> Iterator[tuple[object, ...]]:
+    folder = options.cache / "no-data" / "repair"
+    job = {"base": _CHAT, "tasks": [task_keys(options.data, folder, SUITES["chat3"][1][0])]}
+    yield "Model", "IFEval"
+    yield "The Instruct model", *scores_on_test(job, _CHAT)
+    yield "The LoRA", *scores_on_test(job, folder / "lora")
+    for count in options.counts:
+        yield f"From {count} prompts", *scores_on_test(job, folder / f"from-{count}" / "model")
+
+
+def chat(options: argparse.Namespace) -> Iterator[tuple[object, ...]]:
+    suite = yaml.safe_load((options.cache / "chat3.yaml").read_text())
+    folder, general = options.cache / "no-data" / "chat", GeneralSkill(options.data)
+    unlabelled = [
+        {key: task[key] for key in task if key not in ("validation", "test")}
+        for task in suite["tasks"]
+    ]
+    peoples = write_rows(folder / "prompts.jsonl", general.other_rows)
+    yield "Prompts", "Seconds", *(task["name"] for task in suite["tasks"]), "KL"
+    for name, rows in {"given": peoples, "written": None}.items():
+        tasks = [unlabelled[0] | {"calibration": rows}, *unlabelled[1:]]
+        seconds = searched(suite | {"tasks": tasks}, folder / name, options.overrides)
+        model = folder / name / "model"
         yield (
-            f"From {count} prompts",
+            name,
             f"{seconds:.0f}",
-            *figures(loaded(folder / f"from-{count}" / "model")),
+            *scores_on_test(suite, model),
+            general.divergence(loaded(model)),
         )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Merge with few rows or none.")
-    parser.add_argument("suite", choices=("text", "repair"))
+    suites = {suite.__name__: suite for suite in (text, repair, ifeval, chat)}
+    parser.add_argument("suite", choices=suites)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--cache", type=Path, default=DEFAULT_CACHE)
     parser.add_argument(
@@ -215,7 +258,7 @@ def main() -> None:
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", dest="overrides")
     options = parser.parse_args()
     silence_libraries()
-    for cells in {"text": text, "repair": repair}[options.suite](options):
+    for cells in suites[options.suite](options):
         print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 

@@ -105,6 +105,7 @@ def test_every_line_that_init_suggests_works_as_written(init):
     Path("data").mkdir()
     for name, task in (("low", "low"), ("headless", "third")):
         shutil.copy(f"{task}/train.jsonl", f"data/{name}.jsonl")
+    shutil.copy("low/train.jsonl", "logs.jsonl")
     job.write_text(re.sub(r"# (?=[a-z]+: )", "", job.read_text()))
     plan = plan_of(job, command="search")
     assert (plan.job.budget, plan.job.objective.floor) == (1800, 0.95)

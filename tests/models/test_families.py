@@ -21,7 +21,7 @@ import raymerge
 from raymerge.errors import RaymergeError
 from raymerge.evaluation.grading import EvalRequest, Grader
 from raymerge.pipeline.stages import finalists
-from raymerge.pipeline.stages import validation as verdict
+from raymerge.pipeline.stages import polish_choice
 from raymerge.searching import selection
 from raymerge.tasks.data.row import Row
 from tests.helpers import (
@@ -374,7 +374,7 @@ def test_a_regressors_models_are_all_judged_by_the_correlation_of_all_rows(
         judged.append([objective.summary(choice.row_scores) for choice in choices])
         return selection.choose_winner(choices, objective)
 
-    for module in (verdict, finalists):
+    for module in (polish_choice, finalists):
         monkeypatch.setattr(module, "choose_winner", choose)
     keys = {"method": {"anchor": {"name": "average", "scale": 1}, "rounds": 1}, "polish.steps": 2}
     keys |= {"search": {"trials": 1, "first_rung": 2}, "resources.workers": 1}
