@@ -20,8 +20,7 @@ from transformers import (
 import raymerge
 from raymerge.errors import RaymergeError
 from raymerge.evaluation.grading import EvalRequest, Grader
-from raymerge.pipeline.stages import finalists
-from raymerge.pipeline.stages import polish_choice
+from raymerge.pipeline.stages import finalists, polish_choice
 from raymerge.searching import selection
 from raymerge.tasks.data.row import Row
 from tests.helpers import (
