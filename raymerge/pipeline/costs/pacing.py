@@ -114,6 +114,10 @@ class TrialDeadline:
             pace.note_scoring(self._context.plan, asked, costs.get("scoring_seconds", 0))
             self._reserve = self._later.seconds()
 
+    @property
+    def seconds_left(self) -> float:
+        return self._context.budget.seconds_left - self._reserve
+
     def is_near(self) -> bool:
         """Whether another trial might leave too little time for finishing."""
-        return self._context.budget.seconds_left < self._reserve + max(self._recent, default=0)
+        return self.seconds_left < max(self._recent, default=0)

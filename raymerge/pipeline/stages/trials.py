@@ -94,7 +94,11 @@ class Trials(Stage):
             objective.value(t.row_scores) for t in journal.ended if t.status == "completed"
         ]
         start = objective.value(state.anchor.row_scores)
-        allowed = asked.time and asked.time - journal.search_seconds
+        limits = (
+            context.pace and limit.seconds_left,
+            asked.time and asked.time - journal.search_seconds,
+        )
+        allowed = min(filter(None, limits), default=None)
         with context.progress.bar("Trials", budget.trials, len(journal.ended), allowed) as advance:
 
             def on_ended(trial: Trial) -> None:
