@@ -95,7 +95,7 @@ class Trials(Stage):
         ]
         start = objective.value(state.anchor.row_scores)
         limits = (
-            context.pace and limit.seconds_left,
+            limit.seconds_left if context.pace else None,
             asked.time and asked.time - journal.search_seconds,
         )
         allowed = min(filter(None, limits), default=None)
