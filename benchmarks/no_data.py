@@ -31,7 +31,8 @@ from raymerge.report.progress import silence_libraries
 
 Job = dict[str, Any]
 _CHAT, _DOMAIN = "HuggingFaceTB/SmolLM2-135M-Instruct", "generation/hwu64-intent"
-_POOL_ROWS, _TEST_ROWS, _PEOPLES_PROMPTS, _REPLY_TOKENS = 512, 256, 32, 48
+_POOL_ROWS, _TEST_ROWS, _REPLY_TOKENS = 512, 256, 48
+_VALIDATION_PROMPTS, _PEOPLES_PROMPTS = 32, 64
 
 
 def write_rows(path: Path, rows: list[dict[str, str]]) -> str:
@@ -155,7 +156,10 @@ class GeneralSkill:
     def __init__(self, data: Path) -> None:
         rows = read_rows(data / "chat/open-prompts/train.jsonl")
         short = [x["prompt"] for x in rows if len(x["prompt"]) < 200]
-        self._asked = random.Random(0).sample(short, _PEOPLES_PROMPTS)
+        # The first draw was read while the defaults were chosen, so it isn't reported on.
+        chosen_on = random.Random(0).sample(short, _VALIDATION_PROMPTS)
+        unseen = [prompt for prompt in short if prompt not in chosen_on]
+        self._asked = random.Random(0).sample(unseen, _PEOPLES_PROMPTS)
         self.other_rows = [x for x in rows if x["prompt"] not in self._asked]
         self._tokenizer, chat = AutoTokenizer.from_pretrained(_CHAT), loaded(_CHAT)
         self._said = replies(chat, self._tokenizer, self._asked, _REPLY_TOKENS)

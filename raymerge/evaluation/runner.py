@@ -72,6 +72,8 @@ class ModelRunner:
         """Write an answer to each of these calibration rows."""
         teacher = calibration_set.teacher
         prompts = [calibration_set.rows[row].prompted_as(teacher).tokens for row in rows]
+        if calibration_set.first_token:
+            return self._writer().varied(calibration_set, prompts, calibration_set.first_token)
         return self._answer([(calibration_set, prompts)], ()).predictions[0]
 
     def predict(self, asked: EvalRequest, model: object = None) -> Predictions:
@@ -83,11 +85,13 @@ class ModelRunner:
         return joined(self._predict_part(part, tasks) for part in asked.parts())
 
     def _answer(self, batches: Batches, requests: Sequence[LoglikelihoodRequest]) -> Answers:
-        plan = self._plan
-        if not plan.layout.generates:
+        if not self._plan.layout.generates:
             return self.engine.answer(batches)
-        options = self._detokenizer, plan.base.positions, plan.layout.family.is_seq2seq
-        return Writer(self.engine, *options).answer(batches, requests)
+        return self._writer().answer(batches, requests)
+
+    def _writer(self) -> Writer:
+        base, family = self._plan.base, self._plan.layout.family
+        return Writer(self.engine, self._detokenizer, base.positions, family.is_seq2seq)
 
     def _embed(self, task: Task, rows: Sequence[Tokens], key: str | None) -> torch.Tensor:
         if (vectors := self._embeddings.get((task.head, key))) is None:

@@ -14,7 +14,7 @@ from raymerge.evaluation.engines.engine import (
     Engine,
     Written,
 )
-from raymerge.tasks.example import Ending, Limits, LoglikelihoodRequest, Prediction
+from raymerge.tasks.example import Ending, Limits, LoglikelihoodRequest, Prediction, Tokens
 from raymerge.tasks.outputs import NextTokens, Outputs
 from raymerge.tasks.reasoning import is_looping, left_open, split_reasoning
 
@@ -37,7 +37,7 @@ class _Pass:
 class _Reply:
     task: Decoding
     sampling: Sampling | None
-    prompt: list[int]
+    row: Tokens
     #: The marker with which the prompt has opened the reasoning.
     opening: str
     written: Written
@@ -79,7 +79,7 @@ class Writer:
         ]
         given = self.engine.answer([(first, rows) for _, first, rows in passes], requests)
         replies = [
-            [self._reply(task, first, *pair) for pair in zip(rows, written, strict=True)]
+            [self._reply(task, first.sampling, *pair) for pair in zip(rows, written, strict=True)]
             for (task, first, rows), written in zip(passes, given.predictions, strict=True)
         ]
         step = _FIRST_EXTENSION
@@ -97,13 +97,23 @@ class Writer:
         ]
         return Answers(predictions, given.likelihoods)
 
+    def varied(
+        self, task: Decoding, rows: Sequence[Tokens], first_token: Sampling
+    ) -> list[Prediction]:
+        """Return a reply to each row, whose first token has a sampling of its own."""
+        (given,) = self.engine.answer([(_Pass(1, (), first_token), rows)]).predictions
+        replies = [
+            self._reply(task, task.sampling, *pair) for pair in zip(rows, given, strict=True)
+        ]
+        self._go_on(replies, task.max_new_tokens)
+        return [reply.prediction() for reply in replies]
+
     def _reply(
-        self, task: Decoding, first: _Pass, row: dict[str, list[int]], written: Prediction
+        self, task: Decoding, sampling: Sampling | None, row: Tokens, written: Prediction
     ) -> _Reply:
         assert isinstance(written, Written)
-        prompt = row["input_ids"]
-        opening = left_open(self.detokenizer.text(prompt[-_PROMPT_END_TOKENS:]))
-        return _Reply(task, first.sampling, prompt, opening, written)
+        opening = left_open(self.detokenizer.text(row["input_ids"][-_PROMPT_END_TOKENS:]))
+        return _Reply(task, sampling, row, opening, written)
 
     def _go_on(self, replies: Sequence[_Reply], step: int) -> bool:
         """Add a pass to the replies that have no end yet, and return whether there were any."""
@@ -111,7 +121,7 @@ class Writer:
         for reply in (reply for reply in replies if reply.ending == "cut"):
             task, length = reply.task, len(reply.written.ids)
             limit = max(task.max_new_tokens, task.limits[reply.reasons])
-            room = min(limit, self.positions - len(reply.prompt)) - length
+            room = min(limit, self.positions - len(reply.row["input_ids"])) - length
             if room > 0:
                 # A stop string is for the answer, and a decoder of its own has to start again.
                 count = min(room, max(step, task.max_new_tokens)) + length * self.is_seq2seq
@@ -119,7 +129,7 @@ class Writer:
                     reply
                 )
         batches = [
-            (each, [{"input_ids": [*x.prompt, *self._kept(x)]} for x in some])
+            (each, [x.row | {"input_ids": [*x.row["input_ids"], *self._kept(x)]} for x in some])
             for each, some in groups.items()
         ]
         given = self.engine.answer(batches).predictions if batches else []

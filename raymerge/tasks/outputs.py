@@ -130,9 +130,12 @@ class NextTokens(Classes):
     def agreement(
         self, row: Tokens, given: Prediction, teacher: Prediction, others: Collection[Prediction]
     ) -> float:
-        """Return the mean share that the model keeps of each token's chance under the teacher."""
+        """Return the geometric mean of the share that is kept of each of the teacher's chances.
+
+        One lost token can turn a whole reply, and an arithmetic mean would hardly count it.
+        """
         pairs = _paired_logs(given, teacher)
-        return fmean([math.exp(min(ours - theirs, 0)) for ours, theirs in pairs] or [1])
+        return math.exp(fmean([min(ours - theirs, 0) for ours, theirs in pairs] or [0]))
 
 
 class Values(Outputs):

@@ -46,6 +46,8 @@ class CalibrationSet:
     outputs: Outputs
     sampling: Sampling | None = None
     limits: Limits = field(default_factory=Limits)
+    #: How an answer's first token is drawn, if not as the rest are.
+    first_token: Sampling | None = None
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ def test_a_generators_agreement_is_what_transformers_gives(guarded):
         theirs, ours = (
             x(whole).logits[0, :-1].softmax(-1).gather(1, whole[0, 1:, None]) for x in models
         )
-        shares.append((ours / theirs)[prompt.shape[1] - 1 :].clamp(max=1).mean().item())
+        shares.append((ours / theirs)[prompt.shape[1] - 1 :].clamp(max=1).log().mean().exp().item())
     found = raymerge.evaluate(guarded, student)["scores"]["model"]["validation"]["tasks"]
     assert found[held.name] == pytest.approx(sum(shares) / len(shares), abs=2e-3)
 
@@ -133,7 +133,7 @@ def logs(*chances):
     ("outputs", "given", "teacher", "expected"),
     [
         (Classes(), logs(0.2, 0.8), logs(0.7, 0.3), 0.5),
-        (NextTokens(), logs(0.9, 0.1), logs(0.5, 0.4), (1 + 0.25) / 2),
+        (NextTokens(), logs(0.9, 0.1), logs(0.5, 0.4), (1 * 0.25) ** 0.5),
         (Labels(), logs(0.9, 0.1), logs(0.6, 0.3), 0.7 / 1.2),
         (Tags(), Prediction([1, 2, 0]), Prediction([1, 0, 4, 4]), 0.5),
         (Embeddings(), Prediction([3.0, 4.0]), Prediction([1.0, 0.0]), 0.6),

@@ -15,10 +15,11 @@ from typer.testing import CliRunner
 import raymerge
 from raymerge.cli.commands import app
 from raymerge.config.job_file import load_job
+from raymerge.config.tasks import Sampling
 from raymerge.pipeline.check import check_job
 from raymerge.pipeline.planning.planner import make_plan
 from raymerge.pipeline.rows import sources
-from raymerge.pipeline.rows.prompting import whole_prompts
+from raymerge.pipeline.rows.prompting import framed_like, whole_prompts
 from raymerge.tasks.example import Prediction
 from tests.helpers import ctrl_c_at, result_of
 from tests.pipeline.test_budget import assert_recipe_gives_the_model
@@ -209,6 +210,28 @@ def test_broken_and_repeated_prompts_are_dropped():
     ]
     written = [*map(Prediction, texts), Prediction("Goes on and", ending="cut")]
     assert whole_prompts(written, ["known one"]) == ["Why so?", "Next"]
+
+
+def test_written_prompts_keep_the_template_of_their_examples():
+    framed = [f"Request: number {at}\nIntent:" for at in range(4)]
+    written = ["Request: a song\nIntent:", "Request: a song", "Play it\nIntent:"]
+    assert framed_like(framed, written) == written[:1]
+    assert framed_like([*framed, "Request: no end"], written) == written[:2]
+    assert framed_like(framed[:3], written) == framed_like([], written) == written
+
+
+def test_general_prompts_open_more_widely_than_the_base_would(models, tmp_path):
+    def prompts(name):
+        keys = QUICK | {"store": str(tmp_path / name / "store")}
+        with ctrl_c_at("anchors"), pytest.raises(KeyboardInterrupt):
+            raymerge.search(job_of(models, "one"), tmp_path / name, overrides=keys)
+        return [prompt.split() for prompt in prompts_in(tmp_path / name, "general")]
+
+    with mock.patch.object(sources, "_GENERAL_FIRST_TOKEN", Sampling(top_k=1)):
+        narrow = prompts("narrow")
+    # Each draw goes on in its own way from the one first word.
+    assert len(narrow) == 96 and len({words[0] for words in narrow}) == 1
+    assert len({words[0] for words in prompts("wide")}) > len(FIELDS["general"])
 
 
 def test_an_untouched_job_is_checked_as_a_search_with_a_time(models, tmp_path):

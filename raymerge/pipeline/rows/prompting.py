@@ -11,6 +11,8 @@ from raymerge.tasks.prompts import Prompter
 
 _SEPARATOR, _MARK = "###", "THE-USERS-WORDS"
 _SHOTS, _MOST_SHOT_TOKENS = 6, 1024
+# Fewer examples than this may share a word by chance.
+_LEAST_FOR_A_FRAME = 4
 _TURN_TOKENS, _LEAST_TOKENS, _MOST_TOKENS = 64, 24, 384
 
 
@@ -74,3 +76,15 @@ def whole_prompts(written: Iterable[Prediction], known: Iterable[str]) -> list[s
             seen.add(fold_text(text))
             kept.append(text)
     return kept
+
+
+def framed_like(examples: Sequence[str], prompts: list[str]) -> list[str]:
+    """Keep the prompts that have the examples' first word and last, where those all share one.
+
+    A prompt that has lost its template would teach the merge to treat any text as the expert's.
+    """
+    for end in (0, -1):
+        words = {word for example in examples for word in example.split()[end:][:1]}
+        if len(words) == 1 and len(examples) >= _LEAST_FOR_A_FRAME:
+            prompts = [prompt for prompt in prompts if prompt.split()[end] in words]
+    return prompts

@@ -15,7 +15,13 @@ from raymerge.methods.departure import departures, middle_states
 from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.pipeline.context import EvalContext
 from raymerge.pipeline.rows.needs import FEW_ROWS, Need
-from raymerge.pipeline.rows.prompting import Openings, more_like, user_turn, whole_prompts
+from raymerge.pipeline.rows.prompting import (
+    Openings,
+    framed_like,
+    more_like,
+    user_turn,
+    whole_prompts,
+)
 from raymerge.runtime.worker import Work, Worker
 from raymerge.storage.store.artifacts import Store
 from raymerge.tasks.data.row import Row
@@ -34,6 +40,8 @@ _SURPLUS = 1.5
 # A row is in an expert's field if it departs more there than on this share of general prompts.
 _OF_GENERAL_PROMPTS = 0.75
 _LONGEST_COMPARED = 512
+# At temperature 1, one chat model opens 56% of its prompts with "Can", and few with an order.
+_GENERAL_FIRST_TOKEN = Sampling(temperature=2, top_k=256)
 
 
 @dataclass(frozen=True)
@@ -168,7 +176,8 @@ class WrittenPrompts(RowSource):
                 ]
                 # In order, and no further than one worker would have gone.
                 for _, samples in sorted(workers.executor.map(_write, requests, Work.ENGINE)):
-                    prompts += whole_prompts(samples, [*self._examples, *general, *prompts])
+                    whole = whole_prompts(samples, [*self._examples, *general, *prompts])
+                    prompts += framed_like(self._examples, whole)
                     advance(f"{len(prompts)} are whole.")
                     if len(prompts) >= enough or len(prompts) < min(LEAST_ROWS, enough) / 2:
                         return prompts[:enough], True
@@ -182,7 +191,8 @@ class WrittenPrompts(RowSource):
         # An expert that is near the base would otherwise repeat the base's own draws.
         sampling = Sampling(seed=2 * self.sources.file.job.search.seed + need.is_guard)
         decoding = openings.max_new_tokens, openings.stop, writer, NextTokens(), sampling
-        return CalibrationSet(need.spec.name, writer, rows, 1.0, *decoding)
+        first = _GENERAL_FIRST_TOKEN.with_defaults(seed=sampling.seed) if need.is_guard else None
+        return CalibrationSet(need.spec.name, writer, rows, 1.0, *decoding, first_token=first)
 
 
 def _write(worker: Worker, request: CalibrationSet) -> list[Prediction]:
