@@ -1,7 +1,7 @@
 """Standard errors of scores, and of the differences between models on the same rows."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from statistics import fmean
 from typing import Any
 
@@ -13,8 +13,14 @@ from raymerge.tasks.metrics.metric import RowScores, padded_error
 _PADDING = (-1, 1)
 
 
-def errors(row_scores: RowScores, objective: Objective) -> dict[str, Any]:
-    by_task = {task: padded_error(scores) for task, scores in of_tasks(row_scores).items()}
+def errors(
+    row_scores: RowScores, objective: Objective, exact: Container[str] = ()
+) -> dict[str, Any]:
+    """Return each task's error and the mean's. The `exact` tasks' scores hold on any rows."""
+    by_task = {
+        task: 0.0 if task in exact else padded_error(scores)
+        for task, scores in of_tasks(row_scores).items()
+    }
     return {"mean": _of_the_mean(by_task, objective), "tasks": by_task} if row_scores else {}
 
 

@@ -121,6 +121,9 @@ def test_one_command_repairs_a_fine_tune_with_no_data(models, tmp_path):
         "not accuracy" in printed.splitlines()[-1]
         and "A model wrote" in (run / "report.html").read_text()
     )
+    errors = {x: each["validation"]["tasks"] for x, each in result_of(run)["errors"].items()}
+    assert errors["experts"]["one (agreement)"] == errors["base"]["general (agreement)"] == 0
+    assert errors["base"]["one (agreement)"] > 0
     assert_recipe_gives_the_model(run, tmp_path / "again")
     with mock.patch.object(sources, "_write", side_effect=AssertionError):
         before = result_of(run)["weights"]
@@ -180,6 +183,8 @@ def test_a_few_examples_are_added_to_and_never_repeated(models, tmp_path):
 @pytest.mark.parametrize("field", ["general", "one"])
 def test_an_expert_that_writes_only_general_prompts_is_named(models, tmp_path, field):
     def write(worker, request):
+        if not request.sampling:
+            return [Prediction("done")] * len(request.rows)
         own = "general" if request.name == "general" else field
         return [Prediction(x["prompt"]) for x in exchanges(own, 200, request.name)]
 
@@ -187,6 +192,26 @@ def test_an_expert_that_writes_only_general_prompts_is_named(models, tmp_path, f
     with mock.patch.object(sources, "_write", write):
         result = raymerge.search(job_of(models, "local-one"), tmp_path / "run", overrides=keys)
     assert any("give the task 8 or more" in x for x in result["notices"]) == (field == "general")
+
+
+def test_an_expert_that_writes_its_answers_as_prompts_is_named(models, tmp_path):
+    expert = shutil.copytree(models / "one", tmp_path / "answers")
+    tokenizer, model = make_tokenizer(False), AutoModelForCausalLM.from_pretrained(expert)
+
+    def loss_of(batch):
+        said = [f"{FIELDS['two'][0]} {x['prompt']}" for x in batch]
+        texts = [f"first {x} [SEP] last {x} [SEP]" for x in said]
+        inputs = tokenizer(texts, padding=True, return_tensors="pt")
+        labels = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+        return model(**inputs, labels=labels).loss
+
+    train(model, exchanges("two", 1000), loss_of, 100)
+    model.save_pretrained(expert)
+    keys = QUICK | {"polish": False, "guard": False, "method.rounds": 1}
+    job = job_of(models, "one")
+    job["experts"]["answers"] = str(expert)
+    notices = raymerge.search(job, tmp_path / "run", overrides=keys)["notices"]
+    assert [x.split(":")[0] for x in notices if "answers in place of prompts" in x] == ["answers"]
 
 
 def test_a_model_that_writes_nothing_whole_is_merged_with_no_data(models, tmp_path):

@@ -4,7 +4,7 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -40,6 +40,7 @@ _SURPLUS = 1.5
 # A row is in an expert's field if it departs more there than on this share of general prompts.
 _OF_GENERAL_PROMPTS = 0.75
 _LONGEST_COMPARED = 512
+_PROMPTS_ANSWERED, _OPENING_TOKENS = 32, 8
 # At temperature 1, one chat model opens 56% of its prompts with "Can", and few with an order.
 _GENERAL_FIRST_TOKEN = Sampling(temperature=2, top_k=256)
 
@@ -133,7 +134,10 @@ class WrittenPrompts(RowSource):
             _ = self._writing
 
     def longest_requests(self) -> list[CalibrationSet]:
-        return [self._request(range(len(self._writing[1].ids)))]
+        request = self._request(range(len(self._writing[1].ids)))
+        # With room for a written prompt to be followed by the opening of a reply.
+        room = min(2 * request.max_new_tokens, self.sources.base.positions // 2)
+        return [replace(request, max_new_tokens=room)]
 
     def provide(self, workers: EvalContext, general: Sequence[str], deadline: float) -> Provided:
         need, wanted = self.needs[0], self.sources.file.job.write_rows
@@ -151,13 +155,33 @@ class WrittenPrompts(RowSource):
             (own,), (usual,) = self._departures(workers, rows, general)
             kept = sorted(own.argsort(descending=True, stable=True)[:wanted].tolist())
             prompts = [prompts[at] for at in kept]
+            doubt = None
             if not self._examples and own[kept].median() <= usual:
+                doubt = "departs from the base no more on the written prompts than on general ones"
+            elif self._writing[0] == need.teacher and self._are_answers(workers, prompts):
+                doubt = "wrote answers in place of prompts"
+            if doubt:
                 notices.append(
-                    f"{need.spec.name}: its expert departs from the base no more on the prompts "
-                    "that it wrote than on general ones, as when it was trained on answers alone. "
-                    "If it has a field of its own, give the task 8 or more `calibration` prompts."
+                    f"{need.spec.name}: its expert {doubt}, as when it was trained on answers "
+                    "alone. Agreement on those says little of its field, so give the task 8 or "
+                    "more `calibration` prompts."
                 )
         return Provided([[{column: text} for text in prompts]], notices, is_whole)
+
+    def _are_answers(self, workers: EvalContext, prompts: list[str]) -> bool:
+        """Whether most of the expert's replies open with the same word as their prompts."""
+        asked = prompts[:_PROMPTS_ANSWERED]
+        tokens = self._tokens([Row("written", {"prompt": text}) for text in asked])
+        request = replace(
+            self._request(range(0)), rows=[Example(row, None) for row in tokens],
+            max_new_tokens=_OPENING_TOKENS, sampling=None,
+        )  # fmt: skip
+        ((_, replies),) = workers.executor.map(_write, [request], Work.ENGINE)
+        alike = sum(
+            f"{reply.answer}".split()[:1] == prompt.split()[:1]
+            for prompt, reply in zip(asked, replies, strict=True)
+        )
+        return 2 * alike > len(asked)
 
     def _written(
         self, workers: EvalContext, general: Sequence[str], enough: int, deadline: float

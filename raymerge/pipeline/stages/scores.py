@@ -1,5 +1,6 @@
 """Scoring the chosen models, the experts and the base on test rows, once every choice is made."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 
@@ -74,11 +75,18 @@ class FinalScores(Stage):
         }
         scores |= {name: {s: found[model, s] for s in SPLITS} for name, model in given.items()}
         merged, anchor = scores["merged"], state.anchor.candidate
+        # A teacher agrees with itself on any rows.
+        teaches = defaultdict[str, set[str]](set)
+        for task in plan.tasks:
+            if task.stands_for:
+                teaches["experts" if task.expert else "base"].add(task.name)
         return state.reporting(
             tasks=listed,
             agreement={task.name: task.stands_for for task in plan.tasks if task.stands_for},
             scores={m: {s: objective.summary(scores[m][s]) for s in SPLITS} for m in scores},
-            errors={m: {s: errors(scores[m][s], objective) for s in SPLITS} for m in scores},
+            errors={
+                m: {s: errors(scores[m][s], objective, teaches[m]) for s in SPLITS} for m in scores
+            },
             gains={
                 name: {split: gain(merged[split], other[split], objective) for split in SPLITS}
                 for name, other in scores.items()
