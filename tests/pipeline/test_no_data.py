@@ -121,6 +121,7 @@ def test_one_command_repairs_a_fine_tune_with_no_data(models, tmp_path):
         "not accuracy" in printed.splitlines()[-1]
         and "A model wrote" in (run / "report.html").read_text()
     )
+    assert "By exact-match" not in (run / "report.html").read_text()
     errors = {x: each["validation"]["tasks"] for x, each in result_of(run)["errors"].items()}
     assert errors["experts"]["one (agreement)"] == errors["base"]["general (agreement)"] == 0
     assert errors["base"]["one (agreement)"] > 0
