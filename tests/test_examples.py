@@ -130,6 +130,7 @@ def test_a_repair_keeps_the_new_skill_and_brings_back_the_old(chat, tmp_path):
     assert accuracy(*loaded(chat / "sql"), "chat") < 0.5
     assert accuracy(*merged, "chat") > 0.8 and accuracy(*merged, "sql") > 0.8
     assert result["agreement"] == {"general (agreement)": "general"}
+    assert "By exact-match: sql." in (tmp_path / "report.html").read_text()
 
 
 def test_chat_experts_are_merged_with_rows_for_only_one(chat, tmp_path):

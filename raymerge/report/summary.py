@@ -67,7 +67,8 @@ def _remarks(result: Result, out: StoragePath | None) -> Iterator[str]:
             yield f"With no validation rows, these had no say in the choice: {', '.join(unheard)}."
     if polish := result.get("polish"):
         verdict = "kept" if polish["kept"] else "dropped: it didn't help on validation rows"
-        yield f"The polish, {polish['steps']} steps of training, was {verdict}."
+        steps = "1 step" if polish["steps"] == 1 else f"{polish['steps']} steps"
+        yield f"The polish, {steps} of training, was {verdict}."
     if posterior := result.get("posterior"):
         for split in filter(posterior.get, SPLITS):
             single, drawn = posterior[split]["merged"], posterior[split]["draws"]
