@@ -99,6 +99,8 @@ class WorkerPool:
         if member in self._members:
             self._members.remove(member)
         ray.kill(member.actor)
+        # Through these, a caller that still names the member would keep its node's layers alive.
+        member.assignment = member.probe = None
 
     def close(self) -> None:
         for member in list(self._members):
