@@ -44,14 +44,14 @@ def exchanges(field, count, seed=0):
     ]
 
 
-def tuned(model, tokenizer, field, steps):
+def tuned(model, tokenizer, rows, steps):
     def loss_of(batch):
         texts = [f"first {x['prompt']} [SEP] last {x['answer']} [SEP]" for x in batch]
         inputs = tokenizer(texts, padding=True, return_tensors="pt")
         labels = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
         return model(**inputs, labels=labels).loss
 
-    train(model := copy.deepcopy(model), exchanges(field, 1000), loss_of, steps)
+    train(model := copy.deepcopy(model), rows, loss_of, steps)
     return model
 
 
@@ -68,14 +68,14 @@ def models(tmp_path_factory):
     )  # fmt: skip
     save(
         folder / "base",
-        base := tuned(LlamaForCausalLM(config), tokenizer, "general", 200),
+        base := tuned(LlamaForCausalLM(config), tokenizer, exchanges("general", 1000), 200),
         tokenizer,
     )
     # As under a LoRA.
     for table in (base.get_input_embeddings(), base.get_output_embeddings()):
         table.requires_grad_(False)
     for field in ("one", "two"):
-        save(folder / field, tuned(base, tokenizer, field, 200), tokenizer)
+        save(folder / field, tuned(base, tokenizer, exchanges(field, 1000), 200), tokenizer)
         # Models this small depart most where they have forgotten, unlike pretrained ones.
         local, ids = copy.deepcopy(base), tokenizer.convert_tokens_to_ids(FIELDS[field])
         local.get_input_embeddings().weight[ids] += 0.05 * torch.randn(len(ids), 48)
@@ -198,16 +198,8 @@ def test_an_expert_that_writes_only_general_prompts_is_named(models, tmp_path, f
 def test_an_expert_that_writes_its_answers_as_prompts_is_named(models, tmp_path):
     expert = shutil.copytree(models / "one", tmp_path / "answers")
     tokenizer, model = make_tokenizer(False), AutoModelForCausalLM.from_pretrained(expert)
-
-    def loss_of(batch):
-        said = [f"{FIELDS['two'][0]} {x['prompt']}" for x in batch]
-        texts = [f"first {x} [SEP] last {x} [SEP]" for x in said]
-        inputs = tokenizer(texts, padding=True, return_tensors="pt")
-        labels = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
-        return model(**inputs, labels=labels).loss
-
-    train(model, exchanges("two", 1000), loss_of, 100)
-    model.save_pretrained(expert)
+    said = [f"{FIELDS['two'][0]} {x['prompt']}" for x in exchanges("two", 1000)]
+    tuned(model, tokenizer, [{"prompt": x, "answer": x} for x in said], 100).save_pretrained(expert)
     keys = QUICK | {"polish": False, "guard": False, "method.rounds": 1}
     job = job_of(models, "one")
     job["experts"]["answers"] = str(expert)
