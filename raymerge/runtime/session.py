@@ -5,11 +5,12 @@ import os
 import signal
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import ray
 from ray._private import ray_constants
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
@@ -128,14 +129,33 @@ def _token_location() -> dict[str, str]:
     return {"RAY_AUTH_TOKEN_PATH": str(token)} if is_used else {}
 
 
+@contextmanager
+def _ending_new_processes_on_failure() -> Iterator[None]:
+    """Kill what the block has started if it is cut short.
+
+    Ray would end only the raylet, whose agents outlive it until they have begun to watch it.
+    """
+    earlier = set(psutil.Process().children())
+    try:
+        yield
+    except BaseException:
+        for child in set(psutil.Process().children()) - earlier:
+            with suppress(psutil.NoSuchProcess):
+                # So that it starts no more.
+                child.suspend()
+                for process in (*child.children(recursive=True), child):
+                    with suppress(psutil.NoSuchProcess):
+                        process.kill()
+        raise
+
+
 def _start(settings: dict[str, str], object_store_bytes: int | None) -> None:
     # The model cache and the user's logins are in the real home.
     worker_environment = {"env_vars": {"HOME": str(Path.home())}}
     # By default Ray neither spills nor restores on a disk that is 95% full, however much is left.
     defaults = {_DISK_LIMIT: "1", _NICENESS: "0"}
-    with environment(
-        settings | {key: os.environ.get(key, value) for key, value in defaults.items()}
-    ):
+    settings = settings | {key: os.environ.get(key, value) for key, value in defaults.items()}
+    with environment(settings), _ending_new_processes_on_failure():
         ray.init(
             address="local",
             _node_ip_address=LOOPBACK,

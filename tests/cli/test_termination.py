@@ -35,7 +35,9 @@ def test_sigterm_unwinds_a_command_once_and_exits_with_143(monkeypatch, capsys, 
 
 
 def is_starting_ray(process, out):
-    return any(child.name() == "raylet" for child in process.children())
+    """Ray's agents outlive a raylet that ends before they have begun to watch it."""
+    raylets = [child for child in process.children() if child.name() == "raylet"]
+    return any(len(raylet.children()) > 1 for raylet in raylets)
 
 
 def is_in_trials(process, out):
