@@ -1,4 +1,4 @@
-"""The recipes for taggers, multi-label classifiers and embedders."""
+"""The recipes for taggers, multi-label classifiers, LoRA classifiers and embedders."""
 
 import random
 from collections.abc import Callable, Mapping, Sequence
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft import LoraConfig, get_peft_model
 from torch.nn import functional
 from transformers import (
     AutoModelForSequenceClassification,
@@ -55,6 +56,29 @@ def train_labeller(base: str, rows: Rows, out: Path) -> None:
     _train(model, rows, [len(row["text"]) for row in rows], loss_of, 32, 4, 2e-4)
     model.save_pretrained(out)
     tokenizer.save_pretrained(out)
+
+
+def train_lora_classifier(base: str, rows: Rows, out: Path, targets: list[str]) -> None:
+    """Train a LoRA of rank 8 and a head, at PEFT's usual rate, and save them as PEFT does."""
+    names, rng = sorted({row["label"] for row in rows}), random.Random(0)
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    config = LoraConfig(task_type="SEQ_CLS", r=8, lora_alpha=32, target_modules=targets)
+    model: Any = get_peft_model(_with_head(AutoModelForSequenceClassification, base, names), config)
+
+    def loss_of(batch: list[int]) -> torch.Tensor:
+        texts = [rows[row]["text"] for row in batch]
+        inputs = tokenizer(texts, padding=True, truncation=True, max_length=64, return_tensors="pt")
+        labels = torch.tensor([names.index(rows[row]["label"]) for row in batch])
+        return torch.as_tensor(model(**inputs, labels=labels).loss)
+
+    lengths = [len(row["text"]) for row in rows]
+    fit(
+        [{"params": [x for x in model.train().parameters() if x.requires_grad], "lr": 1e-3}],
+        [batch for _ in range(2) for batch in length_sorted_batches(lengths, 32, rng)],
+        loss_of,
+    )
+    model.save_pretrained(str(out))
+    model.config.save_pretrained(out)
 
 
 def train_embedder(base: str, rows: Rows, out: Path) -> None:

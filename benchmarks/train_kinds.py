@@ -17,7 +17,12 @@ import torch
 import yaml
 
 from benchmarks.generation_training import train_generator
-from benchmarks.kinds_training import train_embedder, train_labeller, train_tagger
+from benchmarks.kinds_training import (
+    train_embedder,
+    train_labeller,
+    train_lora_classifier,
+    train_tagger,
+)
 from benchmarks.train_experts import DEFAULT_CACHE, ENCODER, read_rows
 from raymerge.cli.demo.training import train_classifier
 from raymerge.report.progress import silence_libraries
@@ -25,18 +30,27 @@ from raymerge.tasks.data.formats.beir import read_documents, read_queries
 from raymerge.tasks.data.pairs import RELEVANT
 
 SMOL, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
+DISTILBERT = "distilbert/distilbert-base-uncased"
 _FILES = {"calibration": "train", "validation": "validation", "test": "test"}
 
 
 class Task(NamedTuple):
     folder: str
-    #: Given the task's folder and the expert's, or None for a published expert.
+    #: Given the task's folder and the expert's, or None where `keys` name a published expert.
     train: Callable[[Path, Path], None] | None
     keys: dict[str, Any]
 
 
 def _on_rows(train: Callable[..., None], folder: Path, out: Path) -> None:
     train(ENCODER, read_rows(folder / "train.jsonl"), out)
+
+
+def _lora(folder: Path, out: Path, targets: list[str]) -> None:
+    train_lora_classifier(DISTILBERT, read_rows(folder / "train.jsonl"), out, targets)
+
+
+def _many_epochs(folder: Path, out: Path) -> None:
+    train_classifier(DISTILBERT, read_rows(folder / "train.jsonl")[:2000], out, epochs=10)
 
 
 def _retriever(folder: Path, out: Path) -> None:
@@ -53,9 +67,11 @@ def _generator(folder: Path, out: Path, **options: Any) -> None:
 
 _TAGS = {"kind": "token-classification"}
 _CLASSES = {"kind": "text-classification", "max_length": 64}
+_EVERY_MATRIX = ["q_lin", "k_lin", "v_lin", "out_lin", "lin1", "lin2"]
 _BY_F1 = _CLASSES | {"metric": "macro-f1"}
 _INSTRUCTIONS = {
-    "kind": "generation", "scorer": "instructions", "chat": True, "max_new_tokens": 384
+    "expert": INSTRUCT, "kind": "generation", "scorer": "instructions", "chat": True,
+    "max_new_tokens": 384,
 }  # fmt: skip
 SUITES = {
     "encoders4": (ENCODER, [
@@ -67,6 +83,12 @@ SUITES = {
     "embedders2": (ENCODER, [
         Task("embedding/stsb", partial(_on_rows, train_embedder), {"kind": "sentence-similarity"}),
         Task("embedding/scifact", _retriever, {"kind": "retrieval"}),
+    ]),
+    "published4": (DISTILBERT, [
+        Task("text/hwu64", _many_epochs, _CLASSES),
+        Task("text/sst2", None, _CLASSES | {"expert": f"{DISTILBERT}-finetuned-sst-2-english"}),
+        Task("text/trec", partial(_lora, targets=["q_lin", "v_lin"]), _CLASSES),
+        Task("text/tweet-emotion", partial(_lora, targets=_EVERY_MATRIX), _CLASSES),
     ]),
     "chat3": (SMOL, [
         Task("chat/ifeval", None, _INSTRUCTIONS),
@@ -95,8 +117,8 @@ def task_keys(data: Path, experts: Path, task: Task) -> dict[str, Any]:
     folder = data / task.folder
     files = {use: str(folder / f"{name}.jsonl") for use, name in _FILES.items()}
     keys = {"name": folder.name, "expert": str(experts / task.folder), **task.keys}
-    if task.train is None:
-        keys["expert"], files["calibration"] = INSTRUCT, str(data / "chat/open-prompts/train.jsonl")
+    if keys["expert"] == INSTRUCT:
+        files["calibration"] = str(data / "chat/open-prompts/train.jsonl")
     return keys | ({"data": str(folder)} if (folder / "qrels").is_dir() else files)
 
 
