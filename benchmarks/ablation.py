@@ -76,24 +76,19 @@ def scores_on_test(job: Path, model: Path | str, keys: list[str]) -> dict[str, A
     return dict(raymerge.evaluate(job, model, overrides=overrides)["scores"]["model"]["test"])
 
 
-def score_experts(job: Path, keys: list[str]) -> dict[str, float]:
-    """Return each task's test score under its own expert."""
-    whole = yaml.safe_load(job.read_text())
+def score_references(job: Path, keys: list[str]) -> Record:
+    """Return the test scores of the experts, and of the base under their heads."""
     with tempfile.TemporaryDirectory() as folder:
-        found = {}
-        for task in whole["tasks"]:
-            (alone := Path(folder, "job.yaml")).write_text(
-                yaml.safe_dump(whole | {"tasks": [task]})
-            )
-            found[task["name"]] = scores_on_test(alone, task["expert"], keys)["mean"]
-    return found
+        unmerged = [*keys, "method={name: task-arithmetic, scale: 0}", "rows.validation=1"]
+        overrides = parse_overrides([*unmerged, "resources.workers=1", f"store={folder}/store"])
+        scores = raymerge.merge(job, Path(folder, "run"), overrides=overrides)["scores"]
+    return {name: scores[name]["test"] for name in ("experts", "base")}
 
 
 def read_records(runs: Path) -> tuple[float, list[Record]]:
     """Return the experts' mean test score, and the runs."""
-    experts = json.loads((runs / "experts.json").read_text())
-    records = [json.loads(path.read_text()) for path in sorted(runs.glob("*-[0-9].json"))]
-    return sum(experts.values()) / len(experts), records
+    experts = json.loads((runs / "references.json").read_text())["experts"]["mean"]
+    return experts, [json.loads(path.read_text()) for path in sorted(runs.glob("*-[0-9].json"))]
 
 
 def main() -> None:
@@ -124,13 +119,14 @@ def main() -> None:
             record["seconds"] = run_arm(name, job, out, keys, checkout)
             record["test"] = scores_on_test(job, out / "model", options.overrides)
             file.write_text(json.dumps(record))
-    if not (file := runs / "experts.json").exists():
-        file.write_text(json.dumps(score_experts(job, options.overrides)))
-    experts, records = read_records(runs)
-    print("| Arm | Budget | Seed | Seconds | Test | Share of the experts' |")
+    if not (file := runs / "references.json").exists():
+        file.write_text(json.dumps(score_references(job, options.overrides)))
+    (experts, records), base = read_records(runs), json.loads(file.read_text())["base"]["mean"]
+    print("| Arm | Budget | Seed | Seconds | Test | Share of the experts' | Recovery |")
     for each in records:
         test, cells = each["test"]["mean"], (each["arm"], each["budget"] or "", each["seed"])
-        row = (*cells, f"{each['seconds']:.0f}", f"{100 * test:.2f}", f"{test / experts:.1%}")
+        shares = (f"{(test - floor) / (experts - floor):.1%}" for floor in (0, base))
+        row = (*cells, f"{each['seconds']:.0f}", f"{100 * test:.2f}", *shares)
         print(f"| {' | '.join(map(str, row))} |")
 
 

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from raymerge.report.result import Result
+from raymerge.report.uncertainty import STANDARD_ERRORS
 
-#: Standard errors to each side of a 95% interval.
-_REACH = 1.96
 #: A model is as good as its experts only if the whole interval lies within these points of them.
 NEAR = 2.0
 _FEW_ITEMS = 10
@@ -25,7 +24,7 @@ class Estimate:
 
     @classmethod
     def of(cls, value: float, error: float) -> "Estimate":
-        return cls(100 * value, 100 * _REACH * error)
+        return cls(100 * value, 100 * STANDARD_ERRORS * error)
 
     @property
     def ends(self) -> tuple[float, float]:
@@ -58,6 +57,7 @@ class TaskLine:
     scores: dict[str, Estimate]
     #: The merged model's, over the task's expert, or over the base if it has none.
     gain: Estimate | None
+    recovery: float | None
 
 
 class Scores:
@@ -97,6 +97,7 @@ class Scores:
                     if task in self._part("scores", model)["tasks"]
                 },
                 self.gain("experts", task) or self.gain("base", task),
+                self._recovery.get("tasks", {}).get(task),
             )
             for task, rows in self.rows.items()
         ]
@@ -149,7 +150,19 @@ class Scores:
         mean, rows = self.means["merged"].value, sum(self.rows.values())
         gains = {x: self.gain(x) for x in ("base", "experts") if x != self._result["method"]}
         against = (f"It is {gain.against(f'the {name}')}." for name, gain in gains.items() if gain)
-        return " ".join([f"It scores {mean:.1f} on {rows:,} {self.split} rows.", *against])
+        sentences = [f"It scores {mean:.1f} on {rows:,} {self.split} rows.", *against]
+        recovery, behind = self._recovery.get("mean"), gains["experts"]
+        if recovery is not None and behind and (experts := self.means["experts"].value) > 0:
+            share = 1 + behind.value / experts
+            sentences.append(
+                f"That is {share:.1%} of the experts' score, and recovers {recovery:.1%} of their "
+                "lead over the base."
+            )
+        return " ".join(sentences)
+
+    @property
+    def _recovery(self) -> Mapping[str, Any]:
+        return dict(self._result.get("recovery", {}).get(self.split, {}))
 
     def _score(self, model: str, task: str | None) -> Estimate:
         score, error = self._part("scores", model), self._part("errors", model)

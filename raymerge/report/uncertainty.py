@@ -9,6 +9,8 @@ from raymerge.evaluation.objective import Objective
 from raymerge.evaluation.row_metrics import of_tasks
 from raymerge.tasks.metrics.metric import RowScores, padded_error
 
+#: To each side of a 95% interval.
+STANDARD_ERRORS = 1.96
 # Models that agree on every row would otherwise claim to have no error. This is Agresti's padding.
 _PADDING = (-1, 1)
 

@@ -18,6 +18,7 @@ from raymerge.evaluation.row_metrics import RowMetrics
 from raymerge.report.charts import Axis
 from raymerge.report.importance import influences
 from raymerge.report.page import write_report
+from raymerge.report.recovery import recovery
 from raymerge.report.result import RESULT_FORMAT, search_summary, write_result
 from raymerge.report.summary import loading_lines
 from raymerge.report.trials import write_trials
@@ -113,6 +114,11 @@ def test_a_real_runs_page_gives_its_scores_in_order(visit, text_run):
     for model in ("base", "anchor", "merged", "experts"):
         row = page.locator("#merge tbody tr", has_text=model.title()).inner_text()
         assert f"{100 * result['scores'][model]['test']['mean']:.1f} ± " in row
+    base, merged, expert = (
+        result["scores"][model]["test"]["tasks"]["low"] for model in ("base", "merged", "experts")
+    )
+    line = page.locator("#tasks tbody tr", has_text="low").first.inner_text()
+    assert f"{(merged - base) / (expert - base):.0%}" in line
     stopped = [each for each in trials_of(text_run) if each["status"] == "stopped"]
     saved = page.locator("#saved").inner_text()
     assert f"stopped {len(stopped)} of 12" in saved
@@ -182,6 +188,8 @@ def verdicts(out, merged, experts, validated="ab", split="test"):
     result["gains"] = {
         x: by_split(lambda *two: gain(*two, objective), ["merged", x]) for x in models
     }
+    names = ["merged", "experts", "base"]
+    result["recovery"] = by_split(lambda *three: recovery(*three, objective), names)
     write_result(out / "result.json", result)
     return " ".join(re.findall(r'<p class="verdict.*?</p>', write_report(out).read_text(), re.S))
 
@@ -200,6 +208,24 @@ def test_a_verdict_claims_only_what_its_interval_supports(tmp_path):
     chosen = verdicts(tmp_path / "chosen", experts * 30, experts * 30, split="validation")
     assert "was chosen on these rows" in chosen
     assert "verdict good" not in chosen
+
+
+def test_recovery_is_the_share_of_a_clear_lead_over_the_base():
+    def right(count):
+        return [1] * count + [0] * (200 - count)
+
+    merged = {"led": right(150), "level": right(90), "guard": right(0)}
+    base = {"led": right(120), "level": right(100), "guard": right(200)}
+    experts = {"led": right(160), "level": right(102)}
+    found = recovery(merged, experts, base, Objective(job_of(merged)))
+    assert found["tasks"] == {"led": pytest.approx(30 / 40), "level": None}
+    assert found["mean"] == pytest.approx((30 - 10) / (40 + 2))
+    assert recovery(merged, {}, base, Objective(job_of(merged))) == {}
+
+
+def test_the_verdict_gives_the_share_of_the_experts_and_the_recovery(tmp_path):
+    said = verdicts(tmp_path / "run", [1] * 60 + [0] * 40, [1] * 80 + [0] * 20)
+    assert "75.0% of the experts&#39; score, and recovers 75.0% of their lead" in said
 
 
 def test_names_stay_text(visit, tmp_path):

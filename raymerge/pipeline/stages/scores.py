@@ -14,6 +14,7 @@ from raymerge.pipeline.stages.lora import ADAPTER
 from raymerge.pipeline.stages.stage import Stage, StageEstimate
 from raymerge.pipeline.stages.test_references import affordable_test_rows
 from raymerge.pipeline.weak_experts import notice_weak_experts
+from raymerge.report.recovery import recovery
 from raymerge.report.replies import reply_counts, write_replies
 from raymerge.report.uncertainty import errors, gain
 from raymerge.runtime.budget import OutOfTime
@@ -91,6 +92,10 @@ class FinalScores(Stage):
                 name: {split: gain(merged[split], other[split], objective) for split in SPLITS}
                 for name, other in scores.items()
                 if name != "merged"
+            },
+            recovery={
+                s: recovery(merged[s], scores["experts"][s], scores["base"][s], objective)
+                for s in SPLITS
             },
             objective={
                 "name": objective.name,
