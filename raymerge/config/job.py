@@ -89,7 +89,7 @@ class Polish(Section):
     #: From each of these steps on, the number that takes the place of `steps`.
     replanned: dict[PositiveInt, PositiveInt] | None = None
     learning_rate: Positive | None = None
-    #: Multiplies the default learning rates.
+    #: Multiplies the largest learning rates. With this or `learning_rate`, the loss sets none.
     rate_factor: Positive | None = None
     #: 0 trains whole weights. None does so if they fit.
     rank: NonNegativeInt | None = None

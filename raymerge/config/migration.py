@@ -3,7 +3,7 @@
 from collections.abc import Set
 from dataclasses import replace
 
-from raymerge.config.job import Export, Job
+from raymerge.config.job import Export, Job, Polish
 from raymerge.config.tasks import KINDS, USES, TaskSpec
 from raymerge.config.values import DataPart
 
@@ -18,6 +18,7 @@ def migrated(job: Job, keys: Set[str]) -> Job:
     if "recipe_format" in keys or not keys >= _RECIPE_KEYS:
         return job
     job = job if "export" in keys else with_first_defaults(job)
+    job = with_fixed_rates(job) if job.polish else job
     export = job.export.model_copy(update={"classifiers": bool(job.export.classifiers)})
     return job.model_copy(update={"export": export, "share_head": bool(job.share_head)})
 
@@ -28,6 +29,12 @@ def with_first_defaults(job: Job) -> Job:
     tasks = list(map(_task_as_first, job.tasks))
     unset = {key: value for key, value in first.items() if key not in job.model_fields_set}
     return job.model_copy(update=unset | {"tasks": tasks})
+
+
+def with_fixed_rates(job: Job) -> Job:
+    """Return the job with a polish whose steps don't follow its loss."""
+    polish = job.polish or Polish()
+    return job.with_defaults(polish=polish.with_defaults(rate_factor=polish.rate_factor or 1.0))
 
 
 def _task_as_first(task: TaskSpec) -> TaskSpec:

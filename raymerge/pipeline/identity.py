@@ -14,6 +14,7 @@ from raymerge.tasks.task import Task
 from raymerge.training.distiller import polish_steps
 
 EARLY_POLISH = "polish before its trials"
+RATES = "polish.rate_factor"
 # Keys that an identity has only if the job sets them.
 _IF_SET = (
     EARLY_POLISH, ".scorer", ".sampling", "only", "search.options", ".head", "hold_out",
@@ -79,10 +80,16 @@ def identity_of(plan: Plan, command: str, engine: str, store: Store) -> Identity
     if plan.tokenizer and plan.layout.generates:
         parts["tokenizer or end token"] = decoding_fingerprint(store, plan.base, plan.tokenizer)
         parts["control_tokens"] = job.control_tokens
+    polish = plan.polish
+    if polish and polish.rate_factor and "rate_factor" not in polish.model_fields_set:
+        # A migration set it, so the identity stays what the earlier release recorded.
+        polish = polish.with_defaults(rate_factor=None)
+    elif polish and (command == "merge" or polish.first):
+        parts[RATES] = polish.rate_factor
     if command == "merge":
         # A search may change these as it goes on, since its trials don't depend on them.
-        parts["polish"] = plan.polish and plan.polish.model_dump(
-            exclude={key for key in _POLISH_KEYS_IF_SET if not getattr(plan.polish, key)}
+        parts["polish"] = polish and polish.model_dump(
+            exclude={key for key in _POLISH_KEYS_IF_SET if not getattr(polish, key)}
         )
         parts["polish.steps"] = plan.polish and polish_steps(plan)
         parts["tokenizer"] = plan.tokenizer and store.tokenizer_fingerprint(plan.tokenizer)
@@ -91,9 +98,9 @@ def identity_of(plan: Plan, command: str, engine: str, store: Store) -> Identity
             for calibration_set in plan.calibration_sets
             if plan.polish
         ]
-    elif plan.polish and plan.polish.first:
-        unset = None if plan.polish.replanned else {"replanned"}
-        parts[EARLY_POLISH] = plan.polish.model_dump(exclude=unset), polish_steps(plan)
+    elif polish and polish.first:
+        unset = None if polish.replanned else {"replanned"}
+        parts[EARLY_POLISH] = polish.model_dump(exclude=unset), polish_steps(plan)
     if "options" in job.search.model_fields_set:
         parts["search.options"] = job.search.options
     if job.only:

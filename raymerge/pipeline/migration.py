@@ -2,9 +2,9 @@
 
 from raymerge.config.anchor import Anchor
 from raymerge.config.job import Job, Polish
-from raymerge.config.migration import with_first_defaults
+from raymerge.config.migration import with_first_defaults, with_fixed_rates
 from raymerge.methods.rules import rule_of
-from raymerge.pipeline.identity import Identity
+from raymerge.pipeline.identity import EARLY_POLISH, RATES, Identity
 from raymerge.report.result import read_result
 from raymerge.searching.journal import Journal, Record
 from raymerge.storage.store.artifacts import digest
@@ -25,6 +25,12 @@ def migrated_job(job: Job, header: Record, anchor: Record | None) -> Job:
     unused = {"hold_out": 0.0, "share_head": False, "write_rows": 0}
     is_open = unused.keys() - recorded.keys() - job.model_fields_set
     job = job.model_copy(update={key: unused[key] for key in is_open})
+    has_polish = EARLY_POLISH in recorded or recorded.get("polish", digest(None)) != digest(None)
+    if has_polish and RATES not in recorded:
+        job = with_fixed_rates(job)
+    had_tsv = recorded["method.anchor"] == digest(({"name": "tsv"}, None))
+    if (had_tsv or is_first_release(header)) and "anchor" not in job.method.model_fields_set:
+        job = job.with_defaults(method=job.method.with_defaults(anchor=Anchor(name="tsv")))
     if header["command"] != "search" or not is_first_release(header):
         return job
     job, method, search = with_first_defaults(job), job.method, job.search

@@ -137,7 +137,7 @@ def _polish(distiller: Distiller | None, is_first: bool) -> dict[str, Any] | boo
     if distiller is None:
         return False
     rate = {"learning_rate": distiller.learning_rate} if distiller.learning_rate else {}
-    rate |= {"rate_factor": distiller.rate_factor} if distiller.rate_factor != 1 else {}
+    rate |= {"rate_factor": distiller.rate_factor} if distiller.rate_factor else {}
     order = {"first": True} if is_first else {}
     schedule = distiller.schedule
     steps: dict[str, Any] = {"steps": schedule.steps}

@@ -1,8 +1,9 @@
 """The polish: distilling the teachers into a merged model, on their calibration sets."""
 
 import math
+import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -22,6 +23,7 @@ from raymerge.storage.store.artifacts import Artifact
 from raymerge.tasks.plan import Plan
 from raymerge.training.distillation_data import DistillationData
 from raymerge.training.group import CheckpointTimer, Group, Step
+from raymerge.training.held_out import BestStep, held_out_loss, is_checked, without_held_out
 from raymerge.training.parallel import (
     Gradients,
     Parallelism,
@@ -38,15 +40,17 @@ from raymerge.training.step_batches import (
     shuffled_epochs,
     step_size,
 )
+from raymerge.training.step_size import StepSize, take_step
+from raymerge.training.teacher_outputs import TeacherOutputs
 from raymerge.training.trainable import TrainableModel
 from raymerge.training.trained_parameters import ParameterGroup, TrainedParameters
-from raymerge.training.training_state import SavedStep, TrainingState
+from raymerge.training.training_state import History, SavedStep, TrainingState
 from raymerge.training.whitened_descent import WhitenedDescent
 
 _MIN_STEPS, _MAX_STEPS, _MOST_EPOCHS = 32, 256, 8
 # Experts are nearly certain on the rows that they were tuned on. This brings out the rest.
 _TEMPERATURE = 2.0
-# The default step for a tensor, as a share of the root mean square of the experts' changes to it.
+# The largest step for a tensor, as a share of the root mean square of the experts' changes to it.
 _RELATIVE_RATE = 0.07
 # A fixed limit, and not the machine's, so that a job means the same merge wherever it runs.
 _MAX_TRAINED_WEIGHTS, _POLISH_RANK = 5e8, 64
@@ -81,9 +85,16 @@ class Distiller:
     learning_rate: float | None = None
     seed: int = 0
     #: Multiplies the default learning rates.
-    rate_factor: float = 1.0
+    rate_factor: float | None = None
+    #: Whether the held-out rows choose the step to keep, and end a polish that has stalled.
+    keeps_best: bool = False
     loss: Loss = teacher_divergence
     rows: RowSource = shuffled_epochs
+
+    @property
+    def adapts(self) -> bool:
+        """Whether the steps' size follows the loss, since no rate is given."""
+        return not (self.learning_rate or self.rate_factor)
 
     def polish(
         self,
@@ -95,7 +106,10 @@ class Distiller:
         checkpoints: Checkpoints,
         deadline: Deadline | None = None,
     ) -> Iterator[Step]:
-        """Train from `weights` in a group, whose first member then writes the model."""
+        """Train from `weights` in a group, whose first member then writes the model.
+
+        It writes none if no step is better than the start.
+        """
         timer = StepTimer(deadline.seconds, deadline.most_steps) if deadline else None
         data, layout, rates = self.distillation, self.distillation.layout, self._rates(group)
         with parallel_student(data, model, not self.parameters.rank, way, group) as student:
@@ -106,6 +120,9 @@ class Distiller:
                 for step in steps if groups else ():
                     schedule = replace(schedule, revisions=step.revisions)
                     yield step
+                    if step.kept == 0:
+                        return
+                    schedule = replace(schedule, stop_at=step.kept or schedule.stop_at)
                 polished = ((name, trained(name, whole(parameter(name)))) for name in layout.shapes)
                 if group.rank == 0:
                     with paths.writing_model(folder_for(schedule)) as folder:
@@ -128,46 +145,86 @@ class Distiller:
         data, trained = self.distillation, {name: x["params"][0] for name, x in groups.items()}
         optimizers = _optimizers(groups.values(), group.size > 1 and way != Parallelism.SHARDS)
         state, gradients = TrainingState(trained, optimizers), Gradients(trained.values(), group)
-        teachers = list(map(data.teacher_outputs, range(len(data.calibration_sets))))
-        first = checkpoints.latest.step if checkpoints.latest else 0
-        if checkpoints.latest:
-            state.restore(checkpoints.latest)
-            # Once every member has read them, since a node's members share its copies.
-            group.gather(None)
-            for file in checkpoints.latest.files:
-                checkpoints.artifact.drop_copy(file)
-        saving, schedule = CheckpointTimer(group, checkpoints.seconds), self.schedule
-        if first == schedule.last_step:
-            return
-        for done, rows in islice(enumerate(self.rows(teachers, self.seed), 1), first, None):
-            dealt = deal_batches(teachers, rows, group.size, student.token_budget)
-            # Replicas meet in their last backward pass, and shards in every pass.
-            passes = max(map(len, dealt)) if way == Parallelism.SHARDS else 1
-            batches = dealt[group.rank]
-            batches += [Batch(teachers[0], rows[0][:1], 0.0)] * (passes - len(batches))
-            losses = [partial(self._weighted_loss, student, batch, group.size) for batch in batches]
-            if not math.isfinite(loss := fmean(group.gather(gradients.accumulate(losses)))):
-                raise RaymergeError(
-                    "The polish diverged. Lower `polish.learning_rate`, or set `polish: false`."
-                )
-            for optimizer in optimizers:
-                for each in optimizer.param_groups:
-                    each["lr"] = each["rate"] * schedule.rate(done - 1)
-                optimizer.step()
-                optimizer.zero_grad()
+        whole_sets = list(map(data.teacher_outputs, range(len(data.calibration_sets))))
+        teachers = list(map(without_held_out, whole_sets)) if self.adapts else whole_sets
+        measure, schedule = partial(held_out_loss, student, whole_sets, group), self.schedule
+        started, note = time.monotonic(), ""
+        done, history = self._begin(state, checkpoints.latest, measure, group)
+        if timer and history.best:
+            # The last step is measured as the start was.
+            timer.reserve(time.monotonic() - started)
+        saving, steps = CheckpointTimer(group, checkpoints.seconds), self.rows(teachers, self.seed)
+        for rows in islice(steps, done, None) if done < schedule.last_step else ():
+            loss = self._accumulate(student, gradients, teachers, rows, group, way)
+            size = take_step(optimizers, schedule.rate(done), history.size, loss, group)
+            history = replace(history, size=size)
+            done, note = done + 1, f"Loss {loss:.4f}."
             if timer:
                 # Every member goes by the first one's clock.
                 schedule = group.gather(timer.revised(schedule, done, step_size(teachers, rows)))[0]
-            is_last = done >= schedule.last_step
-            if saves := not is_last and saving.is_due():
+            if done >= schedule.last_step:
+                break
+            saves = saving.is_due()
+            if history.best and is_checked(done):
+                best = history.best.after(done, measure(), is_last=False)
+                history = replace(history, best=best)
+                if best.has_stalled:
+                    break
+                if best.step == done:
+                    history, saves = replace(history, best_parts=group.size), True
+            if saves:
                 state.save(SavedStep(checkpoints.artifact, done, group.size), group)
                 saving.restart()
             if timer:
                 timer.restart()
-            note = f"Loss {loss:.4f}."
-            yield Step(done, note, saves, group.size, is_last, False, loss, schedule.revisions)
-            if is_last:
-                return
+            record = history.to_record() if self.adapts else None
+            yield Step(done, note, saves, group.size, revisions=schedule.revisions, state=record)
+        kept = None
+        if history.best:
+            best = history.best
+            best = best if best.has_stalled else best.after(done, measure(), is_last=True)
+            note = f"Held-out KL {best.loss:.4f} at step {best.step}, from {best.start_loss:.4f}."
+            if best.step != done:
+                kept = best.step
+                state.restore(history.saved_best(checkpoints.artifact), group)
+        yield Step(done, note, False, group.size, True, revisions=schedule.revisions, kept=kept)
+
+    def _begin(
+        self,
+        state: TrainingState,
+        latest: SavedStep | None,
+        measure: Callable[[], float],
+        group: Group,
+    ) -> tuple[int, History]:
+        """Return the number of steps that a checkpoint has done, and their history."""
+        is_watched = self.adapts and self.keeps_best
+        if latest:
+            state.restore(latest, group)
+            return latest.step, latest.history if is_watched else History(latest.history.size)
+        best = BestStep(loss := measure(), loss) if is_watched else None
+        return 0, History(StepSize() if self.adapts else None, best)
+
+    def _accumulate(
+        self,
+        student: TrainableModel,
+        gradients: Gradients,
+        teachers: Sequence[TeacherOutputs],
+        rows: Sequence[list[int]],
+        group: Group,
+        way: Parallelism,
+    ) -> float:
+        """Leave one step's gradients on the weights, and return its loss."""
+        dealt = deal_batches(teachers, rows, group.size, student.token_budget)
+        # Replicas meet in their last backward pass, and shards in every pass.
+        passes = max(map(len, dealt)) if way == Parallelism.SHARDS else 1
+        batches = dealt[group.rank]
+        batches += [Batch(teachers[0], rows[0][:1], 0.0)] * (passes - len(batches))
+        losses = [partial(self._weighted_loss, student, batch, group.size) for batch in batches]
+        if not math.isfinite(loss := fmean(group.gather(gradients.accumulate(losses)))):
+            raise RaymergeError(
+                "The polish diverged. Lower `polish.learning_rate`, or set `polish: false`."
+            )
+        return loss
 
     def _weighted_loss(self, student: TrainableModel, batch: Batch, workers: int) -> torch.Tensor:
         """Return a batch's part of the step's loss, times the workers, whose mean is then taken."""
@@ -180,7 +237,7 @@ class Distiller:
         def read(checkpoint: Checkpoint, name: str) -> torch.Tensor:
             return layout.read(checkpoint, name, data.base).to(data.settings.device).float()
 
-        teachers = [each.teacher for each in data.calibration_sets]
+        teachers, factor = [each.teacher for each in data.calibration_sets], self.rate_factor or 1
         for layer in group.owned(layout.layers):
             fixed = {*layout.token_tables, *layout.moved_buffers, *layer.left_out}
             for name in layer.shapes.keys() - fixed:
@@ -188,7 +245,7 @@ class Distiller:
                 squares = {x: (read(x, name) - base).square().mean() for x in set(teachers)}
                 if changed := [squares[teacher] for teacher in teachers if squares[teacher] > 0]:
                     size = float(torch.stack(changed).mean().sqrt())
-                    rates[name] = self.learning_rate or _RELATIVE_RATE * self.rate_factor * size
+                    rates[name] = self.learning_rate or _RELATIVE_RATE * factor * size
         rates = {name: rate for theirs in group.gather(rates) for name, rate in theirs.items()}
         return {name: rates[name] for name in layout.shapes if name in rates}
 

@@ -27,11 +27,14 @@ class Step(NamedTuple):
     is_last: bool = False
     #: Whether it is the last for want of time.
     is_late: bool = False
-    loss: float = 0.0
     #: The changes that have been made to the number of steps so far.
     revisions: Revisions = ()
     #: The first member's `present_speed`, if it has just taken that.
     speed: float | None = None
+    #: What a checkpoint needs besides its tensors, as JSON.
+    state: dict[str, Any] | None = None
+    #: The step whose weights the polish ends with, if that isn't its last.
+    kept: int | None = None
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,9 @@ class StepTimer:
         self._timed: deque[tuple[float, float]] = deque(maxlen=_STEPS_TIMED)
         self._started: float | None = None
 
+    def reserve(self, seconds: float) -> None:
+        self._end -= seconds
+
     def restart(self) -> None:
         """Start timing a step. The first goes untimed, since it also sets up the optimiser."""
         self._started = time.monotonic()

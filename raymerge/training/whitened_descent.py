@@ -19,9 +19,12 @@ class WhitenedDescent(torch.optim.Optimizer):
     def __init__(self, groups: list[dict[str, Any]]) -> None:
         super().__init__(groups, {})
         self._sides: dict[torch.Tensor, Sides] = {}
+        #: For each matrix, the gradient's product with the latest step at the group's `rate`.
+        self.slopes: list[torch.Tensor] = []
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
+        self.slopes = []
         # Where the optimiser is shared out, the groups of other workers are empty.
         for group, weight in ((x, weight) for x in self.param_groups for weight in x["params"]):
             if weight.grad is None:
@@ -33,5 +36,6 @@ class WhitenedDescent(torch.optim.Optimizer):
                 state["momentum"] = torch.zeros_like(weight)
             momentum = state["momentum"].lerp_(weight.grad, 1 - _MOMENTUM)
             direction = (left @ momentum.to(left.dtype) @ right).float()
-            size = direction.norm() / direction.numel() ** 0.5
-            weight.addcdiv_(direction, size.clamp(min=1e-20), value=-group["lr"])
+            size = (direction.norm() / direction.numel() ** 0.5).clamp(min=1e-20)
+            weight.addcdiv_(direction, size, value=-group["lr"])
+            self.slopes.append(direction.mul_(weight.grad).sum() / size * group["rate"])

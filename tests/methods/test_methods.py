@@ -21,6 +21,7 @@ from raymerge.methods.rules.magnitudes import least_of_largest
 from raymerge.methods.rules.regmean import regmean
 from raymerge.methods.rules.ties import ties
 from raymerge.methods.rules.tsv import tsv
+from raymerge.methods.rules.weighted_tsv import weighted_tsv
 from raymerge.methods.rules.wudi import wudi
 from tests import reference
 from tests.helpers import inputs_beside_deltas, merged_weights
@@ -225,3 +226,20 @@ def test_the_gpus_svd_agrees_with_lapacks(rank):
     torch.testing.assert_close(left * singular @ right, matrix)
     for square in (left.T @ left, right @ right.T):
         torch.testing.assert_close(square, torch.eye(24))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_weighted_tsv_keeps_a_broad_expert_whole(seed):
+    torch.manual_seed(seed)
+    broad, narrow, none = torch.randn(24, 18), 0.05 * torch.randn(24, 18), torch.zeros(24, 18)
+    torch.testing.assert_close(weighted_tsv([none, broad, none]), broad, atol=1e-4, rtol=0)
+    assert not weighted_tsv([none, none]).any()
+    ours, plain = ((rule([broad, narrow, none]) - broad).norm() for rule in (weighted_tsv, tsv))
+    assert ours < 1.5 * narrow.norm() < 0.2 * plain
+
+
+def test_weighted_tsv_is_tsv_for_changes_of_one_size_that_lose_no_directions():
+    torch.manual_seed(0)
+    deltas = [torch.randn(24, 4).double() @ torch.randn(4, 18).double() for _ in range(3)]
+    deltas = [delta / delta.norm() for delta in deltas]
+    torch.testing.assert_close(weighted_tsv(deltas), tsv(deltas))

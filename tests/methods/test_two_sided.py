@@ -17,13 +17,14 @@ from raymerge.solvers.two_sided.moments import (
     sketch_probes,
     weighted_mean,
 )
-from raymerge.solvers.two_sided.rounds import PROBED_STEPS, best_step, held_out_rows, round_rows
+from raymerge.solvers.two_sided.rounds import PROBED_STEPS, best_step, round_rows
 from raymerge.solvers.two_sided.system import System, Term
 from raymerge.solvers.two_sided.whitening import whiteners
 from raymerge.storage.store.artifacts import Store
 from raymerge.tasks.outputs import Classes, Targets
 from raymerge.training.distiller import Checkpoints, Distiller
 from raymerge.training.group import Group
+from raymerge.training.held_out import held_out_rows
 from raymerge.training.parallel import Parallelism
 from raymerge.training.schedule import Schedule
 from raymerge.training.trained_parameters import LowRankChanges, WholeWeights

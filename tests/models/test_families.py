@@ -183,11 +183,16 @@ def test_stacked_experts_that_are_only_averaged_are_named(generation_job, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("keys", "share"),
-    [({}, 1), ({"control_tokens": "mean"}, 0.5), ({"method": "average"}, 0.5)],
+    ("keys", "share", "words_share"),
+    [
+        ({}, 1, 0.5),
+        ({"control_tokens": "mean"}, 0.5, 0.5),
+        ({"method": "average"}, 0.5, 0.5),
+        ({"method": "weighted-tsv"}, 1, 1),
+    ],
 )
 def test_an_end_tokens_row_follows_the_expert_that_changed_it(
-    generation_job, tmp_path, keys, share
+    generation_job, tmp_path, keys, share, words_share
 ):
     job, auto_class, (chat, other) = generator_job(
         "llama", generation_job, tmp_path, ("first", "last")
@@ -203,7 +208,7 @@ def test_an_end_tokens_row_follows_the_expert_that_changed_it(
         merged = auto_class.from_pretrained(tmp_path / out / "model").get_parameter(name)
         start, own = base.get_parameter(name), chat.get_parameter(name)
         torch.testing.assert_close(merged[end], start[end].lerp(own[end], share))
-        torch.testing.assert_close(merged[word], start[word].lerp(own[word], 0.5))
+        torch.testing.assert_close(merged[word], start[word].lerp(own[word], words_share))
 
 
 def test_the_default_search_runs_on_t5(generation_job, tmp_path):

@@ -104,7 +104,7 @@ def test_a_larger_budget_goes_on_and_a_smaller_one_loses_nothing(text_job, tmp_p
     small = search(80)
     assert_recipe_gives_the_model(tmp_path / "run", tmp_path / "again")
     # The longer polish needn't win, and the result would then still be the first one's.
-    with mock.patch.object(polish, "train_stably", wraps=polish.train_stably) as train:
+    with mock.patch.object(polish, "train", wraps=polish.train) as train:
         large = search(250)
     assert train.call_args.args[1].schedule.steps > small["polish"]["steps"]
     before, after = (x["scores"]["merged"]["validation"]["mean"] for x in (small, large))
@@ -122,7 +122,7 @@ def test_a_resume_keeps_its_plan_however_fast_the_machine_now_is(
 ):
     keys = KEYS | {"budget": 80, "store": str(tmp_path / "store")}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(polish, "train_stably", mock.Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(polish, "train", mock.Mock(side_effect=KeyboardInterrupt))
         raymerge.search(text_job, tmp_path / "run", overrides=keys)
     slow_machine.changes_at, slow_machine.factor = 0, 9
     result = raymerge.search(text_job, tmp_path / "run", overrides=keys)
@@ -171,7 +171,7 @@ def test_a_stopped_search_exports_its_best_model_so_far(
         search(finish=True)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(
-            *((rounds_member, "best_step") if stage == "Rounds" else (polish, "train_stably")),
+            *((rounds_member, "best_step") if stage == "Rounds" else (polish, "train")),
             interrupt,
         )
         search()

@@ -9,7 +9,6 @@ import yaml
 
 import raymerge
 from raymerge.searching.journal import Journal
-from raymerge.training import distiller
 from tests.helpers import greedy_accuracy, on_ray, result_of, trials_of, weights_of
 from tests.suites import read_rows, write_rows
 
@@ -83,29 +82,6 @@ def test_a_trial_on_the_front_is_exported_and_a_harmful_polish_is_dropped(defaul
     assert not result["polish"]["kept"]
     assert result["scores"]["merged"] == result["scores"]["unpolished"]
     assert yaml.safe_load((tmp_path / "harmed/recipe.yaml").read_text())["polish"] is False
-
-
-def test_a_polish_that_diverges_starts_again_more_slowly(generation_job, tmp_path, monkeypatch):
-    def polished(rate, name):
-        monkeypatch.setattr(distiller, "_RELATIVE_RATE", rate)
-        keys = {"method": {"rounds": 1}, "polish": {"steps": 10, "keep": "always"}}
-        keys |= {"engine": "transformers", "store": str(tmp_path / name / "store")}
-        raymerge.merge(generation_job, tmp_path / name / "run", overrides=keys)
-        log = (tmp_path / name / "run" / "run.log").read_text()
-        return log.count("The polish diverged"), weights_of(tmp_path / name / "run")
-
-    restarts, weights = polished(2.0, "fast")
-    again, expected = polished(2.0 / 4**restarts, "slow")
-    assert restarts and not again
-    torch.testing.assert_close(weights, expected, atol=1e-6, rtol=0)
-    # A recipe that stops before the step which diverged would otherwise keep the higher rate.
-    monkeypatch.setattr(distiller, "_RELATIVE_RATE", 2.0)
-    recipe = tmp_path / "fast" / "run" / "recipe.yaml"
-    assert yaml.safe_load(recipe.read_text())["polish"]["rate_factor"] == 4**-restarts
-    keys = {"store": str(tmp_path / "store"), "resources.workers": 1}
-    raymerge.merge(recipe, tmp_path / "again", overrides=keys)
-    assert "diverged" not in (tmp_path / "again" / "run.log").read_text()
-    torch.testing.assert_close(weights_of(tmp_path / "again"), weights, atol=1e-6, rtol=0)
 
 
 def test_generation_needs_no_labels_and_guards_a_task_with_no_expert(

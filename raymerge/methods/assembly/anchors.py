@@ -44,7 +44,9 @@ class AnchorBuilder:
         serves_all = (anchor.tensors or rule.tensors) == "all" and not rule.needs_grams
         is_by_change = plan.job.control_tokens == "changed" and len(sources) > 1 and not serves_all
         control = plan.base.edits.control_ids * is_by_change
-        vectors = TaskVectors(plan.base, sources, plan.layout, weighing, control)
+        vectors = TaskVectors(
+            plan.base, sources, plan.layout, weighing, control, rule.others_by_change
+        )
         served = frozenset(
             name
             for layer in plan.layout.layers

@@ -20,6 +20,8 @@ class TaskVectors:
     weighing: Weighing = field(default_factory=Weighing)
     #: The rows of token tables that follow the experts which changed them.
     control_ids: tuple[int, ...] = ()
+    #: Whether every tensor that the rule doesn't serve follows them so.
+    by_change: bool = False
 
     def weight(self, layer: Layer, name: str, checkpoint: Checkpoint) -> torch.Tensor:
         """Read a checkpoint's tensor in float32, and a matrix as (out, in)."""
@@ -51,6 +53,8 @@ class TaskVectors:
         if name in layer.frozen:
             return torch.zeros_like(self.weight(layer, name, self.base), device=device)
         deltas, weights = self.deltas(layer, name, device), self.weights(layer, name)
+        if self.by_change and name not in layer.left_out:
+            return mean_by_change(deltas, weights, by_row=name in self.layout.token_tables)
         if name not in self.layout.token_tables or not self.control_ids:
             return signed_mean(deltas, weights)
         # A base often has an untrained row for the token that ends a chat's turn. Diluted by the
@@ -62,5 +66,5 @@ class TaskVectors:
             return delta
 
         mean = signed_mean(LazySequence(noting_rows, range(len(deltas))), weights)
-        mean[rows] = mean_by_change(torch.stack([own[at] for at in range(len(deltas))]), weights)
+        mean[rows] = mean_by_change(map(own.__getitem__, range(len(deltas))), weights, by_row=True)
         return mean

@@ -1,7 +1,7 @@
 """Joining task vectors into one, by their weights, with or without an election of signs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -26,12 +26,17 @@ def signed_mean(deltas: Sequence[torch.Tensor], weights: Sequence[float]) -> tor
     return combined(deltas, weights).div_(sum(map(abs, weights)) or 1)
 
 
-def mean_by_change(deltas: torch.Tensor, weights: Sequence[float]) -> torch.Tensor:
-    """Return a signed mean over the first axis, in which each row counts by its squared norm."""
-    rows = deltas.reshape(*deltas.shape[:2], -1)
-    shares = rows.square().sum(dim=2, keepdim=True) * rows.new_tensor(weights)[:, None, None]
-    total = shares.abs().sum(dim=0)
-    return ((shares / total.where(total > 0, 1)) * rows).sum(dim=0).reshape(deltas.shape[1:])
+def mean_by_change(
+    deltas: Iterable[torch.Tensor], weights: Sequence[float], by_row: bool
+) -> torch.Tensor:
+    """Return a signed mean in which each task vector, or each row, counts by its squared norm."""
+    total = counted = torch.zeros(())
+    for delta, weight in zip(deltas, weights, strict=True):
+        rows = delta.reshape(len(delta) if by_row else 1, -1)
+        squares = torch.linalg.vector_norm(rows, dim=1).square()
+        share = weight * (squares.reshape(-1, *[1] * (delta.dim() - 1)) if by_row else squares[0])
+        total, counted = (share * delta).add_(total), counted + share.abs()
+    return total.div_(counted.where(counted > 0, 1))
 
 
 def divisor(weights: Sequence[float]) -> float:

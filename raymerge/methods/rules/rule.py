@@ -70,6 +70,8 @@ class MergeRule:
     searched: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     #: What `merge` serves. The other tensors take the mean.
     tensors: Literal["linear", "all"] = "linear"
+    #: Whether each expert counts in that mean by the square of its change.
+    others_by_change: bool = False
     #: An installed method's code, so that a change to it isn't answered from the store.
     source: str | None = None
     #: How many matrices and Grams it holds at once, LAPACK's work space included.

@@ -5,6 +5,7 @@ from raymerge.pipeline.costs.scoring import assembled_bytes
 from raymerge.pipeline.stages.stage import MemoryEstimate, StageEstimate
 from raymerge.tasks.plan import Plan
 from raymerge.training.distiller import polish_rank, polish_steps
+from raymerge.training.held_out import held_out_rows, is_checked
 from raymerge.training.parallel import Parallelism, TrainingMemory
 from raymerge.training.step_batches import STEP_ROWS
 
@@ -30,12 +31,16 @@ def polish_estimate(sizes: Sizes) -> StageEstimate:
     # Forward, back to the inputs, and for whole weights to those. Checkpointing adds a pass.
     passes = 2 + (not rank) + (way != Parallelism.REPLICAS)
     trained = _trained_bytes(sizes)
+    sets = zip(sizes.row_operations, plan.calibration_sets, strict=True)
+    held_out = sum(each * len(held_out_rows(len(x.rows))) for each, x in sets)
+    checks = 2 + sum(map(is_checked, range(steps)))
     return StageEstimate(
         [memory],
         workers,
         operations=steps * 2 * sizes.product_operations * (not rank),
-        model_operations=steps * STEP_ROWS * passes * sum(sizes.row_operations),
-        stored=sizes.model + 2 * 3 * trained,
+        model_operations=steps * STEP_ROWS * passes * sum(sizes.row_operations) + checks * held_out,
+        # The best checkpoint, the latest, and the one that is being written.
+        stored=sizes.model + 3 * 3 * trained,
         disk=sizes.checkpoints(len(plan.calibration_sets) + 1) + sizes.model,
         uploads=workers * assembled_bytes(sizes),
         exchanged=steps * (2 * trained + 2 * training.layers * (way == Parallelism.SHARDS)),

@@ -1,6 +1,7 @@
-"""Names the entries that one polish has in the store: its checkpoints, its rate and its model."""
+"""Names the entries that one polish has in the store: its checkpoints and its model."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.storage import paths
@@ -10,7 +11,7 @@ from raymerge.storage.store.holds import Hold
 from raymerge.training.distiller import Distiller
 from raymerge.training.group import Step
 from raymerge.training.schedule import Schedule
-from raymerge.training.training_state import SavedStep
+from raymerge.training.training_state import History, SavedStep
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,6 @@ class PolishEntries:
             "polish-checkpoints", self.store.artifact("polished", *self.key).key
         )
 
-    @property
-    def _rate_key(self) -> str:
-        return digest(self.checkpoints.key, "rate")
-
     def model(self, schedule: Schedule) -> Artifact:
         """Return the model that a schedule ends with, which `store --clean` spares from now on."""
         artifact = model_entry(self.store, self.key, schedule)
@@ -44,17 +41,21 @@ class PolishEntries:
     def latest(self) -> SavedStep | None:
         if not (recorded := self.store.recall("steps", self.checkpoints.key)):
             return None
-        step, parts, *revisions = recorded
-        saved = SavedStep(self.checkpoints, step, parts, tuple(map(tuple, revisions)))
-        return saved if all(map(self.checkpoints.has, saved.files)) else None
+        saved = self._saved(recorded)
+        return saved if all(map(self.checkpoints.has, saved.needed_files)) else None
 
     def note_saved(self, step: Step) -> None:
         earlier = self.latest()
-        self.store.remember(
-            "steps", self.checkpoints.key, [step.done, step.workers, *step.revisions]
-        )
-        for file in earlier.files if earlier and earlier.step != step.done else ():
+        record = [step.done, step.workers, *step.revisions, *filter(None, [step.state])]
+        self.store.remember("steps", self.checkpoints.key, record)
+        for file in earlier.needed_files - self._saved(record).needed_files if earlier else ():
             self.checkpoints.remove(file)
+
+    def _saved(self, record: list[Any]) -> SavedStep:
+        step, parts, *rest = record
+        revisions = tuple(tuple(each) for each in rest if not isinstance(each, dict))
+        histories = (History.from_record(each) for each in rest if isinstance(each, dict))
+        return SavedStep(self.checkpoints, step, parts, revisions, *histories)
 
     def resumable(self, schedule: Schedule, adopts: bool) -> SavedStep | None:
         """Return the latest checkpoint, if it lies on this schedule or one that it may adopt."""
@@ -66,13 +67,9 @@ class PolishEntries:
         return latest if is_same and latest.step <= schedule.last_step else None
 
     def slowed(self, distiller: Distiller) -> Distiller:
-        """Return the distiller at the rate that any attempts which diverged have left it."""
-        factor = self.store.recall("steps", self._rate_key)
+        """Return the distiller at any lower rate at which release 0.2.0 stored these entries."""
+        factor = self.store.recall("steps", digest(self.checkpoints.key, "rate"))
         return replace(distiller, rate_factor=factor or distiller.rate_factor)
-
-    def slow_down(self, distiller: Distiller) -> None:
-        self.checkpoints.remove()
-        self.store.remember("steps", self._rate_key, distiller.rate_factor / 4)
 
 
 def model_entry(store: Store, key: tuple[object, ...], schedule: Schedule) -> Artifact:

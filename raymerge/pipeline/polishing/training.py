@@ -1,4 +1,4 @@
-"""Runs the polish on a group of workers, and starts it again if it diverges."""
+"""Runs the polish on a group of workers, and records its checkpoints."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -16,6 +16,7 @@ from raymerge.pipeline.costs.polish import max_workers, training_memory
 from raymerge.pipeline.polishing.entries import PolishEntries, model_folder
 from raymerge.runtime.executor import GroupWork
 from raymerge.runtime.worker import Worker
+from raymerge.searching.journal import Record
 from raymerge.storage.remote.bucket import StoragePath
 from raymerge.training.distiller import Checkpoints, Deadline, Distiller
 from raymerge.training.group import Group, Step
@@ -23,8 +24,6 @@ from raymerge.training.parallel import TrainingMemory
 from raymerge.training.schedule import Schedule
 
 log = logging.getLogger(__name__)
-# The margin is for small losses, which differ many times over from one step's rows to the next.
-_DIVERGED_FACTOR, _DIVERGED_MARGIN, _LEAST_RATE_FACTOR = 2, 1, 1 / 64
 
 
 class TimeLimit(NamedTuple):
@@ -33,41 +32,14 @@ class TimeLimit(NamedTuple):
     most_steps: int
 
 
-class _DivergedError(Exception):
-    """The loss has risen far above that of the first step."""
-
-
-def train_stably(
+def train(
     context: Context,
     distiller: Distiller,
     start: Candidate,
     entries: PolishEntries,
     limit: TimeLimit | None,
-) -> Schedule:
-    """Store the polished model, and return the schedule that it came to.
-
-    The default rates follow the size of the experts' changes, which long training inflates, so
-    a polish that diverges starts again at a lower rate.
-    """
-    while True:
-        slowed = entries.slowed(distiller)
-        try:
-            return _train(context, slowed, start, entries, limit)
-        except _DivergedError:
-            context.progress.give_notice(
-                f"The polish diverged, and starts again at 1/{4 / slowed.rate_factor:g} of the "
-                "default learning rates."
-            )
-            entries.slow_down(slowed)
-
-
-def _train(
-    context: Context,
-    distiller: Distiller,
-    start: Candidate,
-    entries: PolishEntries,
-    limit: TimeLimit | None,
-) -> Schedule:
+) -> Schedule | None:
+    """Store the polished model and return its schedule, or None if no step beat the start."""
     plan, rank, schedule = context.plan, distiller.parameters.rank, distiller.schedule
     if rank:
         log.info("The polish trains changes of rank %d, not whole weights.", rank)
@@ -95,26 +67,27 @@ def _train(
     # A step's gradients of whole weights would take longer to cross a network than to compute.
     group = context.executor.in_group(begin, max_workers(plan), not rank)
     shown = latest.step if (latest := entries.resumable(schedule, adopts=bool(limit))) else 0
-    may_slow = distiller.learning_rate is None and distiller.rate_factor > _LEAST_RATE_FACTOR
-    first, seconds = None, limit.end - context.budget.elapsed if limit else None
+    seconds, kept = limit.end - context.budget.elapsed if limit else None, None
     total = None if limit else schedule.last_step
     with context.progress.bar("Polish", total, shown, seconds) as advance, closing(group):
         for step in group:
-            first = step.loss if first is None else first
-            if may_slow and step.loss > _DIVERGED_FACTOR * first + _DIVERGED_MARGIN:
-                raise _DivergedError
             schedule = replace(schedule, revisions=step.revisions)
             if step.is_saved:
                 entries.note_saved(step._replace(revisions=schedule.until(step.done).revisions))
             if step.done > shown:
                 shown = step.done
                 advance(f"Planned: {schedule.last_step}. {step.note}" if limit else step.note)
-            if step.is_last and limit:
+            if step.is_last:
+                kept, key = step.kept, entries.checkpoints.key
+                schedule = replace(schedule, stop_at=kept or schedule.stop_at)
                 # Before the workers write it, so that it is held and can be found again.
                 entries.model(schedule).remove()
-                revised = [entries.checkpoints.key, schedule.revisions]
-                context.journal.append("chose", choices={"replanned": revised})
-    return schedule
+                choices: Record = {"replanned": [key, schedule.revisions]} if limit else {}
+                if kept is not None and not context.budget.is_finishing:
+                    choices["best_step"] = [key, kept]
+                if choices:
+                    context.journal.append("chose", choices=choices)
+    return None if kept == 0 else schedule
 
 
 def _polish(

@@ -10,7 +10,7 @@ from raymerge.pipeline.context import Context, Polished, State
 from raymerge.pipeline.costs.pacing import seconds_of, sizes_of, spare_seconds
 from raymerge.pipeline.costs.polish import polish_estimate
 from raymerge.pipeline.polishing.entries import PolishEntries
-from raymerge.pipeline.polishing.training import TimeLimit, train_stably
+from raymerge.pipeline.polishing.training import TimeLimit, train
 from raymerge.pipeline.solver import solver_of
 from raymerge.pipeline.stages.stage import SMOKE_STEPS, Stage, StageEstimate
 from raymerge.storage import paths
@@ -20,6 +20,7 @@ from raymerge.training.schedule import Schedule
 from raymerge.training.trained_parameters import LowRankChanges, WholeWeights
 
 _SHARE_BEFORE_TRIALS = 0.6
+_NO_GAIN = "No step of the polish came nearer to the experts on held-out rows, so it was dropped."
 
 
 class Polishing(Stage):
@@ -54,23 +55,27 @@ class Polishing(Stage):
             LowRankChanges(rank, seed) if rank else whole,
             asked.learning_rate,
             seed,
-            asked.rate_factor or 1.0,
+            asked.rate_factor,
+            asked.keep != "always" and not _has_trials_on_it(context),
         )
         settings = (steps, asked.learning_rate, rank, seed), whitening and whitening.key
         key = context.key_of(state, start), context.distillation.key, *settings
-        entries = PolishEntries(
-            context.store, context.hold, (*key, *filter(None, [asked.rate_factor]))
-        )
+        rates = ["adaptive"] if distiller.adapts else {asked.rate_factor} - {None, 1}
+        entries = PolishEntries(context.store, context.hold, (*key, *rates))
+        distiller = entries.slowed(distiller)
         state = replace(state, scratch=(*state.scratch, entries.checkpoints))
         with context.exclusively([entries.checkpoints, entries.model(Schedule(steps))], "polish"):
             if not (schedule := self._stored_or_trained(context, distiller, start, entries)):
-                if not context.budget.is_finishing:
+                if _best_step(context, entries) == 0:
+                    context.progress.give_notice(_NO_GAIN)
+                elif not context.budget.is_finishing:
                     context.budget.cuts += filter(None, [self.cut(plan)])
                 return replace(state, start=None) if _has_trials_on_it(context) else state
-            distiller = entries.slowed(replace(distiller, schedule=schedule))
+            distiller = replace(distiller, schedule=schedule)
         usual = steps if _has_its_own_steps(plan) else polish_steps(replace(plan, polish=None))
-        if context.pace and schedule.last_step < usual:
-            context.budget.cuts.append(f"The polish made {schedule.last_step} of {usual} steps.")
+        made = schedule.total if _best_step(context, entries) else schedule.last_step
+        if context.pace and made < usual:
+            context.budget.cuts.append(f"The polish made {made} of {usual} steps.")
         artifact = entries.model(schedule)
         polished = Polished(Checkpoint(paths.readable_model(artifact.folder)), distiller)
         return replace(state, polished=polished, scratch=(*state.scratch, artifact))
@@ -80,6 +85,8 @@ class Polishing(Stage):
     ) -> Schedule | None:
         """Store the polish as far as there is time for it, and return that model's schedule."""
         schedule, limit = _recorded(context, distiller.schedule, entries), None
+        if _best_step(context, entries) == 0:
+            return None
         if entries.has(schedule):
             return schedule
         if _has_trials_on_it(context):
@@ -96,13 +103,11 @@ class Polishing(Stage):
             schedule, limit = distiller.schedule, self._time_limit(context, distiller.schedule)
             if limit and limit.end <= context.budget.elapsed:
                 return None
-        schedule = train_stably(
-            context, replace(distiller, schedule=schedule), start, entries, limit
-        )
+        trained = train(context, replace(distiller, schedule=schedule), start, entries, limit)
         # After `--finish` the checkpoint stays, so that the run can still go on from it.
         if not context.budget.is_finishing:
             entries.checkpoints.remove()
-        return schedule
+        return trained
 
     def _time_limit(self, context: Context, schedule: Schedule) -> TimeLimit | None:
         plan = context.plan
@@ -139,11 +144,20 @@ def _recorded(context: Context, planned: Schedule, entries: PolishEntries) -> Sc
     # The key changes when the rounds are made again, and the trials' polish must not.
     if key and (has_trials or key == entries.checkpoints.key):
         planned = replace(planned, revisions=tuple(map(tuple, revisions)))
+    if best := _best_step(context, entries):
+        planned = replace(planned, stop_at=best)
     key, step = journal.choices.get("stop_at", (None, math.inf))
     if has_trials or key == entries.checkpoints.key:
         step = min(journal.polished_steps or step, planned.last_step)
         return replace(planned, stop_at=step)
     return planned
+
+
+def _best_step(context: Context, entries: PolishEntries) -> int | None:
+    """Return the step that the held-out rows chose for this polish, if it wasn't the last."""
+    key, step = context.journal.choices.get("best_step", (None, None))
+    is_forced = context.plan.polish and context.plan.polish.keep == "always"
+    return step if key == entries.checkpoints.key and not is_forced else None
 
 
 def _has_trials_on_it(context: Context) -> bool:

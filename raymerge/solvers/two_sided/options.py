@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from raymerge.config.anchor import Anchor
 from raymerge.config.job import Job, Polish
 from raymerge.config.job_file import JobFile
 from raymerge.config.method import JobFacts, Method
@@ -19,6 +20,8 @@ class TwoSidedOptions(Method):
     job_keys: ClassVar[tuple[str, ...]] = ("polish.first",)
 
     name: str = "two-sided"
+    # The rounds and the polish soon restore a narrow skill, and a broad one only slowly.
+    anchor: Anchor = Anchor(name="weighted-tsv")
     ridge: RidgeGrid = as_grid(0.01)
     scale: FiniteGrid = as_grid(1.0)
     rounds: PositiveInt = 8
@@ -53,7 +56,7 @@ class TwoSidedOptions(Method):
         if is_default and (facts.headless or not facts.has_calibration):
             if facts.has_calibration:
                 notices.append(f"'{facts.headless[0]}' has no usable head: the method is bmm.")
-            shared = {key: getattr(self, key) for key in ("anchor", "ridge", "scale")}
+            shared = {key: getattr(self, key) for key in given}
             return BmmOptions.model_construct(given, **shared).settled(file, facts, notices)
         if job.search.ridge:
             notices.append("search.ridge has no effect: it belongs to `method: bmm`.")

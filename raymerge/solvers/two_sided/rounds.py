@@ -15,8 +15,9 @@ from raymerge.config.values import ROLES, Grid, grid_value
 from raymerge.models.layout.layers import Layer
 from raymerge.storage.store.artifacts import Artifact, Store
 from raymerge.training.distillation_data import DistillationData
+from raymerge.training.held_out import held_out_rows
 
-ROUND_ROWS, HELD_OUT_ROWS = 128, 32
+ROUND_ROWS = 128
 #: The steps at which the held-out divergence is measured.
 PROBED_STEPS = (0.0, 0.4, 0.8)
 # Later steps of conjugate gradients mostly fit the noise in moments from so few rows.
@@ -136,10 +137,6 @@ def plan_rounds(
         forms = rank, ridge, responds, moments, path, response_rank
         rounds.append(Round(distillation, number, is_last, *forms))
     return rounds
-
-
-def held_out_rows(count: int) -> range:
-    return range(count - min(HELD_OUT_ROWS, math.ceil(count / 8)), count)
 
 
 def round_rows(count: int, number: int) -> list[int]:

@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
-from statistics import fmean
 
 import torch
 
@@ -26,11 +25,10 @@ from raymerge.solvers.two_sided.rounds import (
     Round,
     best_step,
     gain_at,
-    held_out_rows,
     round_rows,
 )
-from raymerge.tasks.batches import token_count
 from raymerge.training.group import CheckpointTimer, Group, Step
+from raymerge.training.held_out import held_out_loss, share_of
 
 #: A round reports after its moments, its solves and its step.
 STEPS_A_ROUND = 3
@@ -121,7 +119,7 @@ class _Member:
         # and the gradient halfway is a second-order estimate of that.
         self._load(self._owned.weights(halfway_to=teacher.calibration_set.teacher))
         sums = self._new_sums(index, this.rank)
-        rows = self._share(index, round_rows(len(teacher.examples), this.number))
+        rows = share_of(teacher, round_rows(len(teacher.examples), this.number), group, index)
         added = add_to_moments(self._student, self._data.layout, teacher, rows, sums)
         names = sorted(set().union(*group.gather(added)))
         group.reduce((total, owners[name]) for name in names for total in sums[name].totals)
@@ -138,14 +136,7 @@ class _Member:
     def divergence(self, step: float) -> float:
         """Return the weighted mean KL on the held-out rows, at this step toward the solution."""
         self._load(self._owned.weights(step))
-        parts = []
-        for index, teacher in enumerate(self._teachers):
-            rows = held_out_rows(len(teacher.examples))
-            batches = teacher.batches(self._student, self._share(index, rows))
-            total = sum(float(teacher.outputs.loss(*batch).sum()) for batch in batches)
-            parts.append(total / teacher.prediction_count(rows))
-        weights = [each.weight for each in self._data.calibration_sets]
-        return sum(fmean(theirs, weights) for theirs in self._group.gather(parts))
+        return held_out_loss(self._student, self._teachers, self._group)
 
     def _load(self, owned: Weights) -> None:
         self._student.load(owned)
@@ -164,9 +155,3 @@ class _Member:
         }
         self._group.broadcast((each, owners[name]) for name, each in probes.items())
         return {name: SketchedSum(each) for name, each in probes.items()}
-
-    def _share(self, index: int, rows: Sequence[int]) -> list[int]:
-        """Deal the rows out by length, so that the members have like numbers of tokens."""
-        examples, group = self._teachers[index].examples, self._group
-        ordered = sorted(rows, key=lambda row: token_count(examples[row].tokens))
-        return ordered[(group.rank + index) % group.size :: group.size]

@@ -38,7 +38,6 @@ from raymerge.solvers.two_sided.rounds import (
     SOLVER_STEPS,
     Iterate,
     Round,
-    held_out_rows,
     plan_rounds,
     round_rows,
 )
@@ -47,6 +46,7 @@ from raymerge.solvers.two_sided.solution import RoundsSolution
 from raymerge.storage.store.artifacts import Store
 from raymerge.tasks.plan import Plan
 from raymerge.training.group import Group, Step
+from raymerge.training.held_out import held_out_rows
 
 log = logging.getLogger(__name__)
 _SOLVER_COPIES, _USUAL_ROUNDS = 8, 3

@@ -1,0 +1,77 @@
+"""The calibration rows that are never trained on, and the choice of a step by their loss."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Self
+
+import torch
+
+from raymerge.tasks.batches import token_count
+from raymerge.training.group import Group
+from raymerge.training.teacher_outputs import TeacherOutputs
+from raymerge.training.trainable import TrainableModel
+
+HELD_OUT_ROWS = 32
+# Later checks come at each doubling of the steps, so that they cost ever less of the time.
+_FIRST_CHECK, _PATIENCE = 16, 2
+# On so few rows, an earlier step that leads by less than this is more likely lucky than better.
+_NOISE = 1.1
+
+
+def held_out_rows(count: int) -> range:
+    return range(count - min(HELD_OUT_ROWS, math.ceil(count / 8)), count)
+
+
+def without_held_out(teacher: TeacherOutputs) -> TeacherOutputs:
+    """Return the rows to train on. A single row serves for both."""
+    count = held_out_rows(len(teacher.examples)).start or 1
+    return replace(teacher, examples=teacher.examples[:count], targets=teacher.targets[:count])
+
+
+def share_of(teacher: TeacherOutputs, rows: Sequence[int], group: Group, turn: int) -> list[int]:
+    """Deal the rows out by length, so that the members have like numbers of tokens."""
+    ordered = sorted(rows, key=lambda row: token_count(teacher.examples[row].tokens))
+    return ordered[(group.rank + turn) % group.size :: group.size]
+
+
+@torch.no_grad()
+def held_out_loss(
+    student: TrainableModel, teachers: Sequence[TeacherOutputs], group: Group
+) -> float:
+    """Return the weighted mean KL on the held-out rows, which the members share out."""
+    parts = []
+    for index, teacher in enumerate(teachers):
+        rows = held_out_rows(len(teacher.examples))
+        batches = teacher.batches(student, share_of(teacher, rows, group, index))
+        total = sum(float(teacher.outputs.loss(*batch).sum()) for batch in batches)
+        parts.append(total / teacher.prediction_count(rows))
+    weights = [teacher.calibration_set.weight for teacher in teachers]
+    return sum(fmean(theirs, weights) for theirs in group.gather(parts))
+
+
+def is_checked(step: int) -> bool:
+    return step >= _FIRST_CHECK and step.bit_count() == 1
+
+
+@dataclass(frozen=True)
+class BestStep:
+    """The step with the least held-out loss so far. Step 0 is the start."""
+
+    start_loss: float
+    loss: float
+    step: int = 0
+    #: The checks since, none of which was better.
+    misses: int = 0
+
+    def after(self, step: int, loss: float, is_last: bool) -> Self:
+        """Return the best step once this one has been measured."""
+        to_beat = min(_NOISE * self.loss, self.start_loss) if is_last else self.loss
+        if loss < to_beat:
+            return replace(self, loss=loss, step=step, misses=0)
+        return replace(self, misses=self.misses + 1)
+
+    @property
+    def has_stalled(self) -> bool:
+        return self.misses >= _PATIENCE
