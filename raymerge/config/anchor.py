@@ -37,7 +37,7 @@ METHOD_OPTIONS = {
     "consensus": ("threshold", "votes", "tensors"),
     "cart": ("rank", "strength"),
     "tsv": ("rank",),
-    "weighted-tsv": (),
+    "weighted-tsv": ("rank",),
     "iso-c": (),
     "iso-cts": ("common",),
     "wudi": ("steps", "learning_rate"),

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from raymerge.config.anchor import is_plain_method
 from raymerge.config.job import Job
-from raymerge.config.method import options_of, parse_method
+from raymerge.config.method import options_of
 from raymerge.config.migration import migrated
 from raymerge.config.solvers import SOLVERS
 from raymerge.config.tasks import USES
@@ -147,8 +147,7 @@ def _override(content: dict[str, Any], key: str, value: Any) -> str:
         if isinstance(child, str):
             child = {_SHORTHAND_KEYS.get(part, "checkpoint"): child}
         elif child is None or (part in ("polish", "posterior") and isinstance(child, bool)):
-            keeps_default_anchor = part == "anchor" and parts[-1] != "checkpoint"
-            child = {"name": parse_method({}).anchor.name} if keeps_default_anchor else {}
+            child = {}
         elif not isinstance(child, dict | list):
             raise RaymergeError(f"--set {key}: '{part}' holds one value. Set it as a whole.")
         # A copy, since YAML aliases let several keys share one mapping.

@@ -45,6 +45,12 @@ class Method(Section):
     def _check_name(cls, name: str) -> str:
         return require_method(name, *SOLVERS)
 
+    @field_validator("anchor", mode="before")
+    @classmethod
+    def _name_default_anchor(cls, anchor: Any) -> Any:
+        is_unnamed = isinstance(anchor, dict) and anchor.keys().isdisjoint({"name", "checkpoint"})
+        return {"name": cls.model_fields["anchor"].default.name} | anchor if is_unnamed else anchor
+
     @property
     def anchor_key(self) -> str:
         """The job key that holds the anchor's options."""

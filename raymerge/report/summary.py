@@ -68,7 +68,10 @@ def _remarks(result: Result, out: StoragePath | None) -> Iterator[str]:
     if polish := result.get("polish"):
         verdict = "kept" if polish["kept"] else "dropped: it didn't help on validation rows"
         steps = "1 step" if polish["steps"] == 1 else f"{polish['steps']} steps"
-        yield f"The polish, {steps} of training, was {verdict}."
+        if polish["steps"] == 0:
+            yield "The polish was dropped: no step came nearer to the experts on held-out rows."
+        else:
+            yield f"The polish, {steps} of training, was {verdict}."
     if posterior := result.get("posterior"):
         for split in filter(posterior.get, SPLITS):
             single, drawn = posterior[split]["merged"], posterior[split]["draws"]

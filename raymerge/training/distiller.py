@@ -23,7 +23,13 @@ from raymerge.storage.store.artifacts import Artifact
 from raymerge.tasks.plan import Plan
 from raymerge.training.distillation_data import DistillationData
 from raymerge.training.group import CheckpointTimer, Group, Step
-from raymerge.training.held_out import BestStep, held_out_loss, is_checked, without_held_out
+from raymerge.training.held_out import (
+    BestStep,
+    can_choose_step,
+    held_out_loss,
+    is_checked,
+    without_held_out,
+)
 from raymerge.training.parallel import (
     Gradients,
     Parallelism,
@@ -146,10 +152,12 @@ class Distiller:
         optimizers = _optimizers(groups.values(), group.size > 1 and way != Parallelism.SHARDS)
         state, gradients = TrainingState(trained, optimizers), Gradients(trained.values(), group)
         whole_sets = list(map(data.teacher_outputs, range(len(data.calibration_sets))))
-        teachers = list(map(without_held_out, whole_sets)) if self.adapts else whole_sets
+        holds_out = self.adapts and can_choose_step(whole_sets)
+        teachers = list(map(without_held_out, whole_sets)) if holds_out else whole_sets
         measure, schedule = partial(held_out_loss, student, whole_sets, group), self.schedule
         started, note = time.monotonic(), ""
-        done, history = self._begin(state, checkpoints.latest, measure, group)
+        watch = measure if holds_out and self.keeps_best else None
+        done, history = self._begin(state, checkpoints.latest, watch, group)
         if timer and history.best:
             # The last step is measured as the start was.
             timer.reserve(time.monotonic() - started)
@@ -193,15 +201,14 @@ class Distiller:
         self,
         state: TrainingState,
         latest: SavedStep | None,
-        measure: Callable[[], float],
+        measure: Callable[[], float] | None,
         group: Group,
     ) -> tuple[int, History]:
         """Return the number of steps that a checkpoint has done, and their history."""
-        is_watched = self.adapts and self.keeps_best
         if latest:
             state.restore(latest, group)
-            return latest.step, latest.history if is_watched else History(latest.history.size)
-        best = BestStep(loss := measure(), loss) if is_watched else None
+            return latest.step, latest.history if measure else History(latest.history.size)
+        best = BestStep(loss := measure(), loss) if measure else None
         return 0, History(StepSize() if self.adapts else None, best)
 
     def _accumulate(

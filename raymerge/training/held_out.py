@@ -14,6 +14,8 @@ from raymerge.training.teacher_outputs import TeacherOutputs
 from raymerge.training.trainable import TrainableModel
 
 HELD_OUT_ROWS = 32
+# The loss of fewer rows can rise on one confident mistake, while the model gains many points.
+_LEAST_TO_CHOOSE = 8
 # Later checks come at each doubling of the steps, so that they cost ever less of the time.
 _FIRST_CHECK, _PATIENCE = 16, 2
 # On so few rows, an earlier step that leads by less than this is more likely lucky than better.
@@ -24,9 +26,12 @@ def held_out_rows(count: int) -> range:
     return range(count - min(HELD_OUT_ROWS, math.ceil(count / 8)), count)
 
 
+def can_choose_step(teachers: Sequence[TeacherOutputs]) -> bool:
+    return all(len(held_out_rows(len(x.examples))) >= _LEAST_TO_CHOOSE for x in teachers)
+
+
 def without_held_out(teacher: TeacherOutputs) -> TeacherOutputs:
-    """Return the rows to train on. A single row serves for both."""
-    count = held_out_rows(len(teacher.examples)).start or 1
+    count = held_out_rows(len(teacher.examples)).start
     return replace(teacher, examples=teacher.examples[:count], targets=teacher.targets[:count])
 
 

@@ -95,7 +95,7 @@ def test_overrides_reach_tasks_and_shorthands(job):
     flags = ["tasks.sst2.weight=2", "method.anchor.scale=1.2", "search.time=2h", "base.revision=v1"]
     loaded = load_job(job, parse_overrides(flags)).job
     assert loaded.tasks[0].weight == 2
-    assert (loaded.method.anchor.name, loaded.method.anchor.scale) == ("tsv", 1.2)
+    assert (loaded.method.anchor.name, loaded.method.anchor.scale) == ("weighted-tsv", 1.2)
     assert loaded.search.time == 7200
     assert (loaded.base.checkpoint, loaded.base.revision) == ("base", "v1")
     with pytest.raises(RaymergeError, match=r"search.trails \(overridden\): .*mean 'trials'"):
@@ -362,3 +362,9 @@ def test_a_truth_goes_by_the_classes_names(true, false):
     assert indices("LABEL_0", "LABEL_1") == [1, 0]
     with pytest.raises(RaymergeError, match=r"a.csv:2: the label .*cat, dog"):
         indices("cat", "dog")
+
+
+@pytest.mark.parametrize("keys", [{"method.name": "bmm"}, {"method.mix": 0.2}, {"preset": "paper"}])
+def test_an_anchors_option_leaves_bmm_its_own_default_anchor(keys):
+    job = load_job({"base": "b", "experts": {"e": "e"}}, {"method.anchor.scale": 1.2} | keys).job
+    assert (job.method.name, job.method.anchor.name) == ("bmm", "tsv")

@@ -130,7 +130,7 @@ def test_a_resume_keeps_its_plan_however_fast_the_machine_now_is(
 
 
 def test_the_jobs_own_steps_are_cut_for_one_run_and_never_passed(text_job, tmp_path, slow_machine):
-    keys = KEYS | {"polish.steps": 120, "store": str(tmp_path / "store")}
+    keys = KEYS | {"polish": {"steps": 120, "rate_factor": 1}, "store": str(tmp_path / "store")}
     search = partial(raymerge.search, text_job, overrides=keys | {"budget": 80})
     late = search(tmp_path / "run")
     assert f"The polish made {late['polish']['steps']} of 120 steps." in late["budget_cuts"]

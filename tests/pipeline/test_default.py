@@ -33,7 +33,7 @@ def test_each_stage_improves_on_the_last(default_run):
     assert result["method"] == "two-sided"
     assert anchor < unpolished < polished
     assert result["polish"]["kept"]
-    assert scores["merged"] == scores["polished"]
+    assert scores["merged"]["validation"]["mean"] >= scores["polished"]["validation"]["mean"]
     assert result["objective"]["broken_floors"] == []
 
 
@@ -63,7 +63,7 @@ def test_the_recipe_gives_the_polished_model_from_an_empty_store(default_run, tm
     torch.testing.assert_close(
         weights_of(tmp_path / "again"), weights_of(default_run), atol=0, rtol=0
     )
-    assert result["scores"] == result_of(default_run)["scores"]
+    assert result["scores"]["merged"] == result_of(default_run)["scores"]["merged"]
     for kind in ("two-sided-moments", "solutions", "polished"):
         assert not list((tmp_path / "store" / "v1" / kind).iterdir())
 

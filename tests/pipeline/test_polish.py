@@ -91,6 +91,14 @@ def test_a_polish_that_ends_above_its_start_is_dropped_and_not_made_again(text_j
         result = raymerge.search(text_job, tmp_path / "run", overrides=keys)
         again = raymerge.search(text_job, tmp_path / "run", overrides=keys)
     assert again["scores"] == result["scores"]
-    assert any("No step of the polish" in notice for notice in result["notices"])
+    assert result["polish"] == {"kept": False, "steps": 0, "rank": 0}
+    assert "didn't help on held-out rows" in (tmp_path / "run/report.html").read_text()
     assert yaml.safe_load((tmp_path / "run/recipe.yaml").read_text())["polish"] is False
     assert not result.get("budget_cuts")
+
+
+def test_with_few_rows_only_validation_judges_the_polish(text_job, tmp_path):
+    keys = KEYS | {"rows.calibration": 20, "polish.steps": 100, "store": str(tmp_path / "store")}
+    with held_out_losses():
+        result = raymerge.merge(text_job, tmp_path / "run", overrides=keys)
+    assert result["polish"] == {"kept": True, "steps": 100, "rank": 0}

@@ -6,6 +6,7 @@ import shutil
 import tarfile
 from importlib.metadata import EntryPoint
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ import raymerge
 from raymerge.cli.commands import app
 from raymerge.config.schema import job_schema
 from raymerge.methods.rules.plug_ins import installed_method
+from raymerge.pipeline.stages import polish
 from raymerge.report.page import write_report
 from raymerge.searching.journal import Journal
 from tests.helpers import result_of, weights_of
@@ -191,6 +193,15 @@ def test_0_2_0s_trials_are_extended_on_their_polish(second):
     assert [after.trials[number] for number in before] == list(before.values())
     assert (result["search"]["trials"], after.polished_steps) == (6, 16)
     assert result["scores"]["merged"]["validation"]["mean"] >= earlier["validation"]["mean"] - 0.02
+
+
+def test_0_2_0s_polish_is_made_again_at_its_fixed_rates_from_its_anchor(second):
+    job, run = second / "generation" / "job.yaml", second / "generation" / "run"
+    shutil.rmtree(second / "store")
+    with mock.patch.object(polish, "train", wraps=polish.train) as train:
+        result = raymerge.search(job, run, overrides={"search.trials": 6})
+    distiller = train.call_args.args[1]
+    assert (result["anchor"], distiller.adapts, distiller.schedule.last_step) == ("tsv", False, 16)
 
 
 def test_its_commands_and_flags_are_all_there():

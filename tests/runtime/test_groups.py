@@ -95,6 +95,16 @@ class Failing(Distiller):
                 raise raymerge.RaymergeError("One member has failed.")
 
 
+class Forgetting(Distiller):
+    """Its weights are spoilt after step 18, so an earlier step is its best."""
+
+    def _train(self, student, groups, *others):
+        for step in super()._train(student, groups, *others):
+            yield step
+            for each in groups.values() if step.done == 18 else ():
+                each["params"][0].data.mul_(0.5)
+
+
 class BareWorker(WaitingWorker):
     """Has only what joining a group takes."""
 
@@ -152,6 +162,22 @@ def test_two_workers_polish_classifiers_as_one_does(running_ray, text_job, tmp_p
     alone = merged(text_job, tmp_path / "one", 1)
     with on_ray():
         assert_alike(merged(text_job, tmp_path / "two", 2), alone, text_job)
+
+
+@pytest.mark.parametrize("way", [Parallelism.REPLICAS, Parallelism.SHARDS])
+def test_two_workers_go_back_to_the_step_that_one_does(
+    running_ray, generation_job, tmp_path, monkeypatch, way
+):
+    monkeypatch.setattr(polish, "Distiller", Forgetting)
+    keys, memory = {"polish": {"steps": 20}}, polish_training.training_memory
+    alone = merged(generation_job, tmp_path / "one", 1, keys)
+    monkeypatch.setattr(
+        polish_training, "training_memory", lambda x: Fixed(**vars(memory(x)), way=way)
+    )
+    with on_ray():
+        together = merged(generation_job, tmp_path / "two", 2, keys)
+    assert "stop_at: 16" in (together / "recipe.yaml").read_text()
+    assert_alike(together, alone, generation_job)
 
 
 def test_workers_whose_vllm_has_run_form_a_group_and_then_score(cluster, generation_job, tmp_path):

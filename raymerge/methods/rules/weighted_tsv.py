@@ -6,9 +6,10 @@ import torch
 
 from raymerge.methods.linalg.spectra import leading, polar
 from raymerge.methods.rules.rule import MergeRule
+from raymerge.methods.rules.tsv import share_of_directions
 
 
-def weighted_tsv(deltas: Sequence[torch.Tensor]) -> torch.Tensor:
+def weighted_tsv(deltas: Sequence[torch.Tensor], rank: float | None = None) -> torch.Tensor:
     """Merge by TSV with weighted polar factors, and add the weighted mean of what it cuts off.
 
     An expert's weight is the square of its change's norm. An expert that alone changed the matrix
@@ -16,7 +17,7 @@ def weighted_tsv(deltas: Sequence[torch.Tensor]) -> torch.Tensor:
     """
     lefts, values, rights, squares, cut = [], [], [], [], torch.zeros(())
     for delta in deltas:
-        left, singular, right = leading(delta, max(1, min(delta.shape) // len(deltas)))
+        left, singular, right = leading(delta, share_of_directions(delta, rank, len(deltas)))
         squares.append(square := delta.square().sum())
         cut = cut + square * delta.addmm(left * singular, right, alpha=-1)
         # Where two experts' directions overlap, those of the smaller change give way.

@@ -20,7 +20,6 @@ from raymerge.training.schedule import Schedule
 from raymerge.training.trained_parameters import LowRankChanges, WholeWeights
 
 _SHARE_BEFORE_TRIALS = 0.6
-_NO_GAIN = "No step of the polish came nearer to the experts on held-out rows, so it was dropped."
 
 
 class Polishing(Stage):
@@ -67,15 +66,14 @@ class Polishing(Stage):
         with context.exclusively([entries.checkpoints, entries.model(Schedule(steps))], "polish"):
             if not (schedule := self._stored_or_trained(context, distiller, start, entries)):
                 if _best_step(context, entries) == 0:
-                    context.progress.give_notice(_NO_GAIN)
+                    state = state.reporting(polish={"kept": False, "steps": 0, "rank": rank})
                 elif not context.budget.is_finishing:
                     context.budget.cuts += filter(None, [self.cut(plan)])
                 return replace(state, start=None) if _has_trials_on_it(context) else state
             distiller = replace(distiller, schedule=schedule)
         usual = steps if _has_its_own_steps(plan) else polish_steps(replace(plan, polish=None))
-        made = schedule.total if _best_step(context, entries) else schedule.last_step
-        if context.pace and made < usual:
-            context.budget.cuts.append(f"The polish made {made} of {usual} steps.")
+        if context.pace and schedule.last_step < usual and not _best_step(context, entries):
+            context.budget.cuts.append(f"The polish made {schedule.last_step} of {usual} steps.")
         artifact = entries.model(schedule)
         polished = Polished(Checkpoint(paths.readable_model(artifact.folder)), distiller)
         return replace(state, polished=polished, scratch=(*state.scratch, artifact))
