@@ -20,25 +20,19 @@ from typing import Any
 import torch
 import yaml
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 import raymerge
 from benchmarks.ablation import search
-from benchmarks.train_experts import DEFAULT_CACHE, read_rows
-from benchmarks.train_kinds import SUITES, task_keys
+from benchmarks.general_skill import GeneralSkill, chat_ids, loaded, replies
+from benchmarks.train_experts import DEFAULT_CACHE, read_rows, write_rows
+from benchmarks.train_kinds import INSTRUCT, SUITES, task_keys
 from raymerge.models.device import cpu_has_bfloat16
 from raymerge.report.progress import silence_libraries
 
 Job = dict[str, Any]
-_CHAT, _DOMAIN = "HuggingFaceTB/SmolLM2-135M-Instruct", "generation/hwu64-intent"
-_POOL_ROWS, _TEST_ROWS, _REPLY_TOKENS = 512, 256, 48
-_VALIDATION_PROMPTS, _PEOPLES_PROMPTS = 32, 64
-
-
-def write_rows(path: Path, rows: list[dict[str, str]]) -> str:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return str(path)
+_DOMAIN = "generation/hwu64-intent"
+_POOL_ROWS, _TEST_ROWS = 512, 256
 
 
 def searched(job: Job, out: Path, keys: list[str]) -> float:
@@ -98,15 +92,10 @@ def text(options: argparse.Namespace) -> Iterator[tuple[object, ...]]:
         )
 
 
-def chat_ids(tokenizer: Any, prompt: str) -> list[int]:
-    turns = [{"role": "user", "content": prompt}]
-    return list(tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"])
-
-
 def train_lora(rows: list[dict[str, str]], out: Path) -> None:
     """Train on the answers alone, as trainers do by default, and at a rate that forgets."""
     torch.manual_seed(0)
-    tokenizer, model = AutoTokenizer.from_pretrained(_CHAT), loaded(_CHAT)
+    tokenizer, model = AutoTokenizer.from_pretrained(INSTRUCT), loaded(INSTRUCT)
     model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
     optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], lr=1e-3)
     schedule, stream = (
@@ -133,51 +122,6 @@ def train_lora(rows: list[dict[str, str]], out: Path) -> None:
     model.save_pretrained(str(out))
 
 
-def loaded(name: str | Path) -> Any:
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-
-
-@torch.no_grad()
-def replies(model: Any, tokenizer: Any, prompts: list[str], length: int) -> list[list[int]]:
-    """Return each greedy reply's tokens, with the end token if it has one."""
-    found, end = [], tokenizer.eos_token_id
-    for first in range(0, len(prompts), 64):
-        ids = [chat_ids(tokenizer, prompt) for prompt in prompts[first : first + 64]]
-        inputs = tokenizer.pad({"input_ids": ids}, padding_side="left", return_tensors="pt")
-        written = model.generate(**inputs, max_new_tokens=length, do_sample=False)
-        for row in written[:, inputs["input_ids"].shape[1] :].tolist():
-            found.append(row[: row.index(end) + 1] if end in row else row)
-    return found
-
-
-class GeneralSkill:
-    """Measures a model's KL from the Instruct model, on its replies to people's prompts."""
-
-    def __init__(self, data: Path) -> None:
-        rows = read_rows(data / "chat/open-prompts/train.jsonl")
-        short = [x["prompt"] for x in rows if len(x["prompt"]) < 200]
-        # The first draw was read while the defaults were chosen, so it isn't reported on.
-        chosen_on = random.Random(0).sample(short, _VALIDATION_PROMPTS)
-        unseen = [prompt for prompt in short if prompt not in chosen_on]
-        self._asked = random.Random(0).sample(unseen, _PEOPLES_PROMPTS)
-        self.other_rows = [x for x in rows if x["prompt"] not in self._asked]
-        self._tokenizer, chat = AutoTokenizer.from_pretrained(_CHAT), loaded(_CHAT)
-        self._said = replies(chat, self._tokenizer, self._asked, _REPLY_TOKENS)
-        self._teacher = self._log_probabilities(chat)
-
-    def divergence(self, model: Any) -> str:
-        gaps = self._teacher - self._log_probabilities(model)
-        return f"{(self._teacher.exp() * gaps).sum(dim=1).mean():.3f}"
-
-    @torch.no_grad()
-    def _log_probabilities(self, model: Any) -> torch.Tensor:
-        logits = [
-            model(torch.tensor([chat_ids(self._tokenizer, x) + y])).logits[0, -len(y) - 1 : -1]
-            for x, y in zip(self._asked, self._said, strict=True)
-        ]
-        return torch.cat(logits).log_softmax(dim=1)
-
-
 def scores_on_test(job: Job, model: Path | str) -> list[str]:
     keys = {"rows.validation": 1, "rows.test": _TEST_ROWS, "resources.workers": 1}
     scores = raymerge.evaluate(job, model, overrides=keys)["scores"]["model"]["test"]["tasks"]
@@ -189,7 +133,7 @@ def repair(options: argparse.Namespace) -> Iterator[tuple[object, ...]]:
     train, test = read_rows(data / "train.jsonl"), read_rows(data / "test.jsonl")
     if not (lora := folder / "lora").exists():
         train_lora(train, lora)
-    rng, tokenizer = random.Random(0), AutoTokenizer.from_pretrained(_CHAT)
+    rng, tokenizer = random.Random(0), AutoTokenizer.from_pretrained(INSTRUCT)
     test, general = rng.sample(test, _TEST_ROWS), GeneralSkill(options.data)
     prompts = [{"prompt": x["prompt"]} for x in rng.sample(train, 512)]
 
@@ -203,13 +147,13 @@ def repair(options: argparse.Namespace) -> Iterator[tuple[object, ...]]:
     for share in options.shares:
         config: Any = LoraConfig.from_pretrained(str(lora))
         config.lora_alpha *= share
-        model = PeftModel.from_pretrained(loaded(_CHAT), lora, config=config)
+        model = PeftModel.from_pretrained(loaded(INSTRUCT), lora, config=config)
         yield f"The LoRA at {share:g}", "", *figures(model.merge_and_unload())
     task = {"name": "domain", "expert": str(lora), "kind": "generation", "chat": True}
     for count in options.counts:
         rows = {"calibration": write_rows(folder / f"{count}.jsonl", prompts[:count])}
         job, out = (
-            {"base": _CHAT, "tasks": [task | (rows if count else {})]},
+            {"base": INSTRUCT, "tasks": [task | (rows if count else {})]},
             folder / f"from-{count}",
         )
         seconds = searched(job, out, options.overrides)
@@ -218,9 +162,9 @@ def repair(options: argparse.Namespace) -> Iterator[tuple[object, ...]]:
 
 def ifeval(options: argparse.Namespace) -> Iterator[tuple[object, ...]]:
     folder = options.cache / "no-data" / "repair"
-    job = {"base": _CHAT, "tasks": [task_keys(options.data, folder, SUITES["chat3"][1][0])]}
+    job = {"base": INSTRUCT, "tasks": [task_keys(options.data, folder, SUITES["chat3"][1][0])]}
     yield "Model", "IFEval"
-    yield "The Instruct model", *scores_on_test(job, _CHAT)
+    yield "The Instruct model", *scores_on_test(job, INSTRUCT)
     yield "The LoRA", *scores_on_test(job, folder / "lora")
     for count in options.counts:
         yield f"From {count} prompts", *scores_on_test(job, folder / f"from-{count}" / "model")

@@ -67,6 +67,12 @@ def read_rows(path: Path) -> list[dict[str, str]]:
         return [json.loads(line) for line in lines]
 
 
+def write_rows(path: Path, rows: list[dict[str, str]]) -> str:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
 def train_expert(suite: Suite, data: Path, experts: Path, task: str) -> None:
     if (experts / task).exists():
         return
