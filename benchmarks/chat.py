@@ -20,7 +20,11 @@ from benchmarks.train_experts import DEFAULT_CACHE, write_rows
 from benchmarks.train_kinds import SMOL
 from raymerge.report.progress import silence_libraries
 
-ARMS = {"default": [], "one-polish": ["method.rounds=1", "search.trials=0"]}
+ARMS = {
+    "default": [],
+    "one-round": ["method.rounds=1", "search.trials=0"],
+    "trials": ["polish.first=true"],
+}
 
 
 def tested(suite: Job, model: Path, store: Path) -> dict[str, Any]:
@@ -46,7 +50,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Merge a chat model and two fine-tunes.")
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--cache", type=Path, default=DEFAULT_CACHE)
-    parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
+    parser.add_argument("--arms", nargs="+", choices=ARMS, default=["default"])
     parser.add_argument("--budget", type=int, default=2400, metavar="SECONDS")
     options = parser.parse_args()
     silence_libraries()

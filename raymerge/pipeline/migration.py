@@ -28,6 +28,9 @@ def migrated_job(job: Job, header: Record, anchor: Record | None) -> Job:
     has_polish = EARLY_POLISH in recorded or recorded.get("polish", digest(None)) != digest(None)
     if has_polish and RATES not in recorded:
         job = with_fixed_rates(job)
+    if EARLY_POLISH in recorded and (polish := job.polish or Polish()).first is None:
+        # Or a budget would take away the trials that the run has.
+        job = job.with_defaults(polish=polish.with_defaults(first=True))
     had_tsv = recorded["method.anchor"] == digest(({"name": "tsv"}, None))
     if (had_tsv or is_first_release(header)) and "anchor" not in job.method.model_fields_set:
         job = job.with_defaults(method=job.method.with_defaults(anchor=Anchor(name="tsv")))

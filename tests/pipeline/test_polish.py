@@ -7,12 +7,13 @@ import torch
 import yaml
 
 import raymerge
+from raymerge.searching.journal import Journal
 from raymerge.training import distiller
 from raymerge.training.group import Group
 from raymerge.training.held_out import BestStep
 from raymerge.training.step_size import StepSize, slope_of_step
 from raymerge.training.whitened_descent import WhitenedDescent
-from tests.helpers import polish_interrupted_after, weights_of
+from tests.helpers import ctrl_c_at, plan_of, polish_interrupted_after, weights_of
 
 KEYS = {"method": {"rounds": 1}, "engine": "transformers", "resources.workers": 1}
 
@@ -102,3 +103,23 @@ def test_with_few_rows_only_validation_judges_the_polish(text_job, tmp_path):
     with held_out_losses():
         result = raymerge.merge(text_job, tmp_path / "run", overrides=keys)
     assert result["polish"] == {"kept": True, "steps": 100, "rank": 0}
+
+
+@pytest.mark.parametrize(
+    ("keys", "has_trials"),
+    [({}, True), ({"budget": 600}, False), ({"budget": 600, "objective.floor": 0.9}, True)],
+)
+def test_a_generators_budget_goes_to_the_polish_unless_it_has_a_floor(
+    generation_job, keys, has_trials
+):
+    plan = plan_of(generation_job, {"method": None, "search": None} | keys, "search")
+    assert (plan.job.search.trials != 0, bool(plan.polish.first)) == (has_trials, has_trials)
+
+
+def test_a_search_that_has_trials_keeps_them_when_it_is_given_a_budget(generation_job, tmp_path):
+    keys = KEYS | {"polish.steps": 4, "store": str(tmp_path / "store")}
+    raymerge.search(generation_job, tmp_path / "run", overrides=keys | {"search": {"trials": 2}})
+    keys |= {"search": None, "budget": 900}
+    with ctrl_c_at("trials"), pytest.raises(KeyboardInterrupt):
+        raymerge.search(generation_job, tmp_path / "run", overrides=keys)
+    assert len(Journal(tmp_path / "run" / "journal.jsonl").ended) == 2

@@ -31,8 +31,8 @@ def as_a_merge(checked: Checked) -> Checked | None:
         )
     if job.method.distils and not job.method.model_fields_set:
         # With so few rows, a second round or a polish would only fit their noise.
-        method = parse_method(job.method.anchor.name if lacking else {"rounds": 1})
-        job = job.with_defaults(method=method.with_defaults(anchor=job.method.anchor))
+        method = parse_method({"rounds": 1}).with_defaults(anchor=job.method.anchor)
+        job = job.with_defaults(method=parse_method("tsv") if lacking else method)
     if job.polish and job.polish.keep != "always":
         job = job.with_defaults(polish=Polish(steps=0))
     inputs = replace(inputs, file=replace(inputs.file, job=job))
