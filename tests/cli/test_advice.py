@@ -43,10 +43,10 @@ def test_a_method_with_no_name_is_the_default_for_the_jobs_data(text_job, keys):
     data_free = {f"tasks.{task}.calibration": None for task in range(3)}
     full, bare = (plan_of(text_job, unnamed | each, "search") for each in ({}, data_free))
     assert (full.job.method.name, bare.job.method.name) == ("two-sided", "bmm")
-    first, second = (
-        x.job.method.model_dump(include={"anchor", "ridge", "scale"}) for x in (full, bare)
-    )
+    first, second = (x.job.method.model_dump(include={"ridge", "scale"}) for x in (full, bare))
     assert first == second
+    anchors = ["average"] * 2 if "method" in keys else ["weighted-tsv", "tsv"]
+    assert [x.job.method.anchor.name for x in (full, bare)] == anchors
 
 
 def test_the_advice_for_missing_calibration_rows_works(text_job):
