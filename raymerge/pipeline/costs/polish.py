@@ -31,20 +31,24 @@ def polish_estimate(sizes: Sizes) -> StageEstimate:
     # Forward, back to the inputs, and for whole weights to those. Checkpointing adds a pass.
     passes = 2 + (not rank) + (way != Parallelism.REPLICAS)
     trained = _trained_bytes(sizes)
-    sets = zip(sizes.row_operations, plan.calibration_sets, strict=True)
-    held_out = sum(each * len(held_out_rows(len(x.rows))) for each, x in sets)
-    checks = 2 + sum(map(is_checked, range(steps)))
+    checking = (2 + sum(map(is_checked, range(steps)))) * held_out_operations(sizes)
     return StageEstimate(
         [memory],
         workers,
         operations=steps * 2 * sizes.product_operations * (not rank),
-        model_operations=steps * STEP_ROWS * passes * sum(sizes.row_operations) + checks * held_out,
+        model_operations=steps * STEP_ROWS * passes * sum(sizes.row_operations) + checking,
         # The best checkpoint, the latest, and the one that is being written.
         stored=sizes.model + 3 * 3 * trained,
         disk=sizes.checkpoints(len(plan.calibration_sets) + 1) + sizes.model,
         uploads=workers * assembled_bytes(sizes),
         exchanged=steps * (2 * trained + 2 * training.layers * (way == Parallelism.SHARDS)),
     )
+
+
+def held_out_operations(sizes: Sizes) -> float:
+    """Count the operations of one forward pass over every calibration set's held-out rows."""
+    sets = zip(sizes.row_operations, sizes.plan.calibration_sets, strict=True)
+    return sum(each * len(held_out_rows(len(x.rows))) for each, x in sets)
 
 
 def max_workers(plan: Plan) -> int:

@@ -14,6 +14,7 @@ from raymerge.methods.sizes import KEPT_TO_MEASURE, Sizes, moment_widths
 from raymerge.models.memory import FreeMemory
 from raymerge.pipeline.context import Context, State
 from raymerge.pipeline.costs.pacing import spare_seconds
+from raymerge.pipeline.costs.polish import held_out_operations
 from raymerge.pipeline.costs.scoring import every_anchor_bytes
 from raymerge.pipeline.stages.stage import (
     SMOKE_STEPS,
@@ -46,7 +47,6 @@ from raymerge.solvers.two_sided.solution import RoundsSolution
 from raymerge.storage.store.artifacts import Store
 from raymerge.tasks.plan import Plan
 from raymerge.training.group import Group, Step
-from raymerge.training.held_out import held_out_rows
 
 log = logging.getLogger(__name__)
 _SOLVER_COPIES, _USUAL_ROUNDS = 8, 3
@@ -67,9 +67,9 @@ class Rounds(Stage):
         method, teachers = options_in(plan.job), len(plan.calibration_sets)
         count = min(method.rounds, _USUAL_ROUNDS) if method.stops_early else method.rounds
         workers, parts = min(sizes.workers, _MAX_WORKERS), _memory(sizes)
-        sets = list(zip(sizes.row_operations, plan.calibration_sets, strict=True))
+        sets = zip(sizes.row_operations, plan.calibration_sets, strict=True)
         measured = sum(each * len(round_rows(len(x.rows), 0)) for each, x in sets)
-        held_out = sum(each * len(held_out_rows(len(x.rows))) for each, x in sets)
+        held_out = held_out_operations(sizes)
         summing = measured / sizes.token_operations * moments / teachers
         # A compact moment's product is two of its rank, and a dense one's sum is half of one.
         summing, products = (summing, 2) if moment_rank(plan) else (summing / 3, 1)
