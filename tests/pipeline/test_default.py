@@ -63,7 +63,10 @@ def test_the_recipe_gives_the_polished_model_from_an_empty_store(default_run, tm
     torch.testing.assert_close(
         weights_of(tmp_path / "again"), weights_of(default_run), atol=0, rtol=0
     )
-    assert result["scores"]["merged"] == result_of(default_run)["scores"]["merged"]
+    # A recipe applies the winning trial to both sides of its polish, and the search to neither.
+    searched = result_of(default_run)["scores"]
+    sides = {"polished": searched["merged"], "unpolished": result["scores"]["unpolished"]}
+    assert result["scores"] == searched | sides
     for kind in ("two-sided-moments", "solutions", "polished"):
         assert not list((tmp_path / "store" / "v1" / kind).iterdir())
 
