@@ -1,6 +1,6 @@
 """The typed job. docs/job.md describes every key."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -96,6 +96,12 @@ class Polish(Section):
     keep: Literal["if-better", "always"] = "if-better"
     #: Whether it starts from the rounds' own solution, and scale, reach and emphasis follow it.
     first: bool | None = None
+    #: Whether a search's trials are short polishes, whose winner is then polished in full.
+    tune: bool = False
+    #: Multiplies the size of every step, however that is set.
+    step_factor: Positive | None = None
+    #: By expert, what its loss counts in each step, besides its tasks' weights.
+    balance: dict[Text, Positive] | None = None
 
     @classmethod
     def expand_shorthand(cls, value: Any) -> Any:
@@ -107,6 +113,12 @@ class Polish(Section):
         for done in (done for done, total in totals.items() if total < done):
             raise ValueError(f"after {done} steps there can't be fewer in all. Raise that total")
         return dict(sorted(totals.items()))
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.first and self.tune:
+            raise ValueError("`first` puts the trials after it, and `tune` before it. Remove one")
+        return self
 
 
 class Posterior(Section):
@@ -204,6 +216,8 @@ class Job(Section):
     #: The side that keeps a row which is in both.
     shared_rows: Literal["test", "train"] = "test"
     control_tokens: Literal["changed", "mean"] = "changed"
+    #: What becomes of an expert's answers to calibration rows that loop or are cut off.
+    unfinished_answers: Literal["keep", "drop"] = "keep"
     #: Whether experts that were tuned from a base with a head share it.
     share_head: bool | None = None
     preset: Literal["paper"] | None = None

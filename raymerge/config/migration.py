@@ -20,7 +20,8 @@ def migrated(job: Job, keys: Set[str]) -> Job:
     job = job if "export" in keys else with_first_defaults(job)
     job = with_fixed_rates(job) if job.polish else job
     export = job.export.model_copy(update={"classifiers": bool(job.export.classifiers)})
-    return job.model_copy(update={"export": export, "share_head": bool(job.share_head)})
+    unset = {} if "unfinished_answers" in keys else {"unfinished_answers": "drop"}
+    return job.model_copy(update={"export": export, "share_head": bool(job.share_head), **unset})
 
 
 def with_first_defaults(job: Job) -> Job:

@@ -7,6 +7,7 @@ from raymerge.config.paper import paper_protocol
 from raymerge.config.values import ROLES, Grid, grid_value
 from raymerge.methods.assembly.candidate import Params
 from raymerge.methods.lattice import Lattice, Point
+from raymerge.training.tuning import Tuning
 
 SCALE_STEPS = 80
 
@@ -28,6 +29,10 @@ class Space(Lattice):
 
     def change(self, point: Point) -> Params | None:
         return None
+
+    def tuning(self, point: Point) -> Tuning:
+        """Return the polish's settings at a point, where the trials are short polishes."""
+        return Tuning()
 
     def _given(self) -> Point:
         return {}

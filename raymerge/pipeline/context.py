@@ -30,7 +30,7 @@ from raymerge.report.result import Result
 from raymerge.runtime.budget import Budget
 from raymerge.runtime.executor import Executor, Item, Value
 from raymerge.runtime.worker import Outcome, Work, Worker
-from raymerge.searching.journal import Journal
+from raymerge.searching.journal import Journal, Trial
 from raymerge.searching.rungs import row_sets
 from raymerge.searching.selection import Choice
 from raymerge.storage.locks import locked
@@ -51,6 +51,9 @@ if TYPE_CHECKING:
 class Polished:
     model: Checkpoint
     distiller: Distiller
+    start: Candidate
+    #: The trial that chose the start and the settings, if one did.
+    trial: Trial | None
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,8 @@ class State:
     polished: Polished | None = None
     #: What trials change. None if this start hasn't made what the recorded trials were scored on.
     start: Candidate | None = None
+    #: The best trial, where the trials are short polishes.
+    tuned: Trial | None = None
     chosen_best: Best | None = None
     #: The models to report on, by their names in result.json, with their validation scores.
     models: Mapping[str, tuple[Model, RowScores]] = field(default_factory=dict)

@@ -14,13 +14,15 @@ from raymerge.tasks.task import Task
 from raymerge.training.distiller import polish_steps
 
 EARLY_POLISH = "polish before its trials"
+TUNED_POLISH = "polish for its trials"
 RATES = "polish.rate_factor"
 # Keys that an identity has only if the job sets them.
 _IF_SET = (
     EARLY_POLISH, ".scorer", ".sampling", "only", "search.options", ".head", "hold_out",
-    "export.lora", "share_head", "chat template", "write_rows",
+    "export.lora", "share_head", "chat template", "write_rows", "unfinished_answers", TUNED_POLISH,
 )  # fmt: skip
-_POLISH_KEYS_IF_SET = "first", "stop_at", "rate_factor", "replanned"
+_LATER_POLISH_KEYS = "replanned", "tune", "step_factor", "balance"
+_POLISH_KEYS_IF_SET = "first", "stop_at", "rate_factor", *_LATER_POLISH_KEYS
 # A journal has a hash for each of these. These values stand where the method has no such option.
 _OTHER_METHODS_OPTIONS = {
     "ridge": as_grid(math.inf), "scale": as_grid(1.0), "statistics": None, "mix": 0.5,
@@ -98,9 +100,9 @@ def identity_of(plan: Plan, command: str, engine: str, store: Store) -> Identity
             for calibration_set in plan.calibration_sets
             if plan.polish
         ]
-    elif polish and polish.first:
-        unset = None if polish.replanned else {"replanned"}
-        parts[EARLY_POLISH] = polish.model_dump(exclude=unset), polish_steps(plan)
+    elif polish and (polish.first or polish.tune):
+        keys = polish.model_dump(exclude={x for x in _LATER_POLISH_KEYS if not getattr(polish, x)})
+        parts[EARLY_POLISH if polish.first else TUNED_POLISH] = keys, polish_steps(plan)
     if "options" in job.search.model_fields_set:
         parts["search.options"] = job.search.options
     if job.only:
@@ -109,6 +111,8 @@ def identity_of(plan: Plan, command: str, engine: str, store: Store) -> Identity
         parts["share_head"] = True
     if any(task.spec.written for task in plan.tasks):
         parts["write_rows"] = True
+    if plan.has_answers_to_write and job.unfinished_answers == "keep":
+        parts["unfinished_answers"] = True
     if job.export.lora:
         parts["export.lora"] = True
     if any(task.stands_for for task in plan.tasks):

@@ -22,7 +22,7 @@ def migrated_job(job: Job, header: Record, anchor: Record | None) -> Job:
     """Return the job of a run that has scores, with the choices that those scores rest on."""
     recorded = header["identity"]
     # An identity has each of these only where it has had an effect.
-    unused = {"hold_out": 0.0, "share_head": False, "write_rows": 0}
+    unused = {"hold_out": 0.0, "share_head": False, "write_rows": 0, "unfinished_answers": "drop"}
     is_open = unused.keys() - recorded.keys() - job.model_fields_set
     job = job.model_copy(update={key: unused[key] for key in is_open})
     has_polish = EARLY_POLISH in recorded or recorded.get("polish", digest(None)) != digest(None)

@@ -15,7 +15,14 @@ from raymerge.models.checkpoints.expert_mean import ExpertMean
 from raymerge.models.device import DeviceSettings
 from raymerge.pipeline.costs.budgeting import SAMPLED_ROWS, Allocation
 from raymerge.pipeline.exported import disown_exported
-from raymerge.pipeline.identity import EARLY_POLISH, RATES, Identity, changed_keys, identity_of
+from raymerge.pipeline.identity import (
+    EARLY_POLISH,
+    RATES,
+    TUNED_POLISH,
+    Identity,
+    changed_keys,
+    identity_of,
+)
 from raymerge.pipeline.migration import TEST_ROWS, is_first_release, migrated_identity, migrated_job
 from raymerge.pipeline.planning.inputs import ResumeState
 from raymerge.pipeline.planning.planner import Draft
@@ -191,7 +198,7 @@ def begin(
         is_rebudgeted = earlier and earlier["asked"] == asked
         # With no trials, nothing rests on the polish, or on the defaults that follow from it.
         is_open = plan.job.method.open_options if command == "search" else ()
-        free = {EARLY_POLISH, RATES, *(f"method.{option}" for option in is_open)}
+        free = {EARLY_POLISH, TUNED_POLISH, RATES, *(f"method.{option}" for option in is_open)}
         is_free = is_rebudgeted or (free >= set(changed) and not journal.reports)
         if changed and _has_work(journal) and not is_free:
             remedy = "add --overwrite to replace its model"

@@ -64,7 +64,7 @@ class Solver:
         """Return what the job's `method` does to the anchor, with no search."""
         return None
 
-    def polish_start(self, winner: Candidate) -> Candidate | None:
+    def polish_start(self, winner: Candidate, is_solved: bool) -> Candidate | None:
         """Return the model that the polish trains from, or None to skip the polish."""
         return winner
 

@@ -78,6 +78,7 @@ def recipe_of(plan: Plan, candidate: Candidate, distiller: Distiller | None) -> 
         recipe["tokenizer"] = _source(plan.tokenizer)
     given = {"only", "report", "shared_rows", "control_tokens", "run_code", "trust_remote_code"}
     given |= {"hold_out"} if job.hold_out else set()
+    given |= {"unfinished_answers"} if plan.has_answers_to_write else set()
     if plan.mean_head:
         recipe["share_head"] = True
     elif head_labels(plan.base) and plan.layout.family.takes_rows:
@@ -136,8 +137,8 @@ def _merged_source(checkpoint: Checkpoint, plan: Plan) -> dict[str, Any]:
 def _polish(distiller: Distiller | None, is_first: bool) -> dict[str, Any] | bool:
     if distiller is None:
         return False
-    rate = {"learning_rate": distiller.learning_rate} if distiller.learning_rate else {}
-    rate |= {"rate_factor": distiller.rate_factor} if distiller.rate_factor else {}
+    fixed = {"learning_rate": distiller.learning_rate, "rate_factor": distiller.rate_factor}
+    rate = {key: value for key, value in fixed.items() if value} | distiller.tuning.to_keys()
     order = {"first": True} if is_first else {}
     schedule = distiller.schedule
     steps: dict[str, Any] = {"steps": schedule.steps}

@@ -47,7 +47,7 @@ def write_trials(
 ) -> None:
     columns = ["trial", "status", "score", "rows", "ended_at", *_COSTS, "engine_id"]
     columns += [*hyperparameters, *(f"score.{task}" for task in tasks), "error"]
-    columns += ["objective", "on_front"]
+    columns += ["objective", "on_front", "training_seconds"]
     front = {trial.number for trial in pareto_front(trials)}
     text = io.StringIO()
     writer = csv.DictWriter(text, columns, lineterminator="\n")
@@ -69,6 +69,7 @@ def write_trials(
                 "error": trial.error and f"failed: {' '.join(trial.error.split())}",
                 "objective": objective.value(row_scores) if row_scores else None,
                 "on_front": int(trial.number in front),
+                "training_seconds": round(trial.costs.get("training_seconds", 0), 3),
             }
         )
     write_text(path, text.getvalue())

@@ -7,13 +7,13 @@ from typing import Any
 
 from raymerge.config.job import Search
 from raymerge.errors import RaymergeError
-from raymerge.evaluation.grading import Grader, Predictions, RowSet, ScoreRequest
+from raymerge.evaluation.grading import EvalRequest, Grader, Predictions, RowSet, ScoreRequest
 from raymerge.evaluation.objective import Objective
 from raymerge.evaluation.row_metrics import RowMetrics, join_row_metrics
 from raymerge.methods.assembly.candidate import Candidate
 from raymerge.methods.lattice import Point
 from raymerge.methods.space import Space
-from raymerge.runtime.worker import Worker
+from raymerge.runtime.worker import Outcome, Worker
 from raymerge.searching.journal import Record, Trial, row_metrics_in
 from raymerge.tasks.scorers.scorer import JudgeError
 
@@ -58,10 +58,9 @@ class Problem:
     def score_rung(self, worker: Worker, order: RungOrder) -> dict[str, Any]:
         """Score the rows that the trial's next rung adds, and return Tune's result."""
         number, point, records = order
-        candidate = replace(self.anchor, change=self.space.change(point))
         asked = self.grader.ask_rung(self.rungs, len(records))
         try:
-            outcome = worker.score(ScoreRequest(candidate, asked))
+            outcome = self._outcome(worker, point, len(records), asked)
             _require_numbers(outcome.predictions)
             added = self.grader.grade(asked, outcome.predictions)
             reached = self.standing([*map(row_metrics_in, records), added])
@@ -76,6 +75,12 @@ class Problem:
         is_last = len(records) + 1 == len(self.rungs)
         # In a list, which Tune doesn't flatten into metrics.
         return {**reached, "trial": number, "rung": [record], "done": is_last}
+
+    def _outcome(self, worker: Worker, point: Point, rung: int, asked: EvalRequest) -> Outcome:
+        return worker.score(ScoreRequest(self._candidate(point), asked))
+
+    def _candidate(self, point: Point) -> Candidate:
+        return replace(self.anchor, change=self.space.change(point))
 
 
 def _require_numbers(predictions: Predictions) -> None:

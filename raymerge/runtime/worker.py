@@ -3,7 +3,7 @@
 import gc
 import math
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -110,6 +110,9 @@ class Worker:
         # Rounding can depend on the thread count.
         torch.set_num_threads(threads)
         self.assembler.take_layers(layers)
+        self._turn_to(work)
+
+    def _turn_to(self, work: Work) -> None:
         if work != self._work:
             self._work, self._loaded = work, None
             self.runner.sleep()
@@ -133,6 +136,27 @@ class Worker:
             "factor_misses": self._cache.misses - misses,
         }
         return Outcome(predictions, costs, self._engine_id)
+
+    def score_trained(
+        self, train: Callable[[], Mapping[str, torch.Tensor]], request: ScoreRequest
+    ) -> Outcome:
+        """Score the weights that `train` makes of the request's model. The engine sleeps for it."""
+        clock, started = self.settings.clock, self.settings.clock()
+        self._turn_to(Work.MODEL)
+        self.free()
+        weights, trained = train(), clock()
+        self._turn_to(Work.ENGINE)
+        self.runner.load(weights.items())
+        del weights
+        loaded = clock()
+        predictions = self.runner.predict(request.asked, request.model)
+        costs = {"training_seconds": trained - started, "swap_seconds": loaded - trained}
+        return Outcome(predictions, costs | {"scoring_seconds": clock() - loaded}, self._engine_id)
+
+    def unkept_weights(self, candidate: Candidate) -> Weights:
+        """Assemble a candidate, and keep no factors to lie beside an optimiser's state."""
+        assembler = Assembler(self.plan.layout, self.assembler.layers, FactorCache(0), self.device)
+        return assembler.weights(candidate)
 
     def load(self, model: Model) -> dict[str, float]:
         """Make `model` the engine's. Each tensor goes to the engine as soon as it is made."""

@@ -48,6 +48,12 @@ class CalibrationSet:
     limits: Limits = field(default_factory=Limits)
     #: How an answer's first token is drawn, if not as the rest are.
     first_token: Sampling | None = None
+    #: Whether the teacher's answers count even if they loop or are cut off.
+    keeps_unfinished: bool = True
+
+    @property
+    def has_answers_to_write(self) -> bool:
+        return self.outputs.follow_the_row and any(row.answer is None for row in self.rows)
 
 
 @dataclass(frozen=True)
@@ -95,6 +101,10 @@ class Plan:
         places = {expert.checkpoint: index for index, expert in enumerate(self.experts)}
         named = {expert.name: expert.checkpoint for expert in self.experts} | self.named_experts
         return {name: places[checkpoint] for name, checkpoint in named.items()}
+
+    @property
+    def has_answers_to_write(self) -> bool:
+        return any(each.has_answers_to_write for each in self.calibration_sets)
 
     @property
     def has_additive_metrics(self) -> bool:

@@ -78,10 +78,23 @@ def limits_for(tokenizer: Any) -> Limits:
 
 def is_looping(ids: Sequence[int]) -> bool:
     """Whether these tokens end in a run that repeats itself."""
+    return _loop_period(ids) > 0
+
+
+def until_repeated(text: str) -> str:
+    """Cut a text that ends in a loop after the loop's second turn."""
+    period, end = _loop_period(text), len(text)
+    while period and end > period and text[end - 1] == text[end - 1 - period]:
+        end -= 1
+    return text[: end + period]
+
+
+def _loop_period(ids: Sequence[object]) -> int:
+    """Return the length of the run that a sequence repeats at its end, or 0 if there is none."""
     for period in range(1, len(ids) // _MIN_REPEATS + 1):
         span = max(_MIN_REPEATS * period, _MIN_LOOP_TOKENS)
         if span <= len(ids) and all(
             ids[-at] == ids[-at - period] for at in range(1, span - period + 1)
         ):
-            return True
-    return False
+            return period
+    return 0

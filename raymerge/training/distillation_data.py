@@ -98,7 +98,8 @@ class DistillationData:
 
 def _writing_key(calibration_set: CalibrationSet) -> list[object]:
     """Return what else decides a teacher's answers, where it has any to write."""
+    if not calibration_set.has_answers_to_write:
+        return []
     sampling, limits = calibration_set.sampling, calibration_set.limits
-    writes = any(row.answer is None for row in calibration_set.rows)
-    is_changed = calibration_set.outputs.follow_the_row and writes and (sampling or any(limits))
-    return [sampling and sampling.model_dump(), limits] if is_changed else []
+    key = [sampling and sampling.model_dump(), limits] if sampling or any(limits) else []
+    return [*key, *["unfinished"] * calibration_set.keeps_unfinished]

@@ -4,7 +4,8 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from statistics import fmean
@@ -13,7 +14,6 @@ import torch
 from torch.optim import Optimizer
 
 from raymerge.errors import RaymergeError
-from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.models.export.writer import export_model
 from raymerge.models.layout.layers import Weights
 from raymerge.models.resident import ResidentModel
@@ -21,6 +21,7 @@ from raymerge.storage import paths
 from raymerge.storage.remote.bucket import StoragePath
 from raymerge.storage.store.artifacts import Artifact
 from raymerge.tasks.plan import Plan
+from raymerge.training.change_sizes import ChangeSizes, change_sizes
 from raymerge.training.distillation_data import DistillationData
 from raymerge.training.group import CheckpointTimer, Group, Step
 from raymerge.training.held_out import (
@@ -51,6 +52,7 @@ from raymerge.training.teacher_outputs import TeacherOutputs
 from raymerge.training.trainable import TrainableModel
 from raymerge.training.trained_parameters import ParameterGroup, TrainedParameters
 from raymerge.training.training_state import History, SavedStep, TrainingState
+from raymerge.training.tuning import Tuning
 from raymerge.training.whitened_descent import WhitenedDescent
 
 _MIN_STEPS, _MAX_STEPS, _MOST_EPOCHS = 32, 256, 8
@@ -94,8 +96,10 @@ class Distiller:
     rate_factor: float | None = None
     #: Whether the held-out rows choose the step to keep, and end a polish that has stalled.
     keeps_best: bool = False
+    tuning: Tuning = field(default_factory=Tuning)
     loss: Loss = teacher_divergence
     rows: RowSource = shuffled_epochs
+    sizes: ChangeSizes = change_sizes
 
     @property
     def adapts(self) -> bool:
@@ -117,27 +121,28 @@ class Distiller:
         It writes none if no step is better than the start.
         """
         timer = StepTimer(deadline.seconds, deadline.most_steps) if deadline else None
-        data, layout, rates = self.distillation, self.distillation.layout, self._rates(group)
-        with parallel_student(data, model, not self.parameters.rank, way, group) as student:
-            parameter, schedule = student.backbone.get_parameter, self.schedule
-            assign(parameter, weights)
-            with self.parameters.attached(student, data, rates) as (groups, trained):
-                steps = self._train(student, groups, group, way, checkpoints, timer)
-                for step in steps if groups else ():
-                    schedule = replace(schedule, revisions=step.revisions)
-                    yield step
-                    if step.kept == 0:
-                        return
-                    schedule = replace(schedule, stop_at=step.kept or schedule.stop_at)
-                polished = ((name, trained(name, whole(parameter(name)))) for name in layout.shapes)
-                if group.rank == 0:
-                    with paths.writing_model(folder_for(schedule)) as folder:
-                        rounded = (
-                            (name, x.to(layout.dtype_of(name)).cpu()) for name, x in polished
-                        )
-                        export_model(folder, rounded, data.base, layout, None, {})
-                elif way == Parallelism.SHARDS:
-                    deque(polished, maxlen=0)
+        data, schedule = self.distillation, self.schedule
+        with self._attached(model, weights, group, way) as (student, groups, polished):
+            steps = self._train(student, groups, group, way, checkpoints, timer)
+            for step in steps if groups else ():
+                schedule = replace(schedule, revisions=step.revisions)
+                yield step
+                if step.kept == 0:
+                    return
+                schedule = replace(schedule, stop_at=step.kept or schedule.stop_at)
+            if group.rank == 0:
+                with paths.writing_model(folder_for(schedule)) as folder:
+                    export_model(folder, polished, data.base, data.layout, None, {})
+            elif way == Parallelism.SHARDS:
+                deque(polished, maxlen=0)
+
+    def polished_alone(
+        self, model: ResidentModel, weights: Weights, group: Group, way: Parallelism
+    ) -> dict[str, torch.Tensor]:
+        """Return the weights after the last step, from one worker that stores nothing."""
+        with self._attached(model, weights, group, way) as (student, groups, polished):
+            deque(self._train(student, groups, group, way, None, None) if groups else (), maxlen=0)
+            return dict(polished)
 
     def _train(
         self,
@@ -145,7 +150,7 @@ class Distiller:
         groups: Mapping[str, ParameterGroup],
         group: Group,
         way: Parallelism,
-        checkpoints: Checkpoints,
+        checkpoints: Checkpoints | None,
         timer: StepTimer | None,
     ) -> Iterator[Step]:
         data, trained = self.distillation, {name: x["params"][0] for name, x in groups.items()}
@@ -156,16 +161,18 @@ class Distiller:
         teachers = list(map(without_held_out, whole_sets)) if holds_out else whole_sets
         measure, schedule = partial(held_out_loss, student, whole_sets, group), self.schedule
         started, note = time.monotonic(), ""
-        watch = measure if holds_out and self.keeps_best else None
-        done, history = self._begin(state, checkpoints.latest, watch, group)
+        watch = measure if holds_out and self.keeps_best and checkpoints else None
+        latest = checkpoints.latest if checkpoints else None
+        done, history = self._begin(state, latest, watch, group)
         if timer and history.best:
             # The last step is measured as the start was.
             timer.reserve(time.monotonic() - started)
-        saving, steps = CheckpointTimer(group, checkpoints.seconds), self.rows(teachers, self.seed)
+        saving = CheckpointTimer(group, checkpoints.seconds if checkpoints else math.inf)
+        steps = self.rows(teachers, self.seed)
         for rows in islice(steps, done, None) if done < schedule.last_step else ():
             loss = self._accumulate(student, gradients, teachers, rows, group, way)
-            size = take_step(optimizers, schedule.rate(done), history.size, loss, group)
-            history = replace(history, size=size)
+            rate = self.tuning.step_factor * schedule.rate(done)
+            history = replace(history, size=take_step(optimizers, rate, history.size, loss, group))
             done, note = done + 1, f"Loss {loss:.4f}."
             if timer:
                 # Every member goes by the first one's clock.
@@ -174,13 +181,13 @@ class Distiller:
                 break
             saves = saving.is_due()
             if history.best and is_checked(done):
-                best = history.best.after(done, measure(), is_last=False)
-                history = replace(history, best=best)
-                if best.has_stalled:
+                so_far = history.best.after(done, measure(), is_last=False)
+                history = replace(history, best=so_far)
+                if so_far.has_stalled:
                     break
-                if best.step == done:
+                if so_far.step == done:
                     history, saves = replace(history, best_parts=group.size), True
-            if saves:
+            if saves and checkpoints:
                 state.save(SavedStep(checkpoints.artifact, done, group.size), group)
                 saving.restart()
             if timer:
@@ -188,8 +195,7 @@ class Distiller:
             record = history.to_record() if self.adapts else None
             yield Step(done, note, saves, group.size, revisions=schedule.revisions, state=record)
         kept = None
-        if history.best:
-            best = history.best
+        if (best := history.best) and checkpoints:
             best = best if best.has_stalled else best.after(done, measure(), is_last=True)
             note = f"Held-out KL {best.loss:.4f} at step {best.step}, from {best.start_loss:.4f}."
             if best.step != done:
@@ -235,26 +241,26 @@ class Distiller:
 
     def _weighted_loss(self, student: TrainableModel, batch: Batch, workers: int) -> torch.Tensor:
         """Return a batch's part of the step's loss, times the workers, whose mean is then taken."""
-        return workers * batch.weight * self.loss(student, batch)
+        balance = self.tuning.balance.get(batch.teacher.calibration_set.name, 1)
+        return workers * balance * batch.weight * self.loss(student, batch)
 
-    def _rates(self, group: Group) -> dict[str, float]:
-        """Return a learning rate for each tensor that an expert changed, less the vocabulary."""
-        data, layout, rates = self.distillation, self.distillation.layout, {}
-
-        def read(checkpoint: Checkpoint, name: str) -> torch.Tensor:
-            return layout.read(checkpoint, name, data.base).to(data.settings.device).float()
-
-        teachers, factor = [each.teacher for each in data.calibration_sets], self.rate_factor or 1
-        for layer in group.owned(layout.layers):
-            fixed = {*layout.token_tables, *layout.moved_buffers, *layer.left_out}
-            for name in layer.shapes.keys() - fixed:
-                base = read(data.base, name)
-                squares = {x: (read(x, name) - base).square().mean() for x in set(teachers)}
-                if changed := [squares[teacher] for teacher in teachers if squares[teacher] > 0]:
-                    size = float(torch.stack(changed).mean().sqrt())
-                    rates[name] = self.learning_rate or _RELATIVE_RATE * factor * size
-        rates = {name: rate for theirs in group.gather(rates) for name, rate in theirs.items()}
-        return {name: rates[name] for name in layout.shapes if name in rates}
+    @contextmanager
+    def _attached(
+        self, model: ResidentModel, weights: Weights, group: Group, way: Parallelism
+    ) -> Iterator[tuple[TrainableModel, Mapping[str, ParameterGroup], Weights]]:
+        """Yield the student, its parameters, and its weights, which are read once it is trained."""
+        data, layout = self.distillation, self.distillation.layout
+        factor, sizes = _RELATIVE_RATE * (self.rate_factor or 1), self.sizes(data, group)
+        rates = {name: self.learning_rate or factor * size for name, size in sizes.items()}
+        with parallel_student(data, model, not self.parameters.rank, way, group) as student:
+            parameter = student.backbone.get_parameter
+            assign(parameter, weights)
+            with self.parameters.attached(student, data, rates) as (groups, trained):
+                rounded = (
+                    (name, trained(name, whole(parameter(name))).to(layout.dtype_of(name)).cpu())
+                    for name in layout.shapes
+                )
+                yield student, groups, rounded
 
 
 def polish_rank(plan: Plan) -> int:

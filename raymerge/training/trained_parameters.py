@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -37,6 +37,10 @@ class TrainedParameters(ABC):
     ) -> AbstractContextManager[Attached]:
         """Make the student trainable in the tensors that have a learning rate."""
 
+    def cached(self) -> Self:
+        """Return the same, but keeping on the host what a second polish would compute again."""
+        return self
+
 
 @dataclass(frozen=True)
 class WholeWeights(TrainedParameters):
@@ -55,6 +59,10 @@ class WholeWeights(TrainedParameters):
             if name in sides:
                 groups[name]["sides"] = partial(_laid_sides, sides[name], weight)
         yield Attached(groups, lambda _, weight: weight)
+
+    def cached(self) -> Self:
+        sides = {name: cache(partial(_on_host, each)) for name, each in self.whiteners().items()}
+        return replace(self, whiteners=lambda: sides)
 
 
 @dataclass(frozen=True)
@@ -80,3 +88,8 @@ class LowRankChanges(TrainedParameters):
 def _laid_sides(sides: Callable[[], Sides], weight: torch.Tensor) -> Sides:
     left, right = sides()
     return laid_like(left, weight), laid_like(right, weight)
+
+
+def _on_host(sides: Callable[[], Sides]) -> Sides:
+    left, right = sides()
+    return left.cpu(), right.cpu()

@@ -9,7 +9,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import raymerge
 from raymerge.evaluation.objective import Objective
-from raymerge.tasks.reasoning import is_looping
+from raymerge.tasks.reasoning import is_looping, until_repeated
 from tests.helpers import distillation_of, plan_of, result_of, trials_of
 from tests.suites import WORDS, make_tokenizer, read_rows, save, train, write_rows
 
@@ -136,3 +136,9 @@ def test_a_loop_is_told_from_a_long_reply():
     text = random.Random(0).choices(range(len(WORDS)), k=400)
     assert not is_looping(text) and not is_looping(text + text[-90:])
     assert is_looping(text + text[-90:] * 2) and is_looping(text + [1] * 32)
+
+
+def test_a_loop_is_cut_after_its_second_turn():
+    opening, turn = "Here is a list:\n", "- one more thing.\n"
+    assert until_repeated(opening + turn * 40 + turn[:5]) == (opening + turn * 2)[:-1]
+    assert until_repeated(opening + turn * 2) == opening + turn * 2

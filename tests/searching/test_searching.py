@@ -25,7 +25,7 @@ from raymerge.searching.rungs import rung_rows
 from raymerge.searching.searcher import BayesianSearcher
 from raymerge.searching.selection import Choice, choose_anchor, choose_winner, score_finalists
 from raymerge.solvers.bmm.solver import BmmSpace
-from raymerge.solvers.two_sided.solver import TwoSidedSpace
+from raymerge.solvers.two_sided.space import TwoSidedSpace
 from raymerge.tasks.scorers.scorer import exact_match
 
 TASKS = [TaskSpec(name="t", kind="generation")]

@@ -21,6 +21,8 @@ from raymerge.tasks.plan import Plan
 _MOST_TEST_SHARE = 0.07
 _MOST_OPTIONAL_SHARE = 0.1
 _RECENT_TRIALS = 4
+#: Of the time that the polish and the trials have between them.
+POLISH_SHARE = 0.6
 
 
 def run_stage(context: Context, stage: Stage, state: State) -> State:
@@ -103,6 +105,9 @@ class TrialDeadline:
         self._recent: deque[float] = deque(maxlen=_RECENT_TRIALS)
         self._last_end = context.budget.elapsed
         self._reserve = self._later.seconds() if context.pace else -math.inf
+        self._for_polish = 0.0
+        if context.pace and (polish := context.plan.polish) and not polish.first:
+            self._for_polish = POLISH_SHARE * max(self.seconds_left, 0)
 
     def note_end(self, trial: Trial) -> None:
         if pace := self._context.pace:
@@ -116,7 +121,7 @@ class TrialDeadline:
 
     @property
     def seconds_left(self) -> float:
-        return self._context.budget.seconds_left - self._reserve
+        return self._context.budget.seconds_left - self._reserve - self._for_polish
 
     def is_near(self) -> bool:
         """Whether another trial might leave too little time for finishing."""

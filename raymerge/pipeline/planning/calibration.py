@@ -85,6 +85,7 @@ def read_calibration_sets(
                 (x.model_copy(update={"samples": 1}) for t in its_tasks if (x := t.sampling)), None
             ),
             _limits(its_tasks),
+            keeps_unfinished=inputs.file.job.unfinished_answers == "keep",
         )
         for teacher, its_tasks in taught.items()
     ]

@@ -16,6 +16,7 @@ _OF_OTHER_METHODS = {
     "preset": "the paper's method is bmm. Remove one of the two.",
     "posterior": "it is that of `method: bmm`, unpolished, in the last MLP. Set that or remove it.",
     "polish.first": "it belongs to two-sided. Remove it.",
+    "polish.tune": "it belongs to two-sided. Remove it.",
 }
 
 
@@ -104,6 +105,7 @@ def require_method_fits(
         "preset": job.preset,
         "posterior": job.posterior,
         "polish.first": polish and polish.first,
+        "polish.tune": polish and polish.tune,
     }
     for key, message in _OF_OTHER_METHODS.items():
         if given[key] and key not in job.method.job_keys:

@@ -170,10 +170,13 @@ def with_rows(inputs: Inputs, plan: Plan, reader: TaskReader, held_out: float) -
     if _needs_teachers(plan):
         plan = replace(plan, calibration_sets=read_calibration_sets(inputs, tasks, reader, limit))
         names = [each.name for each in plan.calibration_sets]
-        for place, name in job.method.named_teachers.items():
+        named = {("method", *place): name for place, name in job.method.named_teachers.items()}
+        balanced = plan.polish.balance if plan.polish else None
+        named |= {("polish", "balance", name): name for name in balanced or ()}
+        for place, name in named.items():
             if name not in names:
                 message = f"no expert is named '{name}'. {choices_hint(name, names)}"
-                raise inputs.file.error(("method", *place), message)
+                raise inputs.file.error(place, message)
     if agreement:
         job = job.with_defaults(tasks=[*job.tasks, *(x.spec for x in agreement)], hold_out=held_out)
     return replace(plan, job=job, tasks=tasks + agreement)

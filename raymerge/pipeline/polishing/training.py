@@ -7,9 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from raymerge.methods.assembly.assembler import Assembler
 from raymerge.methods.assembly.candidate import Candidate
-from raymerge.methods.linalg.factor_cache import FactorCache
 from raymerge.methods.sizes import Sizes
 from raymerge.pipeline.context import Context
 from raymerge.pipeline.costs.polish import max_workers, training_memory
@@ -102,9 +100,5 @@ def _polish(
 ) -> Iterator[Step]:
     way = memory.choose(min(group.gather(group.room.device)), group.size)
     log.debug("The polish has %s.", way.value)
-    # With no factors kept, which would stay beside the optimiser's state.
-    assembler = Assembler(
-        worker.plan.layout, worker.assembler.layers, FactorCache(0), worker.device
-    )
-    weights = assembler.weights(start)
+    weights = worker.unkept_weights(start)
     return distiller.polish(worker.model, weights, folder_for, group, way, checkpoints, deadline)

@@ -18,12 +18,19 @@ class ParetoFront(Stage):
 
     def run(self, context: Context, state: State) -> State:
         journal, origin = context.journal, state.best.origin
-        if state.start and (journal.ended or origin != "earlier"):
+        if state.tuned:
+            # No recipe makes a trial's model, whose rungs each had a polish of their own.
+            front = []
+        elif state.start and (journal.ended or origin != "earlier"):
             front = _write_front(context, state, state.start)
         else:
             # This start has no trials that it can make, so the earlier recipes stay.
             front = (context.reported or {}).get("search", {}).get("front", [])
-        summary = search_summary(journal, state.winner, context.space(state), state.objective)
+        winner = state.winner
+        if state.tuned and winner.trial:
+            # The first trial compares with another short polish, and not with the full one.
+            winner = replace(winner, row_metrics=winner.trial.row_metrics)
+        summary = search_summary(journal, winner, context.space(state), state.objective)
         if origin != "winner":
             summary |= {"winner": origin, "gain": {}, "at_bounds": []}
         method = context.plan.job.method.name

@@ -7,19 +7,17 @@ from raymerge.methods.assembly.candidate import Candidate
 from raymerge.methods.sizes import Sizes
 from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.pipeline.context import Context, Polished, State
-from raymerge.pipeline.costs.pacing import seconds_of, sizes_of, spare_seconds
+from raymerge.pipeline.costs.pacing import POLISH_SHARE, seconds_of, sizes_of, spare_seconds
 from raymerge.pipeline.costs.polish import polish_estimate
 from raymerge.pipeline.polishing.entries import PolishEntries
+from raymerge.pipeline.polishing.setup import distiller_of, whitening_for
 from raymerge.pipeline.polishing.training import TimeLimit, train
 from raymerge.pipeline.solver import solver_of
 from raymerge.pipeline.stages.stage import SMOKE_STEPS, Stage, StageEstimate
 from raymerge.storage import paths
 from raymerge.tasks.plan import Plan
-from raymerge.training.distiller import Distiller, most_steps, polish_rank, polish_steps
+from raymerge.training.distiller import Distiller, most_steps, polish_steps
 from raymerge.training.schedule import Schedule
-from raymerge.training.trained_parameters import LowRankChanges, WholeWeights
-
-_SHARE_BEFORE_TRIALS = 0.6
 
 
 class Polishing(Stage):
@@ -41,26 +39,20 @@ class Polishing(Stage):
 
     def run(self, context: Context, state: State) -> State:
         plan, asked = context.plan, context.plan.polish
-        start, steps = solver_of(plan).polish_start(state.winner.candidate), _first_steps(context)
+        start, steps = _start(context, state), _first_steps(context)
         if not (asked and start and steps):
             return state
-        # The anchor's recipe has no solution, and so nothing to whiten the steps with.
-        whitening = state.solution.whitening() if start.change and state.solution else None
-        rank, seed = polish_rank(plan), plan.job.search.seed
-        whole = WholeWeights(whitening.whiteners) if whitening else WholeWeights()
-        distiller = Distiller(
-            context.distillation,
-            Schedule(steps, tuple((asked.replanned or {}).items()), asked.stop_at),
-            LowRankChanges(rank, seed) if rank else whole,
-            asked.learning_rate,
-            seed,
-            asked.rate_factor,
-            asked.keep != "always" and not _has_trials_on_it(context),
-        )
+        whitening = whitening_for(state, start)
+        keeps_best = asked.keep != "always" and not _has_trials_on_it(context)
+        distiller = distiller_of(context, whitening, steps, keeps_best)
+        if state.tuned:
+            distiller = replace(distiller, tuning=context.space(state).tuning(state.tuned.point))
+        rank, seed = distiller.parameters.rank, distiller.seed
         settings = (steps, asked.learning_rate, rank, seed), whitening and whitening.key
         key = context.key_of(state, start), context.distillation.key, *settings
         rates = ["adaptive"] if distiller.adapts else {asked.rate_factor} - {None, 1}
-        entries = PolishEntries(context.store, context.hold, (*key, *rates))
+        tuned = filter(None, [distiller.tuning.to_keys()])
+        entries = PolishEntries(context.store, context.hold, (*key, *rates, *tuned))
         distiller = entries.slowed(distiller)
         state = replace(state, scratch=(*state.scratch, entries.checkpoints))
         with context.exclusively([entries.checkpoints, entries.model(Schedule(steps))], "polish"):
@@ -75,7 +67,8 @@ class Polishing(Stage):
         if context.pace and schedule.last_step < usual and not _best_step(context, entries):
             context.budget.cuts.append(f"The polish made {schedule.last_step} of {usual} steps.")
         artifact = entries.model(schedule)
-        polished = Polished(Checkpoint(paths.readable_model(artifact.folder)), distiller)
+        model = Checkpoint(paths.readable_model(artifact.folder))
+        polished = Polished(model, distiller, start, state.tuned or state.winner.trial)
         return replace(state, polished=polished, scratch=(*state.scratch, artifact))
 
     def _stored_or_trained(
@@ -112,7 +105,7 @@ class Polishing(Stage):
         if not (context.pace and self.cut(plan)):
             return None
         has_trials = plan.polish and plan.polish.first and solver_of(plan).trials != 0
-        seconds = spare_seconds(context, self) * (_SHARE_BEFORE_TRIALS if has_trials else 1)
+        seconds = spare_seconds(context, self) * (POLISH_SHARE if has_trials else 1)
         # GPU-hours are only a limit, and so are the job's own steps.
         may_grow = plan.job.budget and not _has_its_own_steps(plan)
         most = most_steps(plan) if may_grow else schedule.last_step
@@ -121,6 +114,13 @@ class Polishing(Stage):
     def _has_time(self, context: Context) -> bool:
         needed = seconds_of(context, self.estimate(sizes_of(context))) if context.pace else 0
         return not context.budget.is_finishing and spare_seconds(context, self) >= needed
+
+
+def _start(context: Context, state: State) -> Candidate | None:
+    winner = state.winner.candidate
+    if state.tuned:
+        return replace(winner, change=context.space(state).change(state.tuned.point))
+    return solver_of(context.plan).polish_start(winner, bool(state.solution))
 
 
 def _has_its_own_steps(plan: Plan) -> bool:

@@ -13,6 +13,7 @@ from raymerge.report.progress import Progress
 from raymerge.runtime.worker import Work, Worker
 from raymerge.tasks.example import Ending, Prediction
 from raymerge.tasks.plan import CalibrationSet, Plan
+from raymerge.tasks.reasoning import until_repeated
 from raymerge.training.teacher_outputs import FILE
 
 # Enough to keep an engine's batches full, and few enough to share one set among workers.
@@ -87,7 +88,14 @@ def _write_answers(worker: Worker, piece: tuple[int, list[int]]) -> list[Predict
 def _usable(
     calibration_set: CalibrationSet, written: Mapping[int, Prediction], progress: Progress
 ) -> dict[int, str | None]:
-    """Return the answers' texts, with None for those that loop or were cut off."""
+    """Return the answers' texts, with None for those that are left out."""
+    texts = {row: whole_reply(answer, calibration_set.stop) for row, answer in written.items()}
+    if calibration_set.keeps_unfinished:
+        # The targets are the teacher's probabilities, so a text that stops early teaches no end.
+        return {
+            row: until_repeated(text) if written[row].ending == "loop" else text
+            for row, text in texts.items()
+        }
     count, endings = len(calibration_set.rows), Counter(x.ending for x in written.values())
     barred: tuple[Ending, ...] = ("cut", "loop")
     # Some teachers never end a reply, and their unfinished ones are all there is to learn from.
@@ -99,10 +107,7 @@ def _usable(
             f"{calibration_set.name}: {broken} of its {count} answers to calibration rows loop or "
             f"were cut off.{kept or ' They are left out.'}"
         )
-    return {
-        row: None if answer.ending in barred else whole_reply(answer, calibration_set.stop)
-        for row, answer in written.items()
-    }
+    return {row: None if written[row].ending in barred else text for row, text in texts.items()}
 
 
 STAGE = Teachers()

@@ -66,7 +66,7 @@ class Trials(Stage):
             context.output.publish(path.name)
 
         table = Refresher(write_table)
-        if not state.start or context.budget.is_finishing or solver.trials == 0:
+        if not state.start or self._starts_none(context):
             table.refresh()
             return state
         if plan.polish and plan.polish.first and journal.polished_steps is None:
@@ -83,10 +83,7 @@ class Trials(Stage):
         from raymerge.runtime.tune.trackers import TrackerRelay
         from raymerge.runtime.tune.trials import run_trials
 
-        rungs, trackers = row_sets(plan, "validation"), []
-        problem = Problem(
-            asked, space, state.start, rungs, state.grader, objective, _lagging(plan, state)
-        )
+        problem, trackers = self._problem(context, state, state.start), []
         if plan.job.trackers.model_fields_set:
             folder = context.output.folder / TRACKERS
             trackers.append(TrackerRelay(plan.job.trackers, folder, journal, objective, recorded))
@@ -127,6 +124,14 @@ class Trials(Stage):
                     f"{len(journal.ended)} of {asked.trials} trials were run."
                 )
         return state
+
+    def _starts_none(self, context: Context) -> bool:
+        return context.budget.is_finishing or solver_of(context.plan).trials == 0
+
+    def _problem(self, context: Context, state: State, start: Candidate) -> Problem:
+        plan, space = context.plan, context.space(state)
+        rungs, lagging = row_sets(plan, "validation"), _lagging(plan, state)
+        return Problem(plan.job.search, space, start, rungs, state.grader, state.objective, lagging)
 
 
 def _record_start(context: Context, state: State, start: Candidate, space: Space) -> list[Trial]:

@@ -17,7 +17,7 @@ class TwoSidedOptions(Method):
     distils: ClassVar[bool] = True
     # The rounds undo a poor scale.
     searches_anchor_scale: ClassVar[bool] = False
-    job_keys: ClassVar[tuple[str, ...]] = ("polish.first",)
+    job_keys: ClassVar[tuple[str, ...]] = ("polish.first", "polish.tune")
 
     name: str = "two-sided"
     # The rounds and the polish soon restore a narrow skill, and a broad one only slowly.
@@ -68,14 +68,14 @@ class TwoSidedOptions(Method):
             # For classifiers, a second round's seconds gain more when they go to the polish.
             method = self.with_defaults(rounds=1)
         # Trials gain only where the objective asks for more than nearness to the experts.
-        needs_trials = job.objective.name == "worst"
+        needs_trials = polish.tune or job.objective.name == "worst"
         # Within a budget, a generator gains far more from the steps that the trials would cost.
         needs_trials |= generates and bool(
             not job.budget or polish.first or job.objective.length_penalty
         )
         if search.trials is None and not (search.time or needs_trials or _has_floor(job)):
             search = search.with_defaults(trials=0)
-        if polish.first is None and facts.is_search and search.trials != 0:
+        if polish.first is None and facts.is_search and search.trials != 0 and not polish.tune:
             polish = polish.with_defaults(first=True)
         return job.with_defaults(method=method, search=search, polish=polish)
 

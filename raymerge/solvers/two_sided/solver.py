@@ -1,28 +1,24 @@
-"""Two-sided BMM as a solver, with the space that is searched around its solution."""
+"""Two-sided BMM as a solver: its stages, its trials and its costs."""
 
-from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from raymerge.config.job import Job
 from raymerge.config.values import as_grid
 from raymerge.methods.assembly.anchors import AnchorBuilder
 from raymerge.methods.assembly.candidate import Candidate
 from raymerge.methods.assembly.narrowing import narrows_layers
-from raymerge.methods.lattice import Dimension, Point
+from raymerge.methods.lattice import Point
 from raymerge.methods.sizes import Sizes
-from raymerge.methods.space import SCALE_STEPS, Space
+from raymerge.methods.space import Space
 from raymerge.pipeline.solver import Solver, SolverCosts
-from raymerge.pipeline.stages import DELIVERY, POLISH, SEARCH, SOLUTION, anchoring
+from raymerge.pipeline.stages import DELIVERY, POLISH, SEARCH, SOLUTION, TUNING, anchoring
 from raymerge.pipeline.stages.stage import Stage
 from raymerge.solvers.two_sided.forms import has_responses, moment_rank, response_bytes
 from raymerge.solvers.two_sided.options import options_in
 from raymerge.solvers.two_sided.params import TwoSidedParams
+from raymerge.solvers.two_sided.space import PolishSpace, TwoSidedSpace
 from raymerge.solvers.two_sided.stage import Rounds
 
 _DEFAULT_TRIALS = 24
-_TWO_SIDED_SCALES = (0.85, 1.15)
-_REACH = Dimension(0.7, 1.3, 30, adjustable=False)
-_EMPHASIS = Dimension(-1.0, 2.0, 30, adjustable=False)
 
 
 class TwoSidedSolver(Solver):
@@ -31,7 +27,12 @@ class TwoSidedSolver(Solver):
     def stages(self) -> list[Stage | str]:
         # A polish that came after the trials could undo what they choose.
         tuning = [*POLISH, *SEARCH] if self._polishes_first else [*SEARCH, *POLISH]
+        tuning = [*TUNING, *POLISH] if self._tunes_polish else tuning
         return [*anchoring(self.plan), Rounds(), *SOLUTION, *tuning, *DELIVERY]
+
+    @property
+    def _tunes_polish(self) -> bool:
+        return bool(self.plan.polish and self.plan.polish.tune and self.plan.command == "search")
 
     @property
     def _polishes_first(self) -> bool:
@@ -44,6 +45,8 @@ class TwoSidedSolver(Solver):
     def space(self, builder: AnchorBuilder | None = None, tried: Point | None = None) -> Space:
         plan = self.plan
         names = [each.name for each in plan.calibration_sets] if has_responses(plan) else []
+        if self._tunes_polish:
+            return PolishSpace(plan, names)
         return TwoSidedSpace(plan.job, plan.layout.generates, plan.layout.depth, names)
 
     def default_change(self) -> TwoSidedParams:
@@ -51,9 +54,11 @@ class TwoSidedSolver(Solver):
         emphasis = (method.emphasis.get(each.name, 0.0) for each in self.plan.calibration_sets)
         return TwoSidedParams(method.scale, method.reach, tuple(emphasis))
 
-    def polish_start(self, winner: Candidate) -> Candidate | None:
+    def polish_start(self, winner: Candidate, is_solved: bool) -> Candidate | None:
         if not self._polishes_first:
-            return winner
+            # Even if the anchor scores higher, since only the solution's steps are whitened.
+            is_passed_over = is_solved and not winner.change
+            return replace(winner, change=self.default_change()) if is_passed_over else winner
         unchanged = as_grid(1.0), as_grid(1.0), (0.0,) * len(self.plan.calibration_sets)
         return replace(winner, change=TwoSidedParams(*unchanged)) if winner.change else None
 
@@ -65,34 +70,6 @@ class TwoSidedSolver(Solver):
         whole = 4 * sizes.solved * (1 + self._polishes_first) + response_bytes(self.plan)
         shared = whole / (2 if narrows_layers(sizes.layout, True) else 1)
         return SolverCosts(shared, disk=4 * sizes.solved, layer_host=sizes.layer_matrices)
-
-
-class TwoSidedSpace(Space):
-    """A scale and a reach for each block, and an emphasis for each of `teachers`."""
-
-    def __init__(self, job: Job, generates: bool, depth: int, teachers: Sequence[str]) -> None:
-        super().__init__(job, generates, depth)
-        self._method, self._teachers = options_in(job), teachers
-        scales = job.search.scale if "scale" in job.search.model_fields_set else _TWO_SIDED_SCALES
-        for block in range(self._blocks):
-            self.dimensions[f"scale.{block}"] = Dimension(*scales, SCALE_STEPS)
-            self.dimensions[f"reach.{block}"] = _REACH
-        self.dimensions |= {f"emphasis.{teacher}": _EMPHASIS for teacher in teachers}
-
-    def favouring(self, experts: Collection[str]) -> list[Point]:
-        start, names = self.start(), [f"emphasis.{x}" for x in self._teachers if x in experts]
-        return [start | {name: start[name] + more for name in names} for more in (1, 2)]
-
-    def change(self, point: Point) -> TwoSidedParams:
-        emphasis = tuple(point[f"emphasis.{teacher}"] for teacher in self._teachers)
-        return TwoSidedParams(self._grid(point, "scale"), self._grid(point, "reach"), emphasis)
-
-    def _given(self) -> Point:
-        method = self._method
-        emphasis = {f"emphasis.{name}": method.emphasis.get(name, 0.0) for name in self._teachers}
-        return (
-            emphasis | self._by_block(method.scale, "scale") | self._by_block(method.reach, "reach")
-        )
 
 
 SOLVER = TwoSidedSolver
