@@ -29,13 +29,19 @@ from raymerge.pipeline.planning.planner import make_plan
 
 Record = dict[str, Any]
 JOINT, OTHER = "joint-training", "other"
+_BEST_START = "method={name: weighted-tsv, scale: 1}"
 ARMS = {
     "default": [],
     "anchor": ["method={name: tsv, scale: 1}"],
     "tsv": ["method=tsv"],
     "unpolished": ["polish=false"],
-    "low-rank-polish": ["polish.rank=16"],
-    "distillation": ["method=tsv", "polish=true"],
+    "low-rank-polish": ["polish.rank=64"],
+    "tuned": ["polish.tune=true"],
+    "distillation": [_BEST_START, "polish=true"],
+    **{
+        f"distillation-at-{factor}": [_BEST_START, f"polish.rate_factor={factor}"]
+        for factor in ("0.5", "1", "2")
+    },
     "paper": ["preset=paper"],
     "bmm": ["method=bmm"],
     JOINT: ["method=tsv"],

@@ -22,8 +22,9 @@ from raymerge.report.progress import silence_libraries
 
 ARMS = {
     "default": [],
-    "one-round": ["method.rounds=1", "search.trials=0"],
-    "trials": ["polish.first=true"],
+    "blend-trials": ["polish.first=true"],
+    "tuned": ["polish.tune=true"],
+    "distillation": ["method={name: weighted-tsv, scale: 1}", "polish=true"],
 }
 
 

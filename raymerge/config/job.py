@@ -91,6 +91,8 @@ class Polish(Section):
     learning_rate: Positive | None = None
     #: Multiplies the largest learning rates. With this or `learning_rate`, the loss sets none.
     rate_factor: Positive | None = None
+    #: Of the loss. None chooses one for each expert.
+    temperature: Positive | None = None
     #: 0 trains whole weights. None does so if they fit.
     rank: NonNegativeInt | None = None
     keep: Literal["if-better", "always"] = "if-better"

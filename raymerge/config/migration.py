@@ -33,9 +33,10 @@ def with_first_defaults(job: Job) -> Job:
 
 
 def with_fixed_rates(job: Job) -> Job:
-    """Return the job with a polish whose steps don't follow its loss."""
+    """Return the job with a polish that has one temperature, and steps of a fixed size."""
     polish = job.polish or Polish()
-    return job.with_defaults(polish=polish.with_defaults(rate_factor=polish.rate_factor or 1.0))
+    fixed = {"rate_factor": polish.rate_factor or 1.0, "temperature": polish.temperature or 2.0}
+    return job.with_defaults(polish=polish.with_defaults(**fixed))
 
 
 def _task_as_first(task: TaskSpec) -> TaskSpec:

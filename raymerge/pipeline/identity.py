@@ -21,7 +21,7 @@ _IF_SET = (
     EARLY_POLISH, ".scorer", ".sampling", "only", "search.options", ".head", "hold_out",
     "export.lora", "share_head", "chat template", "write_rows", "unfinished_answers", TUNED_POLISH,
 )  # fmt: skip
-_LATER_POLISH_KEYS = "replanned", "tune", "step_factor", "balance"
+_LATER_POLISH_KEYS = "replanned", "tune", "step_factor", "balance", "temperature"
 _POLISH_KEYS_IF_SET = "first", "stop_at", "rate_factor", *_LATER_POLISH_KEYS
 # A journal has a hash for each of these. These values stand where the method has no such option.
 _OTHER_METHODS_OPTIONS = {
@@ -83,6 +83,8 @@ def identity_of(plan: Plan, command: str, engine: str, store: Store) -> Identity
         parts["tokenizer or end token"] = decoding_fingerprint(store, plan.base, plan.tokenizer)
         parts["control_tokens"] = job.control_tokens
     polish = plan.polish
+    if polish and "temperature" not in polish.model_fields_set:
+        polish = polish.with_defaults(temperature=None)
     if polish and polish.rate_factor and "rate_factor" not in polish.model_fields_set:
         # A migration set it, so the identity stays what the earlier release recorded.
         polish = polish.with_defaults(rate_factor=None)

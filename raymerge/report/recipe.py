@@ -65,7 +65,7 @@ def recipe_of(plan: Plan, candidate: Candidate, distiller: Distiller | None) -> 
         "export": {"dtype": "base" if dtype == "float64" else dtype}
         | job.export.model_dump(exclude={"dtype"}, exclude_defaults=True),
         "method": method,
-        "polish": _polish(distiller, candidate.is_polished),
+        "polish": _polish(plan, distiller, candidate.is_polished),
         "objective": job.objective.model_dump(exclude_none=True),
         "experts": experts,
         "rows": job.rows.model_dump(exclude_none=True) | {"calibration": plan.calibration_rows},
@@ -134,10 +134,11 @@ def _merged_source(checkpoint: Checkpoint, plan: Plan) -> dict[str, Any]:
     return _source(checkpoint) | {"trained_on": "ancestor" if checkpoint.ancestor else "fine-tune"}
 
 
-def _polish(distiller: Distiller | None, is_first: bool) -> dict[str, Any] | bool:
+def _polish(plan: Plan, distiller: Distiller | None, is_first: bool) -> dict[str, Any] | bool:
     if distiller is None:
         return False
     fixed = {"learning_rate": distiller.learning_rate, "rate_factor": distiller.rate_factor}
+    fixed["temperature"] = plan.polish.temperature if plan.polish else None
     rate = {key: value for key, value in fixed.items() if value} | distiller.tuning.to_keys()
     order = {"first": True} if is_first else {}
     schedule = distiller.schedule

@@ -23,6 +23,7 @@ from raymerge.storage.store.artifacts import Artifact
 from raymerge.tasks.plan import Plan
 from raymerge.training.change_sizes import ChangeSizes, change_sizes
 from raymerge.training.distillation_data import DistillationData
+from raymerge.training.divergence import Divergence, Loss
 from raymerge.training.group import CheckpointTimer, Group, Step
 from raymerge.training.held_out import (
     BestStep,
@@ -56,20 +57,10 @@ from raymerge.training.tuning import Tuning
 from raymerge.training.whitened_descent import WhitenedDescent
 
 _MIN_STEPS, _MAX_STEPS, _MOST_EPOCHS = 32, 256, 8
-# Experts are nearly certain on the rows that they were tuned on. This brings out the rest.
-_TEMPERATURE = 2.0
 # The largest step for a tensor, as a share of the root mean square of the experts' changes to it.
 _RELATIVE_RATE = 0.07
 # A fixed limit, and not the machine's, so that a job means the same merge wherever it runs.
 _MAX_TRAINED_WEIGHTS, _POLISH_RANK = 5e8, 64
-
-#: Gives the sum of the student's losses over a batch's predictions.
-Loss = Callable[[TrainableModel, Batch], torch.Tensor]
-
-
-def teacher_divergence(student: TrainableModel, batch: Batch) -> torch.Tensor:
-    ((logits, targets),) = batch.teacher.batches(student, batch.rows)
-    return batch.teacher.outputs.loss(logits, targets, _TEMPERATURE).sum()
 
 
 @dataclass(frozen=True)
@@ -97,7 +88,7 @@ class Distiller:
     #: Whether the held-out rows choose the step to keep, and end a polish that has stalled.
     keeps_best: bool = False
     tuning: Tuning = field(default_factory=Tuning)
-    loss: Loss = teacher_divergence
+    loss: Loss = field(default_factory=Divergence)
     rows: RowSource = shuffled_epochs
     sizes: ChangeSizes = change_sizes
 
@@ -172,7 +163,10 @@ class Distiller:
         for rows in islice(steps, done, None) if done < schedule.last_step else ():
             loss = self._accumulate(student, gradients, teachers, rows, group, way)
             rate = self.tuning.step_factor * schedule.rate(done)
-            history = replace(history, size=take_step(optimizers, rate, history.size, loss, group))
+            size = take_step(
+                optimizers, rate, schedule.until(done).total, history.size, loss, group
+            )
+            history = replace(history, size=size)
             done, note = done + 1, f"Loss {loss:.4f}."
             if timer:
                 # Every member goes by the first one's clock.

@@ -14,6 +14,9 @@ from raymerge.training.whitened_descent import WhitenedDescent
 # A parabola whose least value is 0 has it at twice `loss / slope`. Adam's longer momentum
 # carries each gradient further, so its steps go half as far.
 _WHITENED_REACH, _ADAM_REACH = 2.0, 1.0
+# The least loss is above 0, so the rule asks for too much, and a longer polish has more noise to
+# average out. Past this many steps, the whitened reach falls with the root of their number.
+_STEPS_AT_FULL_REACH = 16
 _DECAY = 0.7
 # Steps that are too long raise the loss and flatten its slope, which would lengthen them further.
 _MOST_GROWTH = 1.5
@@ -35,14 +38,20 @@ class StepSize:
         loss, slope = _DECAY * self.loss + max(loss, 0), _DECAY * self.slope + max(slope, 0)
         return type(self)(loss, slope, self.first or (loss / slope if slope else 0))
 
-    def factor(self, is_whitened: bool) -> float:
-        """Return the next step's share of the full rates."""
+    def factor(self, is_whitened: bool, steps: int) -> float:
+        """Return the next step's share of the full rates, in a polish of this many steps."""
         ratio = min(self.loss / self.slope, _MOST_GROWTH * self.first) if self.slope else 0
-        return min((_WHITENED_REACH if is_whitened else _ADAM_REACH) * ratio, 1)
+        whitened = _WHITENED_REACH * min(_STEPS_AT_FULL_REACH / steps, 1) ** 0.5
+        return min(float(whitened if is_whitened else _ADAM_REACH) * ratio, 1)
 
 
 def take_step(
-    optimizers: Sequence[Optimizer], rate: float, size: StepSize | None, loss: float, group: Group
+    optimizers: Sequence[Optimizer],
+    rate: float,
+    steps: int,
+    size: StepSize | None,
+    loss: float,
+    group: Group,
 ) -> StepSize | None:
     """Step at this share of the full rates, times any `size`, and return the next step's size."""
     if size and not size.slope:
@@ -50,7 +59,7 @@ def take_step(
         _step_at(optimizers, 0)
         size = size.after(loss, slope_of_step(optimizers, group))
     is_whitened = not all(isinstance(each, torch.optim.Adam) for each in optimizers)
-    _step_at(optimizers, rate * size.factor(is_whitened) if size else rate)
+    _step_at(optimizers, rate * size.factor(is_whitened, steps) if size else rate)
     size = size and size.after(loss, slope_of_step(optimizers, group))
     for optimizer in optimizers:
         optimizer.zero_grad()

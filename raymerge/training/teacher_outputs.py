@@ -51,6 +51,13 @@ class TeacherOutputs:
     def mean_tokens(self) -> float:
         return fmean(token_count(example.tokens) for example in self.examples)
 
+    @cached_property
+    def unstored_probability(self) -> float:
+        """The mean probability that a generator gave to the tokens that weren't stored."""
+        if not self.outputs.follow_the_row:
+            return 0
+        return 1 - float(torch.cat([x.values.exp().sum(dim=1) for x in self.targets]).mean())
+
     def batches(
         self, student: TrainableModel, rows: Sequence[int]
     ) -> Iterator[tuple[torch.Tensor, Targets]]:

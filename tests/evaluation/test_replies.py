@@ -86,12 +86,18 @@ def test_the_jobs_own_limit_holds_and_its_cuts_are_counted(thinker, tmp_path):
     assert [replies[word]["score"] for word in ANSWERS] == [1, 0, 1, 0]
 
 
-def test_answers_with_no_end_do_not_calibrate(thinker, tmp_path):
+def test_answers_with_no_end_calibrate_unless_the_job_drops_them(thinker, tmp_path):
     prompts = [{"prompt": word} for word in ["w0"] * 16 + ["w1", "w3"]]
     keys = {"calibration": str(write_rows(tmp_path / "c.jsonl", prompts)), "max_new_tokens": 40}
     job = job_of(thinker, tmp_path, {"w2": "w12"}, **keys) | {"method": "two-sided"}
-    examples = distillation_of(plan_of(job)).teacher_outputs(0).examples
-    assert [example.target_count for example in examples] == [7] * 16
+
+    def lengths(keys):
+        examples = distillation_of(plan_of(job | keys)).teacher_outputs(0).examples
+        return sorted(example.target_count for example in examples)
+
+    assert lengths({"unfinished_answers": "drop"}) == [7] * 16
+    # The loop is cut after its second turn, and the other at the limit.
+    assert lengths({}) == [6, *[7] * 16, 41]
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -1,5 +1,7 @@
 """The polish's step sizes, and the step that it keeps."""
 
+from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -7,11 +9,16 @@ import torch
 import yaml
 
 import raymerge
+from raymerge.pipeline.stages import finalists
 from raymerge.searching.journal import Journal
+from raymerge.tasks.outputs import NextTokens, Targets
 from raymerge.training import distiller
+from raymerge.training.divergence import Divergence
 from raymerge.training.group import Group
 from raymerge.training.held_out import BestStep
+from raymerge.training.step_batches import Batch
 from raymerge.training.step_size import StepSize, slope_of_step
+from raymerge.training.teacher_outputs import TeacherOutputs
 from raymerge.training.whitened_descent import WhitenedDescent
 from tests.helpers import ctrl_c_at, plan_of, polish_interrupted_after, weights_of
 
@@ -43,9 +50,10 @@ def test_the_slope_is_that_of_the_step_which_was_taken(form):
 
 def test_a_step_goes_to_a_parabolas_least_value_and_never_past_the_full_rate():
     # The loss is (1 - 8 * factor) ** 2.
-    assert StepSize().after(1, 16).factor(is_whitened=True) == 1 / 8
-    assert StepSize().after(1, 0.5).factor(is_whitened=True) == 1
-    assert StepSize().after(0, 0).factor(is_whitened=True) == 0
+    assert StepSize().after(1, 16).factor(is_whitened=True, steps=16) == 1 / 8
+    assert StepSize().after(1, 16).factor(is_whitened=True, steps=64) == 1 / 16
+    assert StepSize().after(1, 0.5).factor(is_whitened=True, steps=16) == 1
+    assert StepSize().after(0, 0).factor(is_whitened=True, steps=16) == 0
 
 
 @pytest.mark.parametrize("rank", [0, 4])
@@ -123,3 +131,22 @@ def test_a_search_that_has_trials_keeps_them_when_it_is_given_a_budget(generatio
     with ctrl_c_at("trials"), pytest.raises(KeyboardInterrupt):
         raymerge.search(generation_job, tmp_path / "run", overrides=keys)
     assert len(Journal(tmp_path / "run" / "journal.jsonl").ended) == 2
+
+
+@pytest.mark.parametrize(("stored", "asked", "used"), [(0.9, None, 1), (1, None, 2), (0.9, 2, 2)])
+def test_a_teacher_whose_stored_tokens_leave_much_out_has_no_temperature(stored, asked, used):
+    torch.manual_seed(0)
+    logits, targets = torch.randn(1, 9), Targets(torch.tensor([[0, 1]]), torch.tensor([[0.7, 0.3]]))
+    targets = replace(targets, values=(stored * targets.values).log())
+    teacher = TeacherOutputs(SimpleNamespace(outputs=NextTokens()), [], [targets], 1)
+    with mock.patch.object(TeacherOutputs, "batches", return_value=[(logits, targets)]):
+        loss = Divergence(asked)(None, Batch(teacher, [0], 1))
+    assert loss == pytest.approx(float(NextTokens().loss(logits, targets, used)) * 4 / used**2)
+
+
+def test_the_solution_is_polished_even_if_the_anchor_scores_higher(text_job, tmp_path):
+    keys = KEYS | {"polish": {"steps": 4, "keep": "always"}, "search": None}
+    with mock.patch.object(finalists, "choose_winner", lambda choices, _: choices[0]):
+        raymerge.search(text_job, tmp_path / "run", overrides=keys)
+    recipe = yaml.safe_load((tmp_path / "run/recipe.yaml").read_text())
+    assert (recipe["method"]["name"], recipe["polish"]["steps"]) == ("two-sided", 4)

@@ -4,6 +4,7 @@ from raymerge.methods.assembly.candidate import Candidate
 from raymerge.methods.assembly.solution import Whitening
 from raymerge.pipeline.context import Context, State
 from raymerge.training.distiller import Distiller, polish_rank
+from raymerge.training.divergence import Divergence
 from raymerge.training.schedule import Schedule
 from raymerge.training.trained_parameters import LowRankChanges, WholeWeights
 from raymerge.training.tuning import Tuning
@@ -30,4 +31,5 @@ def distiller_of(
         asked.rate_factor,
         keeps_best,
         Tuning.of(asked),
+        Divergence(asked.temperature),
     )

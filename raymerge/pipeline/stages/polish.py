@@ -17,6 +17,7 @@ from raymerge.pipeline.stages.stage import SMOKE_STEPS, Stage, StageEstimate
 from raymerge.storage import paths
 from raymerge.tasks.plan import Plan
 from raymerge.training.distiller import Distiller, most_steps, polish_steps
+from raymerge.training.divergence import USUAL_TEMPERATURE
 from raymerge.training.schedule import Schedule
 
 
@@ -52,7 +53,8 @@ class Polishing(Stage):
         key = context.key_of(state, start), context.distillation.key, *settings
         rates = ["adaptive"] if distiller.adapts else {asked.rate_factor} - {None, 1}
         tuned = filter(None, [distiller.tuning.to_keys()])
-        entries = PolishEntries(context.store, context.hold, (*key, *rates, *tuned))
+        loss = [] if asked.temperature == USUAL_TEMPERATURE else [("at", asked.temperature)]
+        entries = PolishEntries(context.store, context.hold, (*key, *rates, *tuned, *loss))
         distiller = entries.slowed(distiller)
         state = replace(state, scratch=(*state.scratch, entries.checkpoints))
         with context.exclusively([entries.checkpoints, entries.model(Schedule(steps))], "polish"):

@@ -64,9 +64,6 @@ class TwoSidedOptions(Method):
         if polish is None or polish.steps == 0:
             return job
         method, search, generates = self, job.search, facts.generates and bool(job.tasks)
-        if self.stops_early and not generates:
-            # For classifiers, a second round's seconds gain more when they go to the polish.
-            method = self.with_defaults(rounds=1)
         # Trials gain only where the objective asks for more than nearness to the experts.
         needs_trials = polish.tune or job.objective.name == "worst"
         # Within a budget, a generator gains far more from the steps that the trials would cost.
@@ -77,6 +74,9 @@ class TwoSidedOptions(Method):
             search = search.with_defaults(trials=0)
         if polish.first is None and facts.is_search and search.trials != 0 and not polish.tune:
             polish = polish.with_defaults(first=True)
+        if self.stops_early and (not generates or (job.budget and not polish.first)):
+            # A second round's seconds gain more when they go to the polish.
+            method = self.with_defaults(rounds=1)
         return job.with_defaults(method=method, search=search, polish=polish)
 
     def at_effort(self, share: float) -> dict[str, Any]:
