@@ -49,6 +49,14 @@ def test_a_budget_is_spent_though_the_machine_changes(
     assert 0.85 * BUDGET <= clock.now <= 1.05 * BUDGET, result["stage_seconds"]
 
 
+def test_short_polishes_leave_the_full_one_its_share(large_job, tmp_path, monkeypatch):
+    clock = SimulatedClock(RATE).install(monkeypatch)
+    result = search(large_job, tmp_path, {"polish.tune": True})
+    seconds = result["stage_seconds"]
+    assert 0.85 * BUDGET <= clock.now <= 1.05 * BUDGET, seconds
+    assert result["search"]["trials"] > 1 and seconds["polish"] > seconds["trials"]
+
+
 @pytest.mark.parametrize(("share", "factor"), [(0.3, 1 / 3), (0.5, 3), (0.75, 1 / 3)])
 def test_trials_spend_what_the_polish_leaves(large_job, tmp_path, monkeypatch, share, factor):
     clock = SimulatedClock(RATE, changes_at=share * BUDGET, factor=factor).install(monkeypatch)

@@ -202,6 +202,8 @@ def test_0_2_0s_polish_is_made_again_at_its_fixed_rates_from_its_anchor(second):
         result = raymerge.search(job, run, overrides={"search.trials": 6})
     distiller = train.call_args.args[1]
     assert (result["anchor"], distiller.adapts, distiller.schedule.last_step) == ("tsv", False, 16)
+    assert distiller.loss.temperature == 2
+    assert not any(each.keeps_unfinished for each in distiller.distillation.calibration_sets)
 
 
 def test_its_commands_and_flags_are_all_there():

@@ -69,6 +69,15 @@ def test_the_winner_is_polished_in_full_and_its_recipe_gives_the_same_model(
     torch.testing.assert_close(made_again, exported, atol=0, rtol=0)
 
 
+def test_workers_on_ray_train_beside_their_vllm(generation_job, tmp_path, cluster):
+    keys = {"engine": "vllm", "resources.workers": 2, "resources.cpus": 1, "search.trials": 4}
+    result = searched(generation_job, tmp_path, keys)
+    assert all(trial.rungs and not trial.error for trial in trials_of(tmp_path))
+    assert result["search"]["trials"] == 4 and result["search"]["engines_started"] <= 2
+    scores = {name: each["validation"]["mean"] for name, each in result["scores"].items()}
+    assert result["polish"]["kept"] and scores["merged"] > scores["anchor"]
+
+
 def test_a_stopped_polish_goes_on_with_the_same_winner(text_job, tmp_path):
     keys = {"resources.checkpoint_every": 1e-9}
     with polish_interrupted_after(6):
