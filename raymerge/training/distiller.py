@@ -228,8 +228,10 @@ class Distiller:
         batches += [Batch(teachers[0], rows[0][:1], 0.0)] * (passes - len(batches))
         losses = [partial(self._weighted_loss, student, batch, group.size) for batch in batches]
         if not math.isfinite(loss := fmean(group.gather(gradients.accumulate(losses)))):
+            fixed = "learning_rate" if self.learning_rate else "rate_factor"
+            key = "step_factor" if self.adapts or self.tuning.step_factor > 1 else fixed
             raise RaymergeError(
-                "The polish diverged. Lower `polish.learning_rate`, or set `polish: false`."
+                f"The polish diverged. Lower `polish.{key}`, or set `polish: false`."
             )
         return loss
 

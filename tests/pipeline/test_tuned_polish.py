@@ -1,6 +1,7 @@
 """A search whose trials are short polishes."""
 
 import csv
+from statistics import fmean
 from unittest import mock
 
 import pytest
@@ -8,9 +9,10 @@ import torch
 import yaml
 
 import raymerge
+from raymerge.pipeline.stages import polish, tuned_polish
 from raymerge.searching.journal import Journal
 from raymerge.training.distiller import Distiller
-from tests.helpers import plan_of, polish_interrupted_after, weights_of
+from tests.helpers import ctrl_c_at, plan_of, polish_interrupted_after, weights_of
 
 KEYS = {
     "method": {"rounds": 1},
@@ -80,11 +82,11 @@ def test_workers_on_ray_train_beside_their_vllm(generation_job, tmp_path, cluste
 
 def test_a_stopped_polish_goes_on_with_the_same_winner(text_job, tmp_path):
     keys = {"resources.checkpoint_every": 1e-9}
-    with polish_interrupted_after(6):
+    with polish_interrupted_after(9):
         searched(text_job, tmp_path, keys)
     with mock.patch.object(Distiller, "polished_alone", side_effect=AssertionError):
         stopped = searched(text_job, tmp_path, keys, finish=True)
-        assert stopped["polish"]["steps"] == 6
+        assert stopped["polish"]["steps"] == 9
         searched(text_job, tmp_path, keys)
     assert len(trials_of(tmp_path)) == 5
     searched(text_job, tmp_path, {"search.trials": 6})
@@ -95,10 +97,28 @@ def test_a_stopped_polish_goes_on_with_the_same_winner(text_job, tmp_path):
         searched(text_job, tmp_path, {"polish.tune": False})
 
 
+@pytest.mark.parametrize("cause", ["finish", "budget"])
+def test_with_no_time_for_more_the_winners_short_polish_is_exported(
+    generation_job, tmp_path, monkeypatch, cause
+):
+    if cause == "finish":
+        with ctrl_c_at("finalists"), pytest.raises(KeyboardInterrupt):
+            searched(generation_job, tmp_path)
+        result = searched(generation_job, tmp_path, finish=True)
+    else:
+        for stage in (polish, tuned_polish):
+            monkeypatch.setattr(stage, "spare_seconds", lambda *_: 0)
+        result = searched(generation_job, tmp_path, {"budget": 3600})
+    assert result["polish"] == {"kept": True, "steps": 8, "rank": 0}
+    won = trials_of(tmp_path)[result["search"]["winner"]].rungs[-1].row_scores
+    last_rung = fmean(map(fmean, won.values()))
+    assert result["scores"]["merged"]["validation"]["mean"] == pytest.approx(last_rung, abs=0.1)
+
+
 def test_an_expert_that_counts_more_is_followed_more_closely(generation_job, tmp_path):
     def scores(name):
-        polish = {"steps": 12, "keep": "always", "balance": {name: 1000}}
-        keys = KEYS | {"polish": polish, "method": {"name": "average", "scale": 1}, "search": None}
+        asked = {"steps": 12, "keep": "always", "balance": {name: 1000}}
+        keys = KEYS | {"polish": asked, "method": {"name": "average", "scale": 1}, "search": None}
         result = raymerge.merge(generation_job, tmp_path / name, overrides=keys)
         return result["scores"]["merged"]["validation"]["tasks"]
 

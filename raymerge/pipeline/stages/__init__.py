@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 SOLUTION = ["solution_layers", "default_settings"]
 SEARCH = ["trials", "finalists"]
-TUNING = ["polish_trials", "polish_finalists"]
+TUNED_POLISH = ["polish_trials", "polish_finalists", "tuned_polish", "polish_choice"]
 POLISH = ["polish", "polished_layers", "polish_choice"]
 DELIVERY = [
     "validation",

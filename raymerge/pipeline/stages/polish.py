@@ -19,6 +19,7 @@ from raymerge.tasks.plan import Plan
 from raymerge.training.distiller import Distiller, most_steps, polish_steps
 from raymerge.training.divergence import USUAL_TEMPERATURE
 from raymerge.training.schedule import Schedule
+from raymerge.training.tuning import Tuning
 
 
 class Polishing(Stage):
@@ -40,45 +41,60 @@ class Polishing(Stage):
 
     def run(self, context: Context, state: State) -> State:
         plan, asked = context.plan, context.plan.polish
-        start, steps = _start(context, state), _first_steps(context)
+        start, steps = self._start(context, state), first_steps(context)
         if not (asked and start and steps):
             return state
-        whitening = whitening_for(state, start)
-        keeps_best = asked.keep != "always" and not _has_trials_on_it(context)
-        distiller = distiller_of(context, whitening, steps, keeps_best)
-        if state.tuned:
-            distiller = replace(distiller, tuning=context.space(state).tuning(state.tuned.point))
-        rank, seed = distiller.parameters.rank, distiller.seed
-        settings = (steps, asked.learning_rate, rank, seed), whitening and whitening.key
-        key = context.key_of(state, start), context.distillation.key, *settings
-        rates = ["adaptive"] if distiller.adapts else {asked.rate_factor} - {None, 1}
-        tuned = filter(None, [distiller.tuning.to_keys()])
-        loss = [] if asked.temperature == USUAL_TEMPERATURE else [("at", asked.temperature)]
-        entries = PolishEntries(context.store, context.hold, (*key, *rates, *tuned, *loss))
-        distiller = entries.slowed(distiller)
+        distiller, entries = self._prepared(context, state, start, steps)
+        rank = distiller.parameters.rank
         state = replace(state, scratch=(*state.scratch, entries.checkpoints))
-        with context.exclusively([entries.checkpoints, entries.model(Schedule(steps))], "polish"):
+        whole = entries.model(Schedule(distiller.schedule.steps))
+        with context.exclusively([entries.checkpoints, whole], "polish"):
             if not (schedule := self._stored_or_trained(context, distiller, start, entries)):
-                if _best_step(context, entries) == 0:
+                if best_step(context, entries) == 0:
                     state = state.reporting(polish={"kept": False, "steps": 0, "rank": rank})
                 elif not context.budget.is_finishing:
                     context.budget.cuts += filter(None, [self.cut(plan)])
                 return replace(state, start=None) if _has_trials_on_it(context) else state
             distiller = replace(distiller, schedule=schedule)
         usual = steps if _has_its_own_steps(plan) else polish_steps(replace(plan, polish=None))
-        if context.pace and schedule.last_step < usual and not _best_step(context, entries):
+        if context.pace and schedule.last_step < usual and not best_step(context, entries):
             context.budget.cuts.append(f"The polish made {schedule.last_step} of {usual} steps.")
         artifact = entries.model(schedule)
         model = Checkpoint(paths.readable_model(artifact.folder))
         polished = Polished(model, distiller, start, state.tuned or state.winner.trial)
         return replace(state, polished=polished, scratch=(*state.scratch, artifact))
 
+    def _start(self, context: Context, state: State) -> Candidate | None:
+        return solver_of(context.plan).polish_start(state.winner.candidate, bool(state.solution))
+
+    def _tuning(self, context: Context, state: State) -> Tuning:
+        assert context.plan.polish
+        return Tuning.of(context.plan.polish)
+
+    def _prepared(
+        self, context: Context, state: State, start: Candidate, steps: int
+    ) -> tuple[Distiller, PolishEntries]:
+        """Return the distiller of a polish with this many steps, and its entries in the store."""
+        asked, whitening = context.plan.polish, whitening_for(state, start)
+        assert asked
+        keeps_best = asked.keep != "always" and not _has_trials_on_it(context)
+        distiller = distiller_of(context, whitening, steps, keeps_best)
+        distiller = replace(distiller, tuning=self._tuning(context, state))
+        settings = steps, asked.learning_rate, distiller.parameters.rank, distiller.seed
+        sources = context.key_of(state, start), context.distillation.key
+        rates = ["adaptive"] if distiller.adapts else {asked.rate_factor} - {None, 1}
+        tuned = filter(None, [distiller.tuning.to_keys()])
+        loss = [] if asked.temperature == USUAL_TEMPERATURE else [("at", asked.temperature)]
+        key = *sources, settings, whitening and whitening.key, *rates, *tuned, *loss
+        entries = PolishEntries(context.store, context.hold, key)
+        return entries.slowed(distiller), entries
+
     def _stored_or_trained(
         self, context: Context, distiller: Distiller, start: Candidate, entries: PolishEntries
     ) -> Schedule | None:
         """Store the polish as far as there is time for it, and return that model's schedule."""
-        schedule, limit = _recorded(context, distiller.schedule, entries), None
-        if _best_step(context, entries) == 0:
+        schedule, limit = recorded_schedule(context, distiller.schedule, entries), None
+        if best_step(context, entries) == 0:
             return None
         if entries.has(schedule):
             return schedule
@@ -118,18 +134,11 @@ class Polishing(Stage):
         return not context.budget.is_finishing and spare_seconds(context, self) >= needed
 
 
-def _start(context: Context, state: State) -> Candidate | None:
-    winner = state.winner.candidate
-    if state.tuned:
-        return replace(winner, change=context.space(state).change(state.tuned.point))
-    return solver_of(context.plan).polish_start(winner, bool(state.solution))
-
-
 def _has_its_own_steps(plan: Plan) -> bool:
     return bool(plan.polish and "steps" in plan.polish.model_fields_set)
 
 
-def _first_steps(context: Context) -> int:
+def first_steps(context: Context) -> int:
     """Return the steps that the polish starts out with. Release 0.2.0 kept them in the journal."""
     steps = polish_steps(context.plan)
     return (
@@ -137,14 +146,14 @@ def _first_steps(context: Context) -> int:
     )
 
 
-def _recorded(context: Context, planned: Schedule, entries: PolishEntries) -> Schedule:
+def recorded_schedule(context: Context, planned: Schedule, entries: PolishEntries) -> Schedule:
     """Return the schedule that an earlier start's budget gave this polish, if there is one."""
     journal, has_trials = context.journal, _has_trials_on_it(context)
     key, revisions = journal.choices.get("replanned", (None, ()))
     # The key changes when the rounds are made again, and the trials' polish must not.
     if key and (has_trials or key == entries.checkpoints.key):
         planned = replace(planned, revisions=tuple(map(tuple, revisions)))
-    if best := _best_step(context, entries):
+    if best := best_step(context, entries):
         planned = replace(planned, stop_at=best)
     key, step = journal.choices.get("stop_at", (None, math.inf))
     if has_trials or key == entries.checkpoints.key:
@@ -153,7 +162,7 @@ def _recorded(context: Context, planned: Schedule, entries: PolishEntries) -> Sc
     return planned
 
 
-def _best_step(context: Context, entries: PolishEntries) -> int | None:
+def best_step(context: Context, entries: PolishEntries) -> int | None:
     """Return the step that the held-out rows chose for this polish, if it wasn't the last."""
     key, step = context.journal.choices.get("best_step", (None, None))
     is_forced = context.plan.polish and context.plan.polish.keep == "always"

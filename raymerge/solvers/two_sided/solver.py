@@ -10,7 +10,7 @@ from raymerge.methods.lattice import Point
 from raymerge.methods.sizes import Sizes
 from raymerge.methods.space import Space
 from raymerge.pipeline.solver import Solver, SolverCosts
-from raymerge.pipeline.stages import DELIVERY, POLISH, SEARCH, SOLUTION, TUNING, anchoring
+from raymerge.pipeline.stages import DELIVERY, POLISH, SEARCH, SOLUTION, TUNED_POLISH, anchoring
 from raymerge.pipeline.stages.stage import Stage
 from raymerge.solvers.two_sided.forms import has_responses, moment_rank, response_bytes
 from raymerge.solvers.two_sided.options import options_in
@@ -27,7 +27,7 @@ class TwoSidedSolver(Solver):
     def stages(self) -> list[Stage | str]:
         # A polish that came after the trials could undo what they choose.
         tuning = [*POLISH, *SEARCH] if self._polishes_first else [*SEARCH, *POLISH]
-        tuning = [*TUNING, *POLISH] if self._tunes_polish else tuning
+        tuning = TUNED_POLISH if self._tunes_polish else tuning
         return [*anchoring(self.plan), Rounds(), *SOLUTION, *tuning, *DELIVERY]
 
     @property

@@ -58,7 +58,9 @@ class PolishSpace(TwoSidedSpace):
 
     def favouring(self, experts: Collection[str]) -> list[Point]:
         names = [f"balance.{teacher}" for teacher in self._teachers if teacher in experts]
-        return [self.start() | dict.fromkeys(names, factor) for factor in (2, 3)]
+        # More weight on every expert is no change.
+        factors = (2, 3) if len(names) < len(self._teachers) else ()
+        return [self.start() | dict.fromkeys(names, factor) for factor in factors]
 
     def tuning(self, point: Point) -> Tuning:
         own = self._own
