@@ -23,8 +23,8 @@ import raymerge
 from benchmarks.cluster.nodes import can_hide_folders, wait_for
 from benchmarks.cluster.waiting import WaitingWorker, serving
 from raymerge.models.memory import FreeMemory
+from raymerge.pipeline.polishing import setup
 from raymerge.pipeline.polishing import training as polish_training
-from raymerge.pipeline.stages import polish
 from raymerge.runtime.interfaces import choose_nccl_interface
 from raymerge.runtime.losses import LostLayerError
 from raymerge.runtime.pool import WorkerPool
@@ -168,7 +168,7 @@ def test_two_workers_polish_classifiers_as_one_does(running_ray, text_job, tmp_p
 def test_two_workers_go_back_to_the_step_that_one_does(
     running_ray, generation_job, tmp_path, monkeypatch, way
 ):
-    monkeypatch.setattr(polish, "Distiller", Forgetting)
+    monkeypatch.setattr(setup, "Distiller", Forgetting)
     keys, memory = {"polish": {"steps": 20}}, polish_training.training_memory
     alone = merged(generation_job, tmp_path / "one", 1, keys)
     monkeypatch.setattr(
@@ -192,7 +192,7 @@ def test_the_polish_goes_on_from_its_checkpoint_when_a_worker_dies(
     running_ray, generation_job, tmp_path, monkeypatch
 ):
     alone = merged(generation_job, tmp_path / "one", 1)
-    monkeypatch.setattr(polish, "Distiller", lambda *given: Dying(*given, folder=tmp_path))
+    monkeypatch.setattr(setup, "Distiller", lambda *given: Dying(*given, folder=tmp_path))
     with on_ray():
         killed = merged(generation_job, tmp_path / "two", 2, {"resources.checkpoint_every": 1e-9})
     assert re.findall(r"goes on from step (\d+)", log_of(killed)) == ["2", "4"]
@@ -202,7 +202,7 @@ def test_the_polish_goes_on_from_its_checkpoint_when_a_worker_dies(
 def test_one_members_error_ends_the_run_and_every_member(
     cluster, generation_job, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(polish, "Distiller", lambda *given: Failing(*given, folder=tmp_path))
+    monkeypatch.setattr(setup, "Distiller", lambda *given: Failing(*given, folder=tmp_path))
     # So that it isn't the end of the run that ends them.
     monkeypatch.setattr(WorkerPool, "close", lambda pool: None)
     with pytest.raises(raymerge.RaymergeError, match="One member has failed"):

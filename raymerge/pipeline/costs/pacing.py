@@ -8,6 +8,7 @@ from dataclasses import replace
 from raymerge.evaluation.grading import EvalRequest, joined
 from raymerge.methods.sizes import Sizes
 from raymerge.pipeline.context import Context, State
+from raymerge.pipeline.costs.polish import polish_estimate
 from raymerge.pipeline.costs.rates import stage_seconds
 from raymerge.pipeline.solver import stages_of
 from raymerge.pipeline.stages.stage import Stage, StageEstimate
@@ -107,7 +108,10 @@ class TrialDeadline:
         self._reserve = self._later.seconds() if context.pace else -math.inf
         self._for_polish = 0.0
         if context.pace and (polish := context.plan.polish) and not polish.first:
-            self._for_polish = POLISH_SHARE * max(self.seconds_left, 0)
+            # Short polishes are run for the full one's sake, so that takes all of its share.
+            planned = seconds_of(context, polish_estimate(sizes_of(context)))
+            share = POLISH_SHARE * max(self.seconds_left, 0)
+            self._for_polish = share if polish.tune else min(share, planned)
 
     def note_end(self, trial: Trial) -> None:
         if pace := self._context.pace:
@@ -125,4 +129,5 @@ class TrialDeadline:
 
     def is_near(self) -> bool:
         """Whether another trial might leave too little time for finishing."""
-        return self.seconds_left < max(self._recent, default=0)
+        # Few trials are as long as the longest, and the polish can give way to one that is.
+        return self.seconds_left < max(max(self._recent, default=0) - self._for_polish / 2, 0)
