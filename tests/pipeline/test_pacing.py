@@ -51,7 +51,7 @@ def test_a_budget_is_spent_though_the_machine_changes(
 
 def test_short_polishes_leave_the_full_one_its_share(large_job, tmp_path, monkeypatch):
     clock = SimulatedClock(RATE).install(monkeypatch)
-    result = search(large_job, tmp_path, {"polish.tune": True})
+    result = search(large_job, tmp_path, {"polish.tune": True, "rows.validation": 32})
     seconds = result["stage_seconds"]
     assert 0.85 * BUDGET <= clock.now <= 1.05 * BUDGET, seconds
     assert result["search"]["trials"] > 1 and seconds["polish"] > seconds["trials"]
