@@ -52,8 +52,6 @@ class Polished:
     model: Checkpoint
     distiller: Distiller
     start: Candidate
-    #: The trial that chose the start and the settings, if one did.
-    trial: Trial | None
 
 
 @dataclass(frozen=True)

@@ -181,7 +181,7 @@ def test_an_expert_writes_the_answers_that_calibration_rows_lack(generation_job,
     assert sum(text in written for text in first) > 0.9 * len(rows)
     assert min(written, key=len).endswith("w1 w9 w9")
     # An answer that the context cut off is kept. The row with no room has only its prompt.
-    assert len([text for text in written if text.count("w2") >= 62]) == 2
+    assert sorted(text.count("w2") for text in written if text.count("w2") >= 62) == [62, 64]
 
 
 def test_an_engine_in_this_process_leaves_it_as_it_was(generation_job):

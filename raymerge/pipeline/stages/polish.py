@@ -61,7 +61,7 @@ class Polishing(Stage):
             context.budget.cuts.append(f"The polish made {schedule.last_step} of {usual} steps.")
         artifact = entries.model(schedule)
         model = Checkpoint(paths.readable_model(artifact.folder))
-        polished = Polished(model, distiller, start, state.tuned or state.winner.trial)
+        polished = Polished(model, distiller, start)
         return replace(state, polished=polished, scratch=(*state.scratch, artifact))
 
     def _start(self, context: Context, state: State) -> Candidate | None:

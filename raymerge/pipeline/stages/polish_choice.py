@@ -26,8 +26,8 @@ class PolishChoice(Stage):
         if not before.row_scores or context.is_resumed or not context.plan.has_additive_metrics:
             scored = context.scored(state, "Merged on validation rows", before.candidate)
             before = replace(before, row_metrics=scored)
-        polished = state.polished
-        after = Choice(polished.start, before.row_metrics, polished.trial, polished.model)
+        polished, trial = state.polished, state.tuned or before.trial
+        after = Choice(polished.start, before.row_metrics, trial, polished.model)
         if asked.first:
             after = Choice(replace(before.candidate, is_polished=True), before.row_metrics)
         scored = context.scored(state, "Polished on validation rows", after.model)

@@ -10,7 +10,7 @@ from raymerge.pipeline.costs.polish import polish_estimate, training_memory
 from raymerge.pipeline.polishing.setup import distiller_of, whitening_for
 from raymerge.pipeline.solver import solver_of
 from raymerge.pipeline.stages.stage import MemoryEstimate, StageEstimate
-from raymerge.pipeline.stages.trials import Trials
+from raymerge.pipeline.stages.trials import Trials, promoted_share
 from raymerge.runtime.polish_problem import PolishProblem
 from raymerge.runtime.problem import Problem
 from raymerge.runtime.worker import Work
@@ -28,7 +28,7 @@ class PolishTrials(Trials):
 
     def estimate(self, sizes: Sizes) -> StageEstimate:
         plan, scoring, whole = sizes.plan, super().estimate(sizes), polish_estimate(sizes)
-        training, survivors = training_memory(sizes), 1.2 / plan.job.search.reduction
+        training, survivors = training_memory(sizes), promoted_share(plan)
         memory = MemoryEstimate(
             "Trials: polish",
             sizes.model,

@@ -43,8 +43,7 @@ class Trials(Stage):
         return StageEstimate(
             max_workers=count or None,
             operations=count * solver_of(sizes.plan).costs(sizes).trial_operations,
-            # ASHA promotes more than its share while its rungs are nearly empty.
-            scoring_operations=count * halving_operations(sizes, 1.2 / search.reduction),
+            scoring_operations=count * halving_operations(sizes, promoted_share(sizes.plan)),
             uploads=uploaded_bytes(sizes, count, assembled_bytes(sizes)),
             seconds=search.time if search.time and not search.trials else 0,
         )
@@ -132,6 +131,12 @@ class Trials(Stage):
         plan, space = context.plan, context.space(state)
         rungs, lagging = row_sets(plan, "validation"), _lagging(plan, state)
         return Problem(plan.job.search, space, start, rungs, state.grader, state.objective, lagging)
+
+
+def promoted_share(plan: Plan) -> float:
+    """Return the share of trials that are expected to pass each rung."""
+    # ASHA promotes more than its share while its rungs are nearly empty.
+    return 1.2 / plan.job.search.reduction
 
 
 def _record_start(context: Context, state: State, start: Candidate, space: Space) -> list[Trial]:
