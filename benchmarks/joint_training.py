@@ -19,7 +19,7 @@ def train_jointly(plan: Plan, start: Checkpoint, out: Path, epochs: int = 2) -> 
     rng = random.Random(0)
     settings, _ = choose_engine(plan.job, plan.layout, False)
     model = ResidentModel(start, plan.layout, settings.device)
-    student = TrainableModel(model, plan.layout, settings, trains=True)
+    student = TrainableModel(model.take(torch.float32), settings)
     student.load_checkpoint(start)
     student.backbone.requires_grad_().get_input_embeddings().requires_grad_(False)
     rows = [task.examples["validation"] for task in plan.tasks]

@@ -91,7 +91,7 @@ def main() -> None:
             each = assembled_bytes(sizes)
             later = uploaded_bytes(sizes, 1 + gpus, each) - uploaded_bytes(sizes, gpus, each)
             print(f"A trial uploads {later / sizes.model:.1f} models, of {each / sizes.model:.1f}")
-            print(*list(describe(memory))[-3:], *memory.shortages(), sep="\n")
+            print(*list(describe(memory))[-3:], *(x.text for x in memory.shortages()), sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,12 @@
 """A strict second device that computes on the CPU. A tensor on the wrong device is an error.
 
-It says nothing about streams, kernels or speed. Importing it makes it the product's accelerator for
-good, so it needs a process of its own.
+It counts the bytes of its tensors, and raises as a full GPU does when they pass `memory.total`.
+It says nothing about streams, kernels, their work space or speed. Importing it makes it the
+product's accelerator for good, so it needs a process of its own.
 """
 
+import weakref
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -30,26 +33,44 @@ class Backend(_DummyBackendModule):
         return [torch.bfloat16]
 
     def mem_get_info(self):
-        return memory.total, memory.total
+        return memory.total - memory.used, memory.total
 
     def empty_cache(self):
         pass
 
-    reset_peak_memory_stats = empty_cache
+    def reset_peak_memory_stats(self):
+        memory.peak = memory.used
 
     def max_memory_allocated(self):
-        return 0
+        return memory.peak
 
 
 _setup_privateuseone_for_python_backend(NAME, Backend())
 DEVICE = torch.device(NAME, 0)
-counts, memory = SimpleNamespace(operations=0, uploaded=0), SimpleNamespace(total=80 * 10**9)
+counts = SimpleNamespace(operations=0, uploaded=0, refusals=0)
+memory = SimpleNamespace(total=80 * 10**9, used=0, peak=0, storages=set())
+
+
+def allocate(storage):
+    def free(key, size):
+        memory.storages.remove(key)
+        memory.used -= size
+
+    if (key := id(storage)) not in memory.storages:
+        if memory.used + (size := storage.nbytes()) > memory.total:
+            counts.refusals += 1
+            raise torch.OutOfMemoryError(f"The simulated device has no {size} bytes more.")
+        memory.storages.add(key)
+        memory.used += size
+        memory.peak = max(memory.peak, memory.used)
+        weakref.finalize(storage, free, key, size)
 
 
 class OnDevice(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, held):
+        allocate(held.untyped_storage())
         shape = {"strides": held.stride(), "storage_offset": held.storage_offset()}
         wrapper = torch.Tensor._make_wrapper_subclass(
             cls, held.shape, dtype=held.dtype, device=DEVICE, **shape
@@ -117,4 +138,15 @@ for factory in (
 library.impl("_copy_from", lambda source, target, *_: target.held.copy_(source), "PrivateUse1")
 fallbacks = torch.library.Library("_", "IMPL")
 fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+
+
+def in_autocast_type(function, *arguments, **options):
+    dtype = torch.get_autocast_dtype(NAME)
+    cast = partial(mapped, lambda x: x.to(dtype) if x.is_floating_point() else x)
+    with torch.autocast(NAME, enabled=False):
+        return function(*cast(arguments), **{key: cast(x) for key, x in options.items()})
+
+
+for product in (aten.linear, aten.matmul, aten.addmm, aten.scaled_dot_product_attention):
+    library.impl(product.default, partial(in_autocast_type, product), "AutocastPrivateUse1")
 devices.ACCELERATOR = NAME

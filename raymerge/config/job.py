@@ -159,7 +159,7 @@ class Resources(Section):
     object_store_gb: Annotated[float, Field(ge=0.1, allow_inf_nan=False)] | None = None
     gram_memory_gb: Positive = 8.0
     factor_cache_gb: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 2.0
-    gpu_memory_share: Annotated[float, Field(gt=0, lt=1)] = 0.6
+    gpu_memory_share: Annotated[float, Field(gt=0, lt=1)] | None = None
     keep_rounds: bool = False
     checkpoint_every: Seconds = 120.0
 

@@ -39,8 +39,16 @@ class JobFile:
     job: Job
     folder: Path
     origin: "_Origin"
+    #: What it was loaded from.
+    source: JobSource
+    overrides: Mapping[str, Any]
     #: Where the file has each expert and task, if patterns have been spelt out since.
     written: Mapping[KeyPath, KeyPath] = field(default_factory=dict)
+
+    def with_keys(self, keys: Mapping[str, Any]) -> "JobFile":
+        """Load the job again, with these overrides after its own."""
+        earlier = {key: value for key, value in self.overrides.items() if key not in keys}
+        return load_job(self.source, {**earlier, **keys})
 
     def error(self, place: KeyPath, message: str) -> RaymergeError:
         return RaymergeError(f"{self.origin.describe(self.as_written(place))}: {message}")
@@ -108,7 +116,7 @@ def load_job(source: JobSource, overrides: Mapping[str, Any] | None = None) -> J
     except ValidationError as invalid:
         lines = dict.fromkeys(_explain(problem, origin, content) for problem in invalid.errors())
         raise RaymergeError("\n".join(lines)) from None
-    return JobFile(migrated(job, own_keys), folder, origin)
+    return JobFile(migrated(job, own_keys), folder, origin, source, copy.deepcopy(overrides or {}))
 
 
 def parse_overrides(assignments: list[str]) -> dict[str, Any]:
@@ -141,7 +149,8 @@ def _override(content: dict[str, Any], key: str, value: Any) -> str:
                 raise RaymergeError(f"--set {key}: no entry '{part}'. Give a name or an index.")
             parts[depth] = str(step)
         if depth == len(parts) - 1:
-            holder[step] = value
+            # A copy, or a later key would write into the caller's own mapping.
+            holder[step] = copy.deepcopy(value)
             break
         child = holder[step] if isinstance(holder, list) else holder.get(step)
         if isinstance(child, str):

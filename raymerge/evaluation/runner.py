@@ -1,10 +1,11 @@
 """Running the model that an engine holds on a task's rows, or on a teacher's prompts."""
 
 import logging
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import islice
+from itertools import islice, product
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from raymerge.evaluation.engines.transformers_engine import Generator
 from raymerge.evaluation.grading import EvalRequest, Predictions, joined, whole_reply
 from raymerge.evaluation.writing import Writer
 from raymerge.models.checkpoints.checkpoint import Checkpoint, load_tokenizer
-from raymerge.models.device import DeviceSettings
+from raymerge.models.device import DeviceSettings, release_gpu_memory
 from raymerge.models.families import family_of
 from raymerge.models.layout.layers import Weights
 from raymerge.models.resident import ResidentModel
@@ -42,6 +43,10 @@ class ModelRunner:
         self._tasks = {task.name: task for task in plan.tasks}
         self._engine: Engine | None = None
         self._judges: dict[Checkpoint, Engine] = {}
+        #: Whether the engine and a judge have the device in turn, since it can't hold both.
+        self._takes_turns = False
+        #: False once the engine has given up its weights, which must all be loaded again.
+        self.has_weights = False
         #: The corpora that the loaded model has embedded.
         self._embeddings: dict[Hashable, torch.Tensor] = {}
 
@@ -56,7 +61,15 @@ class ModelRunner:
         """Go on with a plan that differs only in its rows, and keep the engine."""
         self._plan, self._tasks = plan, {task.name: task for task in plan.tasks}
 
+    def take_room(self, settings: DeviceSettings, takes_turns: bool) -> None:
+        """Go on with the batches that there is room for. A vLLM that runs keeps its share."""
+        if settings != self._settings:
+            self._judges.clear()
+            self._engine = self._engine if settings.uses_vllm else None
+        self._settings, self._takes_turns = settings, takes_turns
+
     def sleep(self) -> None:
+        self.has_weights = False
         for engine in filter(None, (self._engine, *self._judges.values())):
             engine.sleep()
 
@@ -66,7 +79,9 @@ class ModelRunner:
 
     def load(self, weights: Weights) -> None:
         self._embeddings.clear()
+        self.has_weights = False
         self.engine.load(weights)
+        self.has_weights = True
 
     def generate(self, calibration_set: CalibrationSet, rows: Sequence[int]) -> list[Prediction]:
         """Write an answer to each of these calibration rows."""
@@ -82,7 +97,39 @@ class ModelRunner:
             name: replace(task, head=task.head and task.head.as_head_of(model))
             for name, task in self._tasks.items()
         }
-        return joined(self._predict_part(part, tasks) for part in asked.parts())
+        parts = [(part, self._predict_part(part, tasks)) for part in asked.parts()]
+        judged = {
+            name: x
+            for name in asked.rows
+            if (x := tasks[name].scorer.judging) and not tasks[name].stands_for
+        }
+        for judge in dict.fromkeys(each.model for each in judged.values()):
+            names = [name for name, each in judged.items() if each.model == judge]
+            with self._judging(judge) as engine:
+                for (part, given), name in product(parts, names):
+                    if name in given:
+                        rows = part.examples(tasks[name])
+                        given[name] = _judged(engine, tasks[name], rows, given[name])
+        return joined(given for _, given in parts)
+
+    @contextmanager
+    def _judging(self, model: Checkpoint) -> Iterator[Engine]:
+        if model not in self._judges:
+            self._judges[model] = Generator(
+                self._settings, partial(self._load, model), model, model
+            )
+        if self._takes_turns:
+            self._vacate()
+        try:
+            yield self._judges[model]
+        finally:
+            if self._takes_turns:
+                self._vacate()
+
+    def _vacate(self) -> None:
+        self.sleep()
+        self._model.release()
+        release_gpu_memory(self._settings)
 
     def _answer(self, batches: Batches, requests: Sequence[LoglikelihoodRequest]) -> Answers:
         if not self._plan.layout.generates:
@@ -149,7 +196,7 @@ class ModelRunner:
                     found.append(
                         whole if keeps_probabilities else replace(whole, log_probabilities=())
                     )
-            predictions[name] = self._judged(self._tasks[name], examples, found)
+            predictions[name] = found
         return predictions
 
     def _for_agreement(
@@ -191,28 +238,6 @@ class ModelRunner:
         longest = len(prompt) + self._tasks[task].max_new_tokens - 1
         return [with_answer(self._tokenizer, prompt, str(x), longest, is_seq2seq) for x in answers]
 
-    def _judged(
-        self, task: Task, rows: Sequence[Example], predictions: list[Prediction]
-    ) -> list[Prediction]:
-        if not (judging := task.scorer.judging):
-            return predictions
-        if (model := judging.model) not in self._judges:
-            self._judges[model] = Generator(
-                self._settings, partial(self._load, model), model, model
-            )
-        prompts = JudgePrompts(judging)
-        requests = [
-            request
-            for row, prediction in zip(rows, predictions, strict=True)
-            for sample in prediction.samples
-            for text in [str(before_stop(sample.answer, task.stop))]
-            for request in prompts.loglikelihood_requests(row.details, text)
-        ]
-        read = self._judges[model].answer([], requests)
-        verdicts = iter(prompts.verdicts([sum(each.by_token) for each in read.likelihoods]))
-        judged = ([replace(x, verdict=next(verdicts)) for x in p.samples] for p in predictions)
-        return [replace(first, others=others) for first, *others in judged]
-
     def _load(self, judge: Checkpoint) -> Any:
         return family_of(judge, True).load(judge, self._settings.dtype).to(self._settings.device)
 
@@ -224,3 +249,21 @@ class ModelRunner:
     def _detokenizer(self) -> Detokenizer:
         # What an engine has written is cut at its end token already.
         return Detokenizer(self._tokenizer, ())
+
+
+def _judged(
+    judge: Engine, task: Task, rows: Sequence[Example], predictions: list[Prediction]
+) -> list[Prediction]:
+    assert task.scorer.judging
+    prompts = JudgePrompts(task.scorer.judging)
+    requests = [
+        request
+        for row, prediction in zip(rows, predictions, strict=True)
+        for sample in prediction.samples
+        for text in [str(before_stop(sample.answer, task.stop))]
+        for request in prompts.loglikelihood_requests(row.details, text)
+    ]
+    read = judge.answer([], requests)
+    verdicts = iter(prompts.verdicts([sum(each.by_token) for each in read.likelihoods]))
+    judged = ([replace(x, verdict=next(verdicts)) for x in p.samples] for p in predictions)
+    return [replace(first, others=others) for first, *others in judged]

@@ -13,7 +13,7 @@ from raymerge.models.device import exact_tf32
 from raymerge.models.layout.layers import Layer, Layout
 from raymerge.models.layout.linear_map import LinearMap
 from raymerge.models.layout.routed_experts import RoutedLinear
-from raymerge.models.resident import ResidentModel
+from raymerge.models.resident import LiveModel
 from raymerge.tasks.batches import inputs_for, length_batches
 from raymerge.tasks.example import Tokens
 
@@ -48,18 +48,17 @@ def plan_passes(layers: Sequence[Layer], budget_bytes: float) -> list[dict[str, 
 
 
 def collect_grams(
-    resident: ResidentModel,
+    live: LiveModel,
     expert: Checkpoint,
-    layout: Layout,
     layers: Sequence[Layer],
     rows: Sequence[Tokens],
     budget_bytes: float,
     token_budget: int = GRAM_TOKENS,
 ) -> Iterator[tuple[Layer, Grams]]:
     """Run `expert` on `rows`, and yield each layer with its float32 Grams once it has them all."""
-    live = resident.take(forward_dtype(layout, resident.device))
     live.load_checkpoint(expert)
-    model, device = live.backbone, resident.device
+    model = live.backbone
+    device = next(weight.device for weight in model.parameters() if not weight.is_meta)
     batches = [[rows[row] for row in batch] for batch in length_batches(rows, token_budget)]
     matrices = {name: matrix for layer in layers for name, matrix in layer.matrices.items()}
     waiting: list[tuple[Layer, set[str]]] = [

@@ -9,19 +9,22 @@ import torch
 
 from raymerge.config.tasks import SPLITS, Split
 from raymerge.methods.grams import forward_dtype
+from raymerge.models.checkpoints.checkpoint import setting_of
 from raymerge.models.device import DeviceSettings
 from raymerge.models.export.writer import SHARD_BYTES
 from raymerge.models.layout.layers import Layer, Layout
+from raymerge.models.layout.routed_experts import is_routed
+from raymerge.tasks import vocabulary_chunks
 from raymerge.tasks.batches import token_count
 from raymerge.tasks.example import Answer, Example
 from raymerge.tasks.plan import CalibrationSet, Plan
 from raymerge.tasks.task import Task
 from raymerge.training.trainable import student_dtype
 
+# The float32 copies that a loss makes of the logits that it has in hand.
 _LOGIT_COPIES = 7
-# As shares of the linear layers' inputs and outputs: what a backward pass keeps, and that with
-# every output and its gradient, as the moments need.
-_KEPT_TO_TRAIN, KEPT_TO_MEASURE = 1.8, 2.5
+# What a backward pass keeps, as a share of the linear layers' inputs and outputs.
+_KEPT_TO_TRAIN = 1.8
 
 
 class Sizes:
@@ -48,10 +51,47 @@ class Sizes:
         #: The bytes of one shard of an export.
         self.shard = min(SHARD_BYTES, self.model)
         #: The operations of one token's forward pass, and of each solved matrix times its Gram.
-        self.token_operations = 2 * self.solved
+        self.token_operations = 2 * sum(
+            math.prod(x.shapes[name]) * self._share_of_tokens(name)
+            for x in layers
+            for name in x.solved
+        )
         self.product_operations = sum(
             2 * math.prod(x.shapes[name]) * x.input_width(name) for x in layers for name in x.solved
         )
+
+    def _share_of_tokens(self, name: str) -> float:
+        """Return the share of tokens that pass through a matrix, which is 1 unless it is routed."""
+        return self._routed_share if is_routed(name) else 1
+
+    @cached_property
+    def _routed_share(self) -> float:
+        routed = (
+            name for layer in self.layout.layers for name in layer.matrices if is_routed(name)
+        )
+        count = len({name.split(".")[-3] for name in routed})
+        return min((setting_of(self.plan.model_config, "num_experts_per_tok") or count) / count, 1)
+
+    @cached_property
+    def widest(self) -> int:
+        """The most inputs or outputs of a linear layer."""
+        return max(moment_widths(self.layout), default=0)
+
+    @cached_property
+    def token_width(self) -> float:
+        """The inputs and outputs of all the linear layers that one token passes through."""
+        widths = {}
+        for layer in self.layout.layers:
+            for name, matrix in layer.solved.items():
+                share, inputs = self._share_of_tokens(name), layer.input_width(name)
+                widths[f"in/{matrix.source}"] = share * inputs
+                widths[name] = share * math.prod(layer.shapes[name]) / inputs
+        return sum(widths.values())
+
+    @property
+    def pass_itemsize(self) -> int:
+        """The bytes of an activation in the passes of the teachers, the rounds and the polish."""
+        return 2 if self.settings.mixes_precision else 4
 
     def student(self, trains: bool) -> float:
         dtype = student_dtype(self.layout, self.settings, trains)
@@ -63,31 +103,38 @@ class Sizes:
         """Count the bytes of this many of the checkpoints that are merged."""
         return count * self.layout.read_itemsize * self.parameters
 
-    def forward(self, tokens: int, itemsize: int) -> float:
-        return 4 * tokens * max(moment_widths(self.layout), default=0) * itemsize
+    def forward(self, tokens: float, itemsize: int) -> float:
+        return 4 * tokens * max(self.widest, self.token_width / self.layout.depth / 4) * itemsize
 
-    def activations(self, rows: float = math.inf, kept: float = _KEPT_TO_TRAIN) -> float:
+    def activations(self, rows: float = math.inf) -> float:
         """Count what the layers keep for the backward pass of a batch of up to this many rows."""
-        itemsize = 2 if self.settings.mixes_precision else 4
-        return self._largest_batch(rows)[0] * kept * sum(moment_widths(self.layout)) * itemsize
+        return self.largest_batch(rows)[0] * _KEPT_TO_TRAIN * self.token_width * self.pass_itemsize
 
     def logits(self, rows: float = math.inf) -> float:
-        """Count what the loss takes on such a batch."""
+        """Count the bytes of such a batch's logits."""
         vocabulary = self.plan.model_config.vocab_size if self.layout.generates else 0
-        return float(self._largest_batch(rows)[1] * _LOGIT_COPIES * 4 * vocabulary)
+        return float(self.largest_batch(rows)[1] * vocabulary * self.pass_itemsize)
+
+    @property
+    def loss(self) -> float:
+        """The bytes that the loss takes on one chunk of logits."""
+        entries = vocabulary_chunks.GPU_ENTRIES * self.settings.on_gpu
+        return _LOGIT_COPIES * 4 * min(self.logits() / self.pass_itemsize, entries)
 
     @property
     def backward(self) -> float:
-        return self.activations() + self.logits()
+        """The bytes of a backward pass whose loss takes all of a batch's logits at once."""
+        return self.activations() + _LOGIT_COPIES * 4 / self.pass_itemsize * self.logits()
 
-    def _largest_batch(self, rows: float) -> tuple[float, float]:
+    def largest_batch(self, rows: float) -> tuple[float, float]:
         """Return the most tokens in a training batch, and the most predictions."""
         batches = [
             (count * tokens, count * answer)
             for tokens, answer in self._row_lengths
             for count in [max(1, min(rows, self.settings.training_tokens // tokens))]
         ]
-        return max(tokens for tokens, _ in batches), max(answers for _, answers in batches)
+        tokens, predictions = zip((1, 1), *batches, strict=True)
+        return max(tokens), max(predictions)
 
     @cached_property
     def _row_lengths(self) -> set[tuple[int, int]]:

@@ -1,5 +1,7 @@
 """The device, the precision and the engine that a run's models use."""
 
+import gc
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,6 +25,10 @@ class DeviceSettings:
     shards: int = 1
     #: False on GPUs before Ampere, such as the T4.
     has_bfloat16: bool = True
+    #: A worker sets these two from its GPU's free memory: vLLM's share of the whole GPU, and the
+    #: most tokens that transformers has room for at once.
+    engine_share: float | None = None
+    most_tokens: float = math.inf
 
     @property
     def dtype(self) -> torch.dtype:
@@ -41,12 +47,12 @@ class DeviceSettings:
     @property
     def token_budget(self) -> int:
         """Return the most tokens in a scoring batch. On a CPU, larger batches are slower."""
-        return 16384 if self.on_gpu else 512
+        return int(min(16384 if self.on_gpu else 512, self.most_tokens / 4))
 
     @property
     def cached_tokens(self) -> int:
         """Return the most tokens, replies included, in a batch's KV cache on transformers."""
-        return 65536 if self.on_gpu else 16384
+        return int(min(65536 if self.on_gpu else 16384, self.most_tokens))
 
     @property
     def training_tokens(self) -> int:
@@ -76,6 +82,13 @@ class DeviceSettings:
 def accelerator() -> Any:
     """Return the accelerator's torch module, such as `torch.cuda`."""
     return torch.get_device_module(ACCELERATOR)
+
+
+def release_gpu_memory(settings: DeviceSettings) -> None:
+    """Give back what torch has cached, since vLLM goes by what the device has free."""
+    if settings.on_gpu:
+        gc.collect()
+        accelerator().empty_cache()
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Measures a worker's free memory, and caches tensors within it."""
 
+import logging
 import math
 import tempfile
 from collections.abc import Callable, Hashable
@@ -10,6 +11,7 @@ from typing import IO, Self
 import psutil
 import torch
 
+from raymerge.errors import RaymergeError
 from raymerge.models.device import accelerator
 from raymerge.storage.counts import count
 from raymerge.storage.files import naming_a_full_disk
@@ -17,6 +19,9 @@ from raymerge.storage.remote.copies import local_store_folder
 
 #: The shares of free memory that are planned for. Allocators waste some, and other programs grow.
 GPU_SHARE, HOST_SHARE = 0.92, 0.8
+# The share of a GPU that work plans for, by the number of times that it has run out of memory.
+_AFTER_SETBACKS = (1, 0.85, 0.7, 0.5, 0.25, 0)
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -27,10 +32,13 @@ class FreeMemory:
     host: float
 
     @classmethod
-    def measure(cls, on_gpu: bool, node_bytes: float = math.inf, neighbours: int = 1) -> Self:
+    def measure(
+        cls, on_gpu: bool, node_bytes: float = math.inf, neighbours: int = 1, setbacks: int = 0
+    ) -> Self:
         """Measure this worker's share of the free memory on a node with `neighbours` workers."""
         host = HOST_SHARE * min(node_bytes, psutil.virtual_memory().available) / neighbours
-        return cls(GPU_SHARE * accelerator().mem_get_info()[0] if on_gpu else None, host)
+        share = GPU_SHARE * _AFTER_SETBACKS[setbacks]
+        return cls(share * accelerator().mem_get_info()[0] if on_gpu else None, host)
 
     @property
     def device(self) -> float:
@@ -52,6 +60,18 @@ class FreeMemory:
         return FreeMemory(None if self.gpu is None else gpu, host), self.less(gpu, host)
 
 
+def one_more_setback(setbacks: int, error: object) -> int:
+    """Count that a GPU has run out of memory again, or raise if nothing smaller is left to try."""
+    log.debug("%s", error)
+    if setbacks + 1 == len(_AFTER_SETBACKS):
+        raise RaymergeError(
+            "The GPU ran out of memory, even with one row at a time and nothing cached. End any "
+            "other program on it, or run `raymerge check` to see what would fit."
+        )
+    log.info("The GPU ran out of memory. Going on with less cached, or smaller batches.")
+    return setbacks + 1
+
+
 class TensorCache(ExitStack):
     """Keeps tensors on the device while its room lasts, then on the host, then in a scratch file.
 
@@ -60,7 +80,7 @@ class TensorCache(ExitStack):
 
     def __init__(self, device: torch.device, room: FreeMemory) -> None:
         super().__init__()
-        self._device = device
+        self.device = device
         self._free = {torch.device("cpu"): room.host}
         if room.gpu is not None:
             self._free = {device: room.gpu, **self._free}
@@ -77,12 +97,12 @@ class TensorCache(ExitStack):
     def __getitem__(self, key: Hashable) -> torch.Tensor:
         """Return a tensor on the device. It may be the one that is kept, so don't change it."""
         if key in self._held:
-            return self._held[key][1].to(self._device)
+            return self._held[key][1].to(self.device)
         (offset, _, shape, dtype), scratch = self._slots[key], self._file()
         tensor = torch.empty(shape, dtype=dtype)
         scratch.seek(offset)
         count("read", scratch.readinto(_bytes_of(tensor)))  # type: ignore[attr-defined]
-        return tensor.to(self._device)
+        return tensor.to(self.device)
 
     def __setitem__(self, key: Hashable, tensor: torch.Tensor) -> None:
         if key in self._held:
@@ -96,7 +116,7 @@ class TensorCache(ExitStack):
         # A copy, since what is read may be a view of a mapped file.
         if key in self._held or self._keep(key, tensor := read(), copy=True):
             return self[key]
-        return tensor.to(self._device)
+        return tensor.to(self.device)
 
     def _keep(self, key: Hashable, tensor: torch.Tensor, copy: bool) -> bool:
         for place, free in self._free.items():

@@ -7,6 +7,7 @@ from raymerge.config.job_file import JobFile
 from raymerge.config.tasks import SPLITS
 from raymerge.config.units import duration, gb
 from raymerge.errors import RaymergeError
+from raymerge.pipeline.costs.advice import advice
 from raymerge.pipeline.costs.budgeting import SAMPLED_ROWS, Forecast, budget_seconds
 from raymerge.pipeline.costs.memory_plan import MemoryPlan
 from raymerge.pipeline.costs.rates import Rates
@@ -56,7 +57,8 @@ def check_job(
         yield from memory.plan.notices
     yield from describe(memory)
     if shortages := memory.shortages():
-        raise RaymergeError("\n".join([f"{name} doesn't fit.", *shortages]))
+        lines = f"{name} doesn't fit.", *(each.text for each in shortages), advice(file, memory)
+        raise RaymergeError("\n".join(lines))
     for need in needs:
         source = "be written by a model" if need.key == "written" else "come from the pool"
         yield f"Task {need.spec.name}: calibration rows will {source}"
@@ -91,7 +93,7 @@ def describe(memory: MemoryPlan) -> Iterator[str]:
         yield memory.notice
     rows = [["Stage", "Workers", "Each GPU", "Processes", "Object store"]]
     for stage in memory.rows:
-        taken = (*memory.totals(stage), memory.shared(stage))
+        taken = stage.gpu, memory.totals(stage)[1], memory.shared(stage)
         sizes = (gb(size) if size else "-" for size in taken)
         rows.append([stage.estimate.title, str(stage.workers.count), *sizes])
     for first, *others in rows:
@@ -99,6 +101,9 @@ def describe(memory: MemoryPlan) -> Iterator[str]:
     if memory.workers.gpus:
         needed = max(stage.gpu for stage in memory.rows)
         yield f"GPU: {gb(needed)} of {gb(machine.gpu_memory)}. Tensors are kept in the rest"
+    for shares in (stage.shares for stage in memory.rows if stage.shares and settings.uses_vllm):
+        turns = ", and sleeps while a judge runs" * shares.takes_turns
+        yield f"vLLM takes {gb(shares.engine)} of each GPU{turns}"
     yield (
         f"Memory: {gb(memory.peak_memory)} of {gb(machine.memory)}. The object store has "
         f"{gb(memory.object_store)} of the {gb(machine.shared_memory)} in /dev/shm"

@@ -144,7 +144,7 @@ class EvalContext:
         """Yield each item's index and result as they finish, under a progress bar."""
         if items:
             with self.progress.bar(title, len(items)) as advance:
-                for numbered in self.executor.map(function, items, work):
+                for numbered in self.executor.map(partial(_retrying, function), items, work):
                     yield numbered
                     advance("")
 
@@ -273,7 +273,8 @@ class Context(EvalContext):
 
     def layer_weights(self, candidate: Candidate, position: int) -> dict[str, torch.Tensor]:
         """Return a layer of a candidate, from the same code and device that score it."""
-        ((_, tensors),) = self.executor.map(_layer_weights, [(candidate, position)], Work.ENGINE)
+        work = partial(_retrying, _layer_weights)
+        ((_, tensors),) = self.executor.map(work, [(candidate, position)], Work.ENGINE)
         return tensors
 
     @contextmanager
@@ -298,6 +299,10 @@ class Context(EvalContext):
 
 def _layer_weights(worker: Worker, item: tuple[Candidate, int]) -> dict[str, torch.Tensor]:
     return worker.layer_weights(*item)
+
+
+def _retrying(function: Callable[[Worker, Item], Value], worker: Worker, item: Item) -> Value:
+    return worker.retrying(function, item)
 
 
 def _planned_artifacts(plan: Plan) -> set[str]:

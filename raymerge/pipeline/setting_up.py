@@ -17,7 +17,7 @@ from raymerge.pipeline.context import Context, EvalContext
 from raymerge.pipeline.costs.budgeting import Allocation, Forecast, budget_seconds
 from raymerge.pipeline.costs.pace import Pace, measure_pace
 from raymerge.pipeline.costs.pacing import sizes_of, spare_seconds
-from raymerge.pipeline.costs.scoring import scoring_bytes
+from raymerge.pipeline.costs.scoring import gpu_scoring_memory
 from raymerge.pipeline.planning.planner import check_inputs, make_plan, read_rows, settle_method
 from raymerge.pipeline.planning.sampling import sampled_plan
 from raymerge.pipeline.planning.sketch import sketch_plan
@@ -38,7 +38,7 @@ from raymerge.pipeline.rows.no_rows import as_a_merge
 from raymerge.pipeline.rows.providing import provide_rows
 from raymerge.pipeline.smoke import SMOKE_FOLDER, with_few_rows, with_few_steps
 from raymerge.pipeline.stages.stage import Stage
-from raymerge.pipeline.workers import object_store_for, open_workers
+from raymerge.pipeline.workers import needs_ray, object_store_for, open_workers
 from raymerge.report.logs import RunLog
 from raymerge.report.progress import Progress, silence_libraries
 from raymerge.runtime.budget import Budget
@@ -119,8 +119,8 @@ def open_run(
             claimed()
             if not isinstance(where, Executor):
                 # Both sets of workers run on one Ray, whose object store is sized for the search.
-                room = partial(object_store_for, [sketch_plan(file, command)], progress)
-                where = stack.enter_context(open_executor(file.job, where, True, room))
+                room = partial(object_store_for, [sketch := sketch_plan(file, command)], progress)
+                where = stack.enter_context(open_executor(file.job, where, needs_ray(sketch), room))
             checked = provide_rows(checked, needs, out, where, progress)
         if command == "search" and (unsearched := as_a_merge(checked)):
             checked, command = unsearched, "merge"
@@ -211,6 +211,6 @@ def _with_plan(workers: EvalContext, plan: Plan) -> EvalContext:
     if settings.precision in get_args(Precision):
         # For the recipe, since the rounds and the polish depend on it.
         plan = replace(plan, job=plan.job.model_copy(update={"precision": settings.precision}))
-    new = WorkerSetup(plan, settings, scoring_bytes(Sizes(plan, settings)))
+    new = WorkerSetup(plan, settings, gpu_scoring_memory(Sizes(plan, settings)))
     workers.executor.take_setup(replace(new, id=setup.id) if setup.fits_engine(plan) else new)
     return replace(workers, plan=plan)

@@ -23,19 +23,17 @@ class SolverCosts:
     #: To the layers that trials share, and to what is read from disk for those.
     shared: float = 0
     disk: float = 0
-    #: To making the layers: the bytes that one takes, the operations of all, and what to change.
+    #: To making the layers: the bytes that one takes, and the operations of all.
     layer_host: float = 0
     layer_device: float = 0
     layer_operations: float = 0
     layer_eigen_operations: float = 0
-    layer_remedy: str = ""
     #: To assembling a tensor: its least work space, the bytes that stay, and those uploaded.
     work: float = 0
     kept: float = 0
     fetched: float = 0
-    #: To each trial, and what to change if assembly doesn't fit.
+    #: To each trial.
     trial_operations: float = 0
-    assembly_remedy: str = ""
 
 
 class Solver:

@@ -12,8 +12,9 @@ from raymerge.methods.rules import collects_grams
 from raymerge.methods.sizes import Sizes
 from raymerge.pipeline.context import EvalContext
 from raymerge.pipeline.costs.memory_plan import MemoryPlan, cpu_worker_bytes, fit_workers
-from raymerge.pipeline.costs.scoring import scoring_bytes, shared_bytes
+from raymerge.pipeline.costs.scoring import gpu_scoring_memory, shared_bytes
 from raymerge.pipeline.engine_trial import vllm_failure
+from raymerge.pipeline.solver import solver_of
 from raymerge.report.progress import Progress
 from raymerge.runtime.executor import Executor
 from raymerge.runtime.executors import has_ray, open_executor
@@ -36,9 +37,7 @@ def open_workers(
     with ExitStack() as stack:
         if not isinstance(executor := where, Executor):
             room = partial(object_store_for, [plan], progress)
-            executor = stack.enter_context(
-                open_executor(plan.job, executor, _needs_ray(plan), room)
-            )
+            executor = stack.enter_context(open_executor(plan.job, executor, needs_ray(plan), room))
             if isinstance(executor, LocalExecutor) and plan.command != "eval":
                 _warn_of_shortages(MemoryPlan.in_process(plan, _machine(plan)), progress)
         executor.require_room(Workers(1, asked.cpus or 1, asked.gpus or 0))
@@ -55,7 +54,7 @@ def open_workers(
 @contextmanager
 def _serving(plan: Plan, progress: Progress, executor: Executor) -> Iterator[EvalContext]:
     asked = plan.job.resources
-    workers, settings, notice = fit_workers(plan, executor.nodes())
+    workers, settings, notice = fit_workers(plan, executor.nodes(), executor.gpu_memory)
     executor.require_room(workers)
     if notice:
         progress.give_notice(notice)
@@ -63,7 +62,7 @@ def _serving(plan: Plan, progress: Progress, executor: Executor) -> Iterator[Eva
     sizes = Sizes(plan, settings)
     if executor.is_a_cluster and plan.command != "eval":
         _warn_of_small_stores(sizes, workers, executor.nodes(), progress)
-    setup = WorkerSetup(plan, settings, scoring_bytes(sizes))
+    setup = WorkerSetup(plan, settings, gpu_scoring_memory(sizes))
     with executor.serving(setup, workers, bytes_each):
         log.info("Workers: %s. Engine: %s, %s.", executor, settings.engine, settings.precision)
         yield EvalContext(plan, settings, executor, progress)
@@ -84,11 +83,12 @@ def object_store_for(plans: Iterable[Plan], progress: Progress) -> int | None:
     return largest or None
 
 
-def _needs_ray(plan: Plan) -> bool:
-    """Whether it is a search, or has work for several workers that this process can't do alike."""
+def needs_ray(plan: Plan) -> bool:
+    """Whether it has trials, or work for several workers that this process can't do alike."""
+    machine = _machine(plan)
+    workers, _, _ = fit_workers(plan, [machine.node], lambda: machine.gpu_memory)
     if plan.command == "search":
-        return True
-    workers, _, _ = fit_workers(plan, [_machine(plan).node])
+        return solver_of(plan).trials != 0 or workers.count > 1 or workers.gpus > 1
     # A group's sums round by its size, and a recipe is to give its search's very weights.
     has_group = plan.command == "merge" and (plan.job.method.distils or plan.polish)
     has_passes = plan.tasks or collects_grams(plan)
@@ -98,8 +98,8 @@ def _needs_ray(plan: Plan) -> bool:
 
 def _warn_of_shortages(memory: MemoryPlan, progress: Progress) -> None:
     # A shortage is an estimate, and so no reason to refuse a run.
-    for shortage in memory.shortages():
-        progress.give_notice(f"This job may not fit. {shortage}")
+    if shortages := " ".join(each.text for each in memory.shortages()):
+        progress.give_notice(f"This job may not fit. {shortages} `raymerge check` says what would.")
 
 
 def _warn_of_small_stores(

@@ -38,6 +38,10 @@ class Executor(ABC):
     def nodes(self) -> list[Node]: ...
 
     @abstractmethod
+    def gpu_memory(self) -> float:
+        """Return the bytes of one of the GPUs."""
+
+    @abstractmethod
     def serving(
         self, setup: WorkerSetup, workers: Workers, bytes_each: float | None = None
     ) -> AbstractContextManager[None]:
@@ -65,7 +69,8 @@ class Executor(ABC):
     ) -> Generator[Step, None, None]:
         """Yield the steps of up to `limit` workers that work together. Closing it gives them up.
 
-        Whenever the group is formed anew, `begin` gives the work from its last checkpoint on.
+        Whenever the group is formed anew, `begin` gives the work from its last checkpoint on. A
+        group that has run out of memory on a GPU is formed anew with less room.
         """
 
     @abstractmethod

@@ -10,7 +10,7 @@ import torch
 
 from raymerge.methods.assembly.layer_arrays import LayerArrays
 from raymerge.models.layout.layers import Layer
-from raymerge.models.memory import FreeMemory
+from raymerge.models.memory import FreeMemory, one_more_setback
 from raymerge.runtime.executor import Executor, GroupWork, Item, MakeLayer, Value
 from raymerge.runtime.machine import OBJECT_STORE_SHARE, Machine
 from raymerge.runtime.problem import require_no_halt, rung_order
@@ -36,6 +36,9 @@ class LocalExecutor(Executor):
 
     def nodes(self) -> list[Node]:
         return [self._machine.node]
+
+    def gpu_memory(self) -> float:
+        return self._machine.gpu_memory
 
     @contextmanager
     def serving(
@@ -90,11 +93,17 @@ class LocalExecutor(Executor):
         self, begin: Callable[[], GroupWork], limit: int, is_on_one_node: bool = False
     ) -> Generator[Step, None, None]:
         self.worker.prepare(Work.MODEL, self._layers, self.threads_for(1))
-        self.worker.free()
-        room = FreeMemory.measure(self.worker.settings.on_gpu, self._machine.node.memory)
-        for step in begin()(self.worker, Group(room)):
-            yield step
-            self.on_wait()
+        on_gpu, setbacks = self.worker.settings.on_gpu, 0
+        while True:
+            self.worker.free()
+            room = FreeMemory.measure(on_gpu, self._machine.node.memory, setbacks=setbacks)
+            try:
+                for step in begin()(self.worker, Group(room)):
+                    yield step
+                    self.on_wait()
+                return
+            except torch.OutOfMemoryError as error:
+                setbacks = one_more_setback(setbacks, error)
 
     def share_layers(self, make: MakeLayer, layers: Sequence[Layer]) -> None:
         kept: dict[str, LayerArrays] = {}

@@ -11,10 +11,10 @@ from raymerge.methods.lattice import Point
 from raymerge.models.memory import FreeMemory
 from raymerge.runtime.problem import Problem
 from raymerge.runtime.worker import Outcome, Worker
+from raymerge.training.arrangement import PassMemory
 from raymerge.training.change_sizes import change_sizes
 from raymerge.training.distiller import Distiller
 from raymerge.training.group import Group
-from raymerge.training.parallel import Parallelism
 from raymerge.training.schedule import Schedule
 
 _ALONE = Group(FreeMemory(None, 0))
@@ -31,7 +31,7 @@ class PolishProblem(Problem):
     distiller: Distiller
     #: For each rung.
     steps: Sequence[int]
-    way: Parallelism
+    memory: PassMemory
 
     def _outcome(self, worker: Worker, point: Point, rung: int, asked: EvalRequest) -> Outcome:
         start = self._candidate(point)
@@ -39,8 +39,9 @@ class PolishProblem(Problem):
         def train() -> Mapping[str, torch.Tensor]:
             schedule, tuning = Schedule(self.steps[rung]), self.space.tuning(point)
             distiller = replace(self._cached, schedule=schedule, tuning=tuning)
-            weights = worker.unkept_weights(start)
-            return distiller.polished_alone(worker.model, weights, _ALONE, self.way)
+            weights, group = worker.unkept_weights(start), worker.alone()
+            arrangement = self.memory.arranged(group)
+            return distiller.polished_alone(worker.model, weights, group, arrangement)
 
         return worker.score_trained(train, ScoreRequest(start, asked))
 

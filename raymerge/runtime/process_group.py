@@ -31,6 +31,8 @@ class Membership:
     #: The memory that Ray leaves to workers on this node, and the members that share it.
     node_bytes: float
     neighbours: int
+    #: How often this work has run out of memory on a GPU.
+    setbacks: int = 0
 
 
 def open_rendezvous(address: str | None) -> str | tuple[str, int]:

@@ -16,6 +16,7 @@ from ray.exceptions import RayError
 
 from raymerge.config.job import Resources
 from raymerge.errors import RaymergeError
+from raymerge.models.device import accelerator
 from raymerge.models.layout.layers import Layer
 from raymerge.runtime.executor import Executor, GroupWork, Item, MakeLayer, Value, no_room_for
 from raymerge.runtime.file_server import serving_files
@@ -72,6 +73,11 @@ class RayExecutor(Executor):
 
     def nodes(self) -> list[Node]:
         return self._cluster.nodes()
+
+    def gpu_memory(self) -> float:
+        # Ray doesn't report it, and a cluster's head may have no GPU.
+        task: Any = ray.remote(num_cpus=0, num_gpus=1)(_gpu_memory)
+        return float(ray.get(task.remote()))
 
     def require_room(self, workers: Workers) -> None:
         """Wait for one node, since a cluster that starts from none shows only then what it has."""
@@ -259,3 +265,7 @@ class RayExecutor(Executor):
                 for _, _, member in running.values():
                     self.pool.drop(member)
                 self.pool.trim(self.present(assignment.work))
+
+
+def _gpu_memory() -> int:
+    return int(accelerator().get_device_properties(0).total_memory)

@@ -11,10 +11,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import ray
+import torch
 from ray.exceptions import RayError
 
 from raymerge.errors import RaymergeError
-from raymerge.models.memory import FreeMemory
+from raymerge.models.memory import FreeMemory, one_more_setback
 from raymerge.runtime.executor import GroupWork
 from raymerge.runtime.host import Assignment
 from raymerge.runtime.losses import MAX_DEATHS, Fault
@@ -44,7 +45,7 @@ class RayGroup:
         self._executor, self._limit, self._is_on_one_node = executor, limit, is_on_one_node
         #: The hosts that are ready for the present assignment, members or not.
         self._ready: list[Member] = []
-        self._deaths, self._has_saved = 0, False
+        self._deaths, self._setbacks, self._has_saved = 0, 0, False
 
     def run(self, begin: Callable[[], GroupWork]) -> Generator[Step, None, None]:
         executor, is_finished = self._executor, False
@@ -122,7 +123,7 @@ class RayGroup:
         return [
             Membership(
                 rank, len(members), rendezvous, "127.0.0.1" if is_local else place.address,
-                memory.get(place.node, math.inf), nodes[place.node],
+                memory.get(place.node, math.inf), nodes[place.node], self._setbacks,
             )
             for rank, place in enumerate(member.place for member in members)
         ]  # fmt: skip
@@ -143,7 +144,8 @@ class RayGroup:
                     except RayError as error:
                         errors[member] = error
                         # The others' answers can only tell a bug from the effect of a loss.
-                        wait = 0 if _is_for_the_user(error) else _SECONDS_FOR_THE_OTHERS
+                        is_clear = _is_for_the_user(error) or _is_a_full_gpu(error)
+                        wait = 0 if is_clear else _SECONDS_FOR_THE_OTHERS
                         deadline = min(deadline, time.monotonic() + wait)
         finally:
             # Every one, since a member that has answered can't leave a group that is broken.
@@ -160,9 +162,12 @@ class RayGroup:
         # A member's failure makes the others fail too, in their next exchange with it.
         errors = sorted(failure.errors.values(), key=_is_of_an_exchange)
         losses = [x for x in map(Fault.of, failure.errors.values()) if not x.was_raised]
-        self._deaths += not any(x.is_node_loss or x.lost_layer for x in losses)
         for error in filter(_is_for_the_user, errors):
             raise error
+        for error in filter(_is_a_full_gpu, errors):
+            self._setbacks = one_more_setback(self._setbacks, error)
+            return
+        self._deaths += not any(x.is_node_loss or x.lost_layer for x in losses)
         is_a_bug = not losses and (failure.is_complete or not _is_of_an_exchange(errors[0]))
         if is_a_bug or self._deaths >= MAX_DEATHS:
             raise errors[0]
@@ -179,6 +184,10 @@ def _is_for_the_user(error: RayError) -> bool:
     return isinstance(getattr(error, "cause", None), RaymergeError)
 
 
+def _is_a_full_gpu(error: RayError) -> bool:
+    return isinstance(getattr(error, "cause", None), torch.OutOfMemoryError)
+
+
 def _is_of_an_exchange(error: RayError) -> bool:
     cause = getattr(error, "cause", None)
     return any(word in f"{cause!r}".lower() for word in ("gloo", "nccl", "distnetwork"))
@@ -186,6 +195,7 @@ def _is_of_an_exchange(error: RayError) -> bool:
 
 def _as_member(work: GroupWork, worker: Worker, membership: Membership) -> Iterator[Step]:
     worker.free()
-    room = FreeMemory.measure(worker.settings.on_gpu, membership.node_bytes, membership.neighbours)
+    share = membership.node_bytes, membership.neighbours, membership.setbacks
+    room = FreeMemory.measure(worker.settings.on_gpu, *share)
     with joined(membership, worker.device):
         yield from work(worker, Group(room, membership.rank, membership.size))

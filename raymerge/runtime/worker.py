@@ -1,14 +1,15 @@
 """A worker: all that one process keeps on one device, from a run's first stage to its last."""
 
-import gc
-import math
 import uuid
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from typing import TypeVar
 
 import torch
 
+from raymerge.evaluation.engines.gpu_shares import ScoringMemory
 from raymerge.evaluation.engines.vllm_sizes import engine_length, longest_sequence
 from raymerge.evaluation.grading import Predictions, ScoreRequest
 from raymerge.evaluation.runner import ModelRunner
@@ -17,13 +18,17 @@ from raymerge.methods.assembly.candidate import Candidate, Model
 from raymerge.methods.assembly.layer_arrays import LayerArrays
 from raymerge.methods.linalg.factor_cache import FactorCache
 from raymerge.models.checkpoints.checkpoint import Checkpoint
-from raymerge.models.device import DeviceSettings, accelerator
+from raymerge.models.device import DeviceSettings, accelerator, release_gpu_memory
 from raymerge.models.layout.layers import Weights
-from raymerge.models.memory import GPU_SHARE
+from raymerge.models.memory import FreeMemory, one_more_setback
 from raymerge.models.resident import ResidentModel
 from raymerge.report.progress import silence_libraries
 from raymerge.runtime.process import return_freed_memory
 from raymerge.tasks.plan import Plan
+from raymerge.training.group import Group
+
+Item = TypeVar("Item")
+Value = TypeVar("Value")
 
 
 class Work(Enum):
@@ -49,8 +54,8 @@ class Outcome:
 class WorkerSetup:
     plan: Plan
     settings: DeviceSettings
-    #: What scoring takes of a GPU, besides vLLM's share. Shared layers stay in what is left.
-    scoring_bytes: float = math.inf
+    #: What scoring takes of a GPU. Without it, no layers are kept there.
+    scoring: ScoringMemory | None = None
     #: Setups with the same id differ only in their rows, and can share one worker's engine.
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
@@ -71,11 +76,11 @@ class WorkerSetup:
         """Return a worker, which is the earlier one if only the rows have changed."""
         silence_libraries()
         if earlier and earlier.setup_id == self.id:
-            earlier.take_rows(self.plan, self.scoring_bytes)
+            earlier.take_rows(self.plan, self.scoring)
             return earlier
         if earlier:
             earlier.close()
-        return Worker(self.plan, self.settings, self.scoring_bytes, self.id)
+        return Worker(self.plan, self.settings, self.scoring, self.id)
 
 
 class Worker:
@@ -83,11 +88,11 @@ class Worker:
         self,
         plan: Plan,
         settings: DeviceSettings,
-        scoring_bytes: float = math.inf,
+        scoring: ScoringMemory | None = None,
         setup_id: str = "",
     ) -> None:
         self.plan, self.settings, self.device = plan, settings, settings.device
-        self._scoring_bytes, self.setup_id = scoring_bytes, setup_id
+        self._scoring, self.setup_id = scoring, setup_id
         self.model = ResidentModel(plan.base, plan.layout, self.device)
         self.runner = ModelRunner(plan, settings, self.model)
         self._cache = FactorCache(int(plan.job.resources.factor_cache_gb * 1e9))
@@ -98,9 +103,13 @@ class Worker:
         self._work: Work | None = None
         self._loaded: Model | None = None
         self._engine_id = uuid.uuid4().hex[:8]
+        #: For each kind of work, how often it has run out of memory on the GPU.
+        self._setbacks = Counter[Work | None]()
+        #: What vLLM has of the GPU, which can't change once it has started.
+        self._engine_bytes: float | None = None
 
-    def take_rows(self, plan: Plan, scoring_bytes: float) -> None:
-        self.plan, self._scoring_bytes = plan, scoring_bytes
+    def take_rows(self, plan: Plan, scoring: ScoringMemory | None) -> None:
+        self.plan, self._scoring = plan, scoring
         self.runner.take_rows(plan)
         # So that the next call counts anew what its device has to spare.
         self._work = None
@@ -117,7 +126,42 @@ class Worker:
             self._work, self._loaded = work, None
             self.runner.sleep()
             self.free()
-            self.assembler.resident_bytes = self._spare_bytes() if work == Work.ENGINE else 0
+            self.assembler.resident_bytes = 0
+            if work == Work.ENGINE and self._scoring:
+                self._divide_gpu(self._scoring)
+
+    def _divide_gpu(self, scoring: ScoringMemory) -> None:
+        """Share out what is free of this worker's part of its GPU, on which it now has nothing."""
+        (free, total), asked = accelerator().mem_get_info(), self.plan.job.resources
+        part = total * min(asked.gpus or 1, 1)
+        room = self._room().device * min(part / free, 1)
+        engine = self._engine_bytes or (asked.gpu_memory_share and asked.gpu_memory_share * part)
+        shares = scoring.shares(room, part, engine)
+        self._engine_bytes, self.assembler.resident_bytes = shares.engine, shares.spare
+        fitted = replace(
+            self.settings, engine_share=shares.engine / total, most_tokens=shares.tokens
+        )
+        self.runner.take_room(fitted, shares.takes_turns)
+
+    def alone(self) -> Group:
+        """Free what this worker holds, and return a group of one that has the room."""
+        self.free()
+        return Group(self._room())
+
+    def _room(self) -> FreeMemory:
+        return FreeMemory.measure(self.settings.on_gpu, setbacks=self._setbacks[self._work])
+
+    def retrying(self, function: Callable[["Worker", Item], Value], item: Item) -> Value:
+        """Call a function, and again with less of the GPU each time that it runs out of memory."""
+        work = self._work
+        while True:
+            try:
+                return function(self, item)
+            except torch.OutOfMemoryError as error:
+                self._setbacks[self._work] = one_more_setback(self._setbacks[self._work], error)
+            # Only here are the failed call's tensors free, which the error's frames held.
+            self._work = None
+            self._turn_to(work or Work.ENGINE)
 
     def close(self) -> None:
         # First too, since a sleeping vLLM has to take its memory back before it can close.
@@ -126,16 +170,16 @@ class Worker:
         self.free()
 
     def score(self, request: ScoreRequest) -> Outcome:
+        return self.retrying(Worker._score, request)
+
+    def _score(self, request: ScoreRequest) -> Outcome:
         hits, misses = self._cache.hits, self._cache.misses
         costs = self.load(request.model)
-        started = self.settings.clock()
-        predictions = self.runner.predict(request.asked, request.model)
         costs |= {
-            "scoring_seconds": self.settings.clock() - started,
             "factor_hits": self._cache.hits - hits,
             "factor_misses": self._cache.misses - misses,
         }
-        return Outcome(predictions, costs, self._engine_id)
+        return self._outcome(request, costs)
 
     def score_trained(
         self, train: Callable[[], Mapping[str, torch.Tensor]], request: ScoreRequest
@@ -143,15 +187,22 @@ class Worker:
         """Score the weights that `train` makes of the request's model. The engine sleeps for it."""
         clock, started = self.settings.clock, self.settings.clock()
         self._turn_to(Work.MODEL)
-        self.free()
-        weights, trained = train(), clock()
+        weights = self.retrying(lambda *_: train(), None)
+        costs = {"training_seconds": clock() - started}
         self._turn_to(Work.ENGINE)
-        self.runner.load(weights.items())
-        del weights
-        loaded = clock()
+
+        def score(*_: object) -> Outcome:
+            started = clock()
+            self.runner.load(weights.items())
+            return self._outcome(request, costs | {"swap_seconds": clock() - started})
+
+        return self.retrying(score, None)
+
+    def _outcome(self, request: ScoreRequest, costs: dict[str, float]) -> Outcome:
+        started = self.settings.clock()
         predictions = self.runner.predict(request.asked, request.model)
-        costs = {"training_seconds": trained - started, "swap_seconds": loaded - trained}
-        return Outcome(predictions, costs | {"scoring_seconds": clock() - loaded}, self._engine_id)
+        seconds = self.settings.clock() - started
+        return Outcome(predictions, costs | {"scoring_seconds": seconds}, self._engine_id)
 
     def unkept_weights(self, candidate: Candidate) -> Weights:
         """Assemble a candidate, and keep no factors to lie beside an optimiser's state."""
@@ -172,9 +223,7 @@ class Worker:
 
         # Started first, so that its start isn't counted as a swap.
         _, started = self.runner.engine, clock()
-        if model != self._loaded:
-            # If the load fails halfway, the engine holds neither model.
-            previous, self._loaded = self._loaded, None
+        if model != (previous := self._loaded if self.runner.has_weights else None):
             self.runner.load(timed(self._weights(model, previous)))
             self._loaded = model
         return {"assembly_seconds": assembly, "swap_seconds": clock() - started - assembly}
@@ -195,21 +244,9 @@ class Worker:
             return self.assembler.weights(model, previous)
         return self.assembler.weights(model)
 
-    def _spare_bytes(self) -> float:
-        """Count what scoring leaves of this worker's part of its GPU, which is empty by now."""
-        if not self.settings.on_gpu:
-            return 0
-        (free, total), asked = accelerator().mem_get_info(), self.plan.job.resources
-        part = total * min(asked.gpus or 1, 1)
-        engine = asked.gpu_memory_share * part * self.settings.uses_vllm
-        return float(max(GPU_SHARE * min(free, part) - engine - self._scoring_bytes, 0))
-
     def free(self) -> None:
         self.model.release()
         self.assembler.release()
         self._cache.clear()
-        if self.settings.on_gpu:
-            # vLLM sizes and wakes its memory by what the device has free, not by torch's cache.
-            gc.collect()
-            accelerator().empty_cache()
+        release_gpu_memory(self.settings)
         return_freed_memory()

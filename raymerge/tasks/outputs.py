@@ -12,6 +12,7 @@ from torch.nn.functional import logsigmoid
 
 from raymerge.tasks.example import Prediction, Tokens, as_list, as_number
 from raymerge.tasks.proxy_scores import value_proxy_score
+from raymerge.tasks.vocabulary_chunks import KnownGradient, chunks
 
 _TOKENS_KEPT = 64
 # Makes an embedding's squared distance about the KL that it causes among ranked documents.
@@ -27,6 +28,9 @@ class Targets:
     values: torch.Tensor
     #: The standard deviation of all the teacher's first values.
     spread: float = 1.0
+
+    def __getitem__(self, rows: slice) -> "Targets":
+        return Targets(self.classes[rows], self.values[rows], self.spread)
 
 
 class Outputs(ABC):
@@ -95,11 +99,11 @@ class Classes(Outputs):
         self, logits: torch.Tensor, spread: float, generator: torch.Generator
     ) -> torch.Tensor:
         """Return `Σ ±√p·log p` with random signs, which takes one backward pass a row."""
-        logs = logits.log_softmax(dim=1)
-        return (_signs(logits, generator) * (logs.detach() / 2).exp() * logs).sum()
+        logs = logits.log_softmax(dim=1, dtype=torch.float32)
+        return (_signs(logs, generator) * (logs.detach() / 2).exp() * logs).sum()
 
     def entropy(self, logits: torch.Tensor) -> torch.Tensor:
-        logs = logits.log_softmax(dim=1)
+        logs = logits.log_softmax(dim=1, dtype=torch.float32)
         return -(logs.exp() * logs).sum()
 
     def agreement(
@@ -125,7 +129,24 @@ class NextTokens(Classes):
     follow_the_row = True
 
     def to_store(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return logits.log_softmax(dim=1).topk(min(_TOKENS_KEPT, logits.shape[1]))
+        count = min(_TOKENS_KEPT, logits.shape[1])
+        kept = (chunk.log_softmax(dim=1).topk(count) for _, chunk in chunks(logits))
+        values, classes = map(torch.cat, zip(*kept, strict=True))
+        return values, classes
+
+    def loss(self, logits: torch.Tensor, targets: Targets, temperature: float = 1) -> torch.Tensor:
+        losses = logits.new_empty(len(logits), dtype=torch.float32)
+        gradient = torch.empty_like(logits) if logits.requires_grad else None
+        for rows, chunk in chunks(logits):
+            teacher = self.completed(chunk, targets[rows]).div_(temperature).log_softmax(dim=1)
+            student, chances = (chunk / temperature).log_softmax(dim=1), teacher.exp()
+            losses[rows] = temperature**2 * teacher.sub_(student).mul_(chances).sum(dim=1)
+            if gradient is not None:
+                gradient[rows] = student.exp_().sub_(chances).mul_(temperature)
+        found: torch.Tensor = (
+            losses if gradient is None else KnownGradient.apply(logits, losses, gradient)
+        )
+        return found
 
     def agreement(
         self, row: Tokens, given: Prediction, teacher: Prediction, others: Collection[Prediction]

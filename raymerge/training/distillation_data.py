@@ -13,7 +13,7 @@ from raymerge.storage.store.artifacts import Artifact, Store, digest
 from raymerge.tasks.plan import CalibrationSet, Plan
 from raymerge.tasks.prompts import with_answer
 from raymerge.training.teacher_outputs import TeacherOutputs, store_teacher_outputs
-from raymerge.training.trainable import TrainableModel, TrainingExample
+from raymerge.training.trainable import TrainableModel, TrainingExample, student_dtype
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,8 @@ class DistillationData:
         )
 
     def student(self, model: ResidentModel, trains: bool = False) -> TrainableModel:
-        return TrainableModel(model, self.layout, self.settings, trains)
+        dtype = student_dtype(self.layout, self.settings, trains)
+        return TrainableModel(model.take(dtype), self.settings)
 
     def teacher_outputs(self, index: int) -> TeacherOutputs:
         return TeacherOutputs.read(self.output_artifacts[index], self.calibration_sets[index])
@@ -75,7 +76,7 @@ class DistillationData:
         ]
 
     def run_teacher(
-        self, model: ResidentModel, index: int, written: Mapping[int, str | None]
+        self, teacher: TrainableModel, index: int, written: Mapping[int, str | None]
     ) -> None:
         """Store a teacher's outputs. `written` has its answers, or None to leave a row out."""
         calibration_set = self.calibration_sets[index]
@@ -93,7 +94,7 @@ class DistillationData:
                 targets = 0 if answer is None else whole.scored + 1
                 examples[number] = TrainingExample({"input_ids": whole.ids}, targets)
         artifact = self.output_artifacts[index]
-        store_teacher_outputs(artifact, calibration_set, examples, self.student(model))
+        store_teacher_outputs(artifact, calibration_set, examples, teacher)
 
 
 def _writing_key(calibration_set: CalibrationSet) -> list[object]:

@@ -21,6 +21,7 @@ from raymerge.storage import paths
 from raymerge.storage.remote.bucket import StoragePath
 from raymerge.storage.store.artifacts import Artifact
 from raymerge.tasks.plan import Plan
+from raymerge.training.arrangement import Arrangement, Parallelism
 from raymerge.training.change_sizes import ChangeSizes, change_sizes
 from raymerge.training.distillation_data import DistillationData
 from raymerge.training.divergence import Divergence, Loss
@@ -34,10 +35,7 @@ from raymerge.training.held_out import (
 )
 from raymerge.training.parallel import (
     Gradients,
-    Parallelism,
-    assign,
     parallel_student,
-    whole,
 )
 from raymerge.training.schedule import Schedule, StepTimer
 from raymerge.training.step_batches import (
@@ -103,7 +101,7 @@ class Distiller:
         weights: Weights,
         folder_for: Callable[[Schedule], StoragePath],
         group: Group,
-        way: Parallelism,
+        arrangement: Arrangement,
         checkpoints: Checkpoints,
         deadline: Deadline | None = None,
     ) -> Iterator[Step]:
@@ -112,8 +110,8 @@ class Distiller:
         It writes none if no step is better than the start.
         """
         timer = StepTimer(deadline.seconds, deadline.most_steps) if deadline else None
-        data, schedule = self.distillation, self.schedule
-        with self._attached(model, weights, group, way) as (student, groups, polished):
+        data, schedule, way = self.distillation, self.schedule, arrangement.way
+        with self._attached(model, weights, group, arrangement) as (student, groups, polished):
             steps = self._train(student, groups, group, way, checkpoints, timer)
             for step in steps if groups else ():
                 schedule = replace(schedule, revisions=step.revisions)
@@ -124,15 +122,16 @@ class Distiller:
             if group.rank == 0:
                 with paths.writing_model(folder_for(schedule)) as folder:
                     export_model(folder, polished, data.base, data.layout, None, {})
-            elif way == Parallelism.SHARDS:
+            elif way in (Parallelism.SHARDS, Parallelism.OFFLOADED):
                 deque(polished, maxlen=0)
 
     def polished_alone(
-        self, model: ResidentModel, weights: Weights, group: Group, way: Parallelism
+        self, model: ResidentModel, weights: Weights, group: Group, arrangement: Arrangement
     ) -> dict[str, torch.Tensor]:
         """Return the weights after the last step, from one worker that stores nothing."""
-        with self._attached(model, weights, group, way) as (student, groups, polished):
-            deque(self._train(student, groups, group, way, None, None) if groups else (), maxlen=0)
+        with self._attached(model, weights, group, arrangement) as (student, groups, polished):
+            if groups:
+                deque(self._train(student, groups, group, arrangement.way, None, None), maxlen=0)
             return dict(polished)
 
     def _train(
@@ -161,7 +160,7 @@ class Distiller:
         saving = CheckpointTimer(group, checkpoints.seconds if checkpoints else math.inf)
         steps = self.rows(teachers, self.seed)
         for rows in islice(steps, done, None) if done < schedule.last_step else ():
-            loss = self._accumulate(student, gradients, teachers, rows, group, way)
+            loss = self._accumulate(student, gradients, teachers, rows, group)
             rate = self.tuning.step_factor * schedule.rate(done)
             size = take_step(
                 optimizers, rate, schedule.until(done).total, history.size, loss, group
@@ -218,12 +217,11 @@ class Distiller:
         teachers: Sequence[TeacherOutputs],
         rows: Sequence[list[int]],
         group: Group,
-        way: Parallelism,
     ) -> float:
         """Leave one step's gradients on the weights, and return its loss."""
         dealt = deal_batches(teachers, rows, group.size, student.token_budget)
-        # Replicas meet in their last backward pass, and shards in every pass.
-        passes = max(map(len, dealt)) if way == Parallelism.SHARDS else 1
+        # Even plain replicas meet in their last backward pass.
+        passes = max(map(len, dealt)) if student.is_in_lockstep else 1
         batches = dealt[group.rank]
         batches += [Batch(teachers[0], rows[0][:1], 0.0)] * (passes - len(batches))
         losses = [partial(self._weighted_loss, student, batch, group.size) for batch in batches]
@@ -242,18 +240,17 @@ class Distiller:
 
     @contextmanager
     def _attached(
-        self, model: ResidentModel, weights: Weights, group: Group, way: Parallelism
+        self, model: ResidentModel, weights: Weights, group: Group, arrangement: Arrangement
     ) -> Iterator[tuple[TrainableModel, Mapping[str, ParameterGroup], Weights]]:
         """Yield the student, its parameters, and its weights, which are read once it is trained."""
         data, layout = self.distillation, self.distillation.layout
         factor, sizes = _RELATIVE_RATE * (self.rate_factor or 1), self.sizes(data, group)
         rates = {name: self.learning_rate or factor * size for name, size in sizes.items()}
-        with parallel_student(data, model, not self.parameters.rank, way, group) as student:
-            parameter = student.backbone.get_parameter
-            assign(parameter, weights)
+        with parallel_student(data, model, arrangement, group, not self.parameters.rank) as student:
+            student.load(weights)
             with self.parameters.attached(student, data, rates) as (groups, trained):
                 rounded = (
-                    (name, trained(name, whole(parameter(name))).to(layout.dtype_of(name)).cpu())
+                    (name, trained(name, student.weight(name)).to(layout.dtype_of(name)).cpu())
                     for name in layout.shapes
                 )
                 yield student, groups, rounded

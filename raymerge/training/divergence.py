@@ -24,7 +24,7 @@ class Divergence:
 
     def __call__(self, student: TrainableModel, batch: Batch) -> torch.Tensor:
         teacher = batch.teacher
-        ((logits, targets),) = teacher.batches(student, batch.rows)
+        logits, targets = teacher.batch(student, batch.rows)
         if self.temperature is None and teacher.unstored_probability > _MOST_UNSTORED:
             # The others' losses carry their temperature's square. With less, it would give way.
             return USUAL_TEMPERATURE**2 * teacher.outputs.loss(logits, targets).sum()

@@ -1,14 +1,14 @@
 """The calibration rows that are never trained on, and the choice of a step by their loss."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Self
 
 import torch
 
-from raymerge.tasks.batches import token_count
+from raymerge.tasks.batches import length_batches, token_count
 from raymerge.training.group import Group
 from raymerge.training.teacher_outputs import TeacherOutputs
 from raymerge.training.trainable import TrainableModel
@@ -35,10 +35,19 @@ def without_held_out(teacher: TeacherOutputs) -> TeacherOutputs:
     return replace(teacher, examples=teacher.examples[:count], targets=teacher.targets[:count])
 
 
-def share_of(teacher: TeacherOutputs, rows: Sequence[int], group: Group, turn: int) -> list[int]:
-    """Deal the rows out by length, so that the members have like numbers of tokens."""
+def shared_batches(
+    student: TrainableModel, teacher: TeacherOutputs, rows: Sequence[int], group: Group, turn: int
+) -> Iterator[tuple[list[int], float]]:
+    """Yield this member's batches of the rows, each with a weight of 1, or 0 if it is padding.
+
+    The rows are dealt out by length, so that the members have like numbers of tokens.
+    """
     ordered = sorted(rows, key=lambda row: token_count(teacher.examples[row].tokens))
-    return ordered[(group.rank + turn) % group.size :: group.size]
+    own = ordered[(group.rank + turn) % group.size :: group.size]
+    batches = list(length_batches([teacher.examples[x].tokens for x in own], student.token_budget))
+    passes = max(group.gather(len(batches))) if student.is_in_lockstep else 0
+    yield from (([own[at] for at in batch], 1.0) for batch in batches)
+    yield from [(ordered[:1], 0.0)] * (passes - len(batches))
 
 
 @torch.no_grad()
@@ -49,8 +58,9 @@ def held_out_loss(
     parts = []
     for index, teacher in enumerate(teachers):
         rows = held_out_rows(len(teacher.examples))
-        batches = teacher.batches(student, share_of(teacher, rows, group, index))
-        total = sum(float(teacher.outputs.loss(*batch).sum()) for batch in batches)
+        total = 0.0
+        for batch, weight in shared_batches(student, teacher, rows, group, index):
+            total += weight * float(teacher.outputs.loss(*teacher.batch(student, batch)).sum())
         parts.append(total / teacher.prediction_count(rows))
     weights = [teacher.calibration_set.weight for teacher in teachers]
     return sum(fmean(theirs, weights) for theirs in group.gather(parts))

@@ -1,9 +1,7 @@
-"""Laying a student and its optimisers over a group, with torch's DDP, ZeRO and `fully_shard`."""
+"""Laying a student and its gradients over a group, with torch's DDP and `fully_shard`."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
-from enum import Enum
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -16,74 +14,70 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from raymerge.models.layout.layers import Weights
-from raymerge.models.resident import ResidentModel
+from raymerge.models.resident import LiveModel, ResidentModel
+from raymerge.training.arrangement import Arrangement, Parallelism
 from raymerge.training.distillation_data import DistillationData
 from raymerge.training.group import Group
-from raymerge.training.trainable import TrainableModel
+from raymerge.training.offloading import offloaded
+from raymerge.training.trainable import TrainableModel, student_dtype
 
 
-class Parallelism(Enum):
-    REPLICAS = "a replica on each worker"
-    RECOMPUTING = "a replica on each worker, and activation checkpointing"
-    SHARDS = "a shard on each worker, and activation checkpointing"
+class _ShardedModel(LiveModel):
+    def load(self, weights: Weights) -> None:
+        assign(self.backbone.get_parameter, weights)
 
-
-@dataclass(frozen=True)
-class TrainingMemory:
-    """The bytes that training takes of a device, by how they can be divided."""
-
-    #: The layers' weights and gradients, and the state of the optimiser that follows them.
-    layers: float
-    #: The state of the whitened steps, which even replicas share out.
-    whitening: float
-    #: What a batch keeps for its backward pass, of which checkpointing leaves this share.
-    activations: float
-    recomputed_share: float
-    rest: float
-    #: What a shard holds of the one layer that it has gathered. None if it can't be sharded.
-    gathered: float | None
-
-    def bytes_for(self, parallelism: Parallelism, workers: int) -> float:
-        layers, activations = self.layers, self.activations
-        if parallelism != Parallelism.REPLICAS:
-            activations *= self.recomputed_share
-        if parallelism == Parallelism.SHARDS:
-            layers = layers / workers + (self.gathered or 0)
-        return layers + self.whitening / workers + activations + self.rest
-
-    def choose(self, room: float, workers: int) -> Parallelism:
-        """Return the fastest way that fits, or else the one that takes least."""
-        ways = list(Parallelism)[: 3 if workers > 1 and self.gathered is not None else 2]
-        fitting = (way for way in ways if self.bytes_for(way, workers) <= room)
-        return next(fitting, min(ways, key=partial(self.bytes_for, workers=workers)))
+    def weight(self, name: str) -> torch.Tensor:
+        return whole(self.backbone.get_parameter(name))
 
 
 @contextmanager
 def parallel_student(
-    data: DistillationData, model: ResidentModel, trains: bool, way: Parallelism, group: Group
+    data: DistillationData,
+    model: ResidentModel,
+    arrangement: Arrangement,
+    group: Group,
+    trains: bool = False,
 ) -> Iterator[TrainableModel]:
-    """Yield a student that is laid out in this way. Fill it with `assign`."""
+    """Yield a student that is laid out in this way, and has yet to be loaded."""
     paths = [layer.module for layer in data.layout.layers if layer.index is not None]
-    if way == Parallelism.SHARDS:
-        # Sharding changes the modules for good, and the whole model may not fit the device.
-        student = data.student(ResidentModel(data.base, data.layout, torch.device("cpu")), trains)
-        mesh = init_device_mesh(student.device.type, (group.size,))
-        for path in paths:
-            fully_shard(student.backbone.get_submodule(path), mesh=mesh, reshard_after_forward=True)
-        # Without a root each layer would be its own, and keep its whole gradient until the
-        # backward pass ends. What lies outside the layers stays whole.
-        outside: set[Any] = {x for x in student.backbone.parameters() if not isinstance(x, DTensor)}
-        fully_shard(student.backbone, mesh=mesh, ignored_params=outside)
-        student.backbone.to(student.device)
-    else:
-        student = data.student(model, trains)
+    way, dtype = arrangement.way, student_dtype(data.layout, data.settings, trains)
     with ExitStack() as stack:
-        heads = [each.head for each in data.calibration_sets] if way != Parallelism.REPLICAS else []
-        for layer in {student.modules(head)[path] for head in heads for path in paths}:
+        if way == Parallelism.SHARDS:
+            live = _sharded(data, dtype, paths, group)
+        else:
+            live = stack.enter_context(arranged_model(model, dtype, arrangement, group))
+        is_plain = way == Parallelism.REPLICAS
+        student = TrainableModel(live, data.settings, arrangement.batch_share, not is_plain)
+        heads = [] if is_plain else [each.head for each in data.calibration_sets]
+        for layer in {x[path] for x in map(student.modules, heads) for path in paths}:
             contexts = partial(_contexts, student)
             forward = partial(checkpoint, layer.forward, use_reentrant=False, context_fn=contexts)
             stack.enter_context(mock.patch.object(layer, "forward", forward))
         yield student
+
+
+def arranged_model(
+    model: ResidentModel, dtype: torch.dtype, arrangement: Arrangement, group: Group
+) -> AbstractContextManager[LiveModel]:
+    """Take the resident model, whole or with its layers offloaded."""
+    if arrangement.way == Parallelism.OFFLOADED:
+        return offloaded(model, dtype, group, arrangement.for_layers)
+    return nullcontext(model.take(dtype))
+
+
+def _sharded(
+    data: DistillationData, dtype: torch.dtype, paths: Sequence[str], group: Group
+) -> LiveModel:
+    # Sharding changes the modules for good, and the whole model may not fit the device.
+    backbone = ResidentModel(data.base, data.layout, torch.device("cpu")).take(dtype).backbone
+    mesh = init_device_mesh(data.settings.device.type, (group.size,))
+    for path in paths:
+        fully_shard(backbone.get_submodule(path), mesh=mesh, reshard_after_forward=True)
+    # Without a root each layer would be its own, and keep its whole gradient until the
+    # backward pass ends. What lies outside the layers stays whole.
+    outside: set[Any] = {x for x in backbone.parameters() if not isinstance(x, DTensor)}
+    fully_shard(backbone, mesh=mesh, ignored_params=outside)
+    return _ShardedModel(backbone.to(data.settings.device), data.base, data.layout)
 
 
 def _contexts(student: TrainableModel) -> tuple[Any, Any]:

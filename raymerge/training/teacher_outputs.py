@@ -64,14 +64,17 @@ class TeacherOutputs:
         """Yield the student's logits and the teacher's targets on these rows, in batches."""
         tokens = [self.examples[row].tokens for row in rows]
         for batch in length_batches(tokens, student.token_budget):
-            examples = [self.examples[rows[index]] for index in batch]
-            by_row = [self.targets[rows[index]] for index in batch]
-            targets = Targets(
-                torch.cat([each.classes for each in by_row]).to(student.device, torch.long),
-                torch.cat([each.values for each in by_row]).to(student.device),
-                self.spread,
-            )
-            yield student.logits(self.calibration_set.head, examples), targets
+            yield self.batch(student, [rows[index] for index in batch])
+
+    def batch(self, student: TrainableModel, rows: Sequence[int]) -> tuple[torch.Tensor, Targets]:
+        """Return the student's logits and the teacher's targets on these rows, from one pass."""
+        rows = sorted(rows, key=lambda row: token_count(self.examples[row].tokens))
+        targets = Targets(
+            torch.cat([self.targets[row].classes for row in rows]).to(student.device, torch.long),
+            torch.cat([self.targets[row].values for row in rows]).to(student.device),
+            self.spread,
+        )
+        return student.logits(self.calibration_set.head, [self.examples[x] for x in rows]), targets
 
     def prediction_count(self, rows: Sequence[int]) -> int:
         return sum(self.examples[row].target_count for row in rows)
@@ -91,13 +94,15 @@ def store_teacher_outputs(
     examples = [example for example in examples if example.target_count]
     for batch in length_batches([example.tokens for example in examples], teacher.token_budget):
         logits = teacher.logits(head, [examples[row] for row in batch])
-        if not logits.isfinite().all():
+        if not torch.stack(logits.aminmax()).isfinite().all():
             raise RaymergeError(
                 f"{calibration_set.teacher}: its outputs are NaN. Check its weights."
             )
         counts = [examples[row].target_count for row in batch]
         kept = (part.cpu().split(counts) for part in calibration_set.outputs.to_store(logits))
         found.update(zip(batch, zip(*kept, strict=True), strict=True))
+        # Or they would stay while the next batch's are made.
+        del logits
     answers = [
         token
         for example in examples

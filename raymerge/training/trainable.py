@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.models.device import DeviceSettings
 from raymerge.models.layout.layers import Layout
-from raymerge.models.resident import ResidentModel
+from raymerge.models.resident import LiveModel
 from raymerge.tasks.batches import inputs_for, parted
 from raymerge.tasks.example import Tokens
 
@@ -33,12 +33,17 @@ def student_dtype(layout: Layout, settings: DeviceSettings, trains: bool) -> tor
 
 class TrainableModel:
     def __init__(
-        self, model: ResidentModel, layout: Layout, settings: DeviceSettings, trains: bool = False
+        self,
+        live: LiveModel,
+        settings: DeviceSettings,
+        batch_share: float = 1,
+        is_in_lockstep: bool = False,
     ) -> None:
-        self._layout, self._settings = layout, settings
-        self.device = settings.device
-        self.token_budget = settings.training_tokens
-        self._live = model.take(student_dtype(layout, settings, trains))
+        self._live, self._layout, self._settings = live, live.layout, settings
+        self.device, self.weight = settings.device, live.weight
+        self.token_budget = int(batch_share * settings.training_tokens)
+        #: Whether a group's members exchange tensors in each pass, and so must make as many.
+        self.is_in_lockstep = is_in_lockstep
         self.backbone = self._live.backbone
         self.load, self.load_checkpoint = self._live.load, self._live.load_checkpoint
 
@@ -58,7 +63,10 @@ class TrainableModel:
         return {name: modules[owner] for name, owner in owners.items() if owner in modules}
 
     def logits(self, head: Checkpoint, examples: Sequence[TrainingExample]) -> torch.Tensor:
-        """Return one row of logits for each prediction, in the examples' order."""
+        """Return one row of logits for each prediction, in the examples' order.
+
+        A generator's may be of half size, since they are the largest tensor of its pass.
+        """
         model = self._live.with_head(head)
         rows, read = [example.tokens for example in examples], "input_ids"
         if self._layout.family.is_seq2seq:
@@ -84,7 +92,7 @@ class TrainableModel:
             output = model.get_output_embeddings()
             with output.register_forward_pre_hook(lambda _, given: given[0][predicts][None]):
                 tokens: torch.Tensor = model(**inputs).logits[0]
-            return tokens.float()
+            return tokens
 
     @contextmanager
     def arithmetic(self, has_backward: bool = True) -> Iterator[None]:

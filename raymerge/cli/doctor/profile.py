@@ -25,12 +25,12 @@ class StageProfile(Progress):
     def __init__(self, on_gpu: bool) -> None:
         super().__init__()
         self._watch = _gpu_peak if on_gpu else _process_peak
-        self._peaks: dict[str, list[int]] = defaultdict(list)
+        self.peaks: dict[str, list[int]] = defaultdict(list)
         self.counts: dict[str, Counter[Counted]] = defaultdict(Counter)
 
     @contextmanager
     def timing(self, stage: str) -> Iterator[None]:
-        with super().timing(stage), self._watch(self._peaks[stage]), counting(self.counts[stage]):
+        with super().timing(stage), self._watch(self.peaks[stage]), counting(self.counts[stage]):
             yield
 
     def table(self, context: Context, machine: Machine, total: Counter[Counted]) -> str:
@@ -48,7 +48,7 @@ class StageProfile(Progress):
             ideal = estimate.operations / float32 + (estimate.model_operations + scoring) / model
             share = f"{ideal / seconds:.1%}" if ideal else "-"
             moved = _in_models(self.counts[id_], memory.sizes.model)
-            rows.append([id_, f"{seconds:.1f}", gb(max(self._peaks[id_])), share, *moved])
+            rows.append([id_, f"{seconds:.1f}", gb(max(self.peaks[id_])), share, *moved])
         # With the check, and the hashes of the checkpoints.
         rows.append(["All", "", "", "", *_in_models(total, memory.sizes.model)])
         lines += [f"  {first:<16}" + "".join(f"{x:>12}" for x in rest) for first, *rest in rows]

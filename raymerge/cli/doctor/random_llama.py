@@ -39,6 +39,13 @@ class RandomLlama:
     def _names(self) -> list[str]:
         return [f"expert-{number}" for number in range(self.experts)]
 
+    def config(self) -> Any:
+        shape: dict[str, Any] = {"hidden_size": self.hidden, "intermediate_size": self.intermediate}
+        shape |= {"num_attention_heads": self.heads, "num_key_value_heads": max(1, self.heads // 4)}
+        shape |= {"vocab_size": self.vocabulary, "num_hidden_layers": self.layers}
+        shape |= {"max_position_embeddings": 1024, "tie_word_embeddings": self.is_tied}
+        return LlamaConfig(**shape, pad_token_id=0, initializer_range=self.hidden**-0.5)
+
     def generation_job(self, folder: Path) -> dict[str, Any]:
         """Write the checkpoints and a generation task for each expert, and return their job."""
         job = self._job(folder, AutoModelForCausalLM)
@@ -58,11 +65,7 @@ class RandomLlama:
         tokenizer = PreTrainedTokenizerFast(
             tokenizer_object=backend, pad_token="w0", eos_token="w2"
         )
-        shape: dict[str, Any] = {"hidden_size": self.hidden, "intermediate_size": self.intermediate}
-        shape |= {"num_attention_heads": self.heads, "num_key_value_heads": max(1, self.heads // 4)}
-        shape |= {"vocab_size": len(words), "num_hidden_layers": self.layers}
-        shape |= {"max_position_embeddings": 1024, "tie_word_embeddings": self.is_tied}
-        config = LlamaConfig(**shape, pad_token_id=0, initializer_range=self.hidden**-0.5)
+        config = self.config()
         torch.manual_seed(0)
         base = auto_class.from_config(config, dtype=self.dtype)
         for name in ("base", *self._names):

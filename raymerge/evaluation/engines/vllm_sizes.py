@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from raymerge.evaluation.engines.engine import Decoding
+from raymerge.evaluation.engines.gpu_shares import USUAL_SHARE
 from raymerge.evaluation.engines.reference import ROW_TOKENS
 from raymerge.models.checkpoints.checkpoint import setting_of
 from raymerge.models.device import DeviceSettings, accelerator
@@ -88,7 +89,8 @@ def _state_bytes(config: Any) -> int:
 
 def _gpu_options(plan: Plan, settings: DeviceSettings, longest: int) -> dict[str, Any]:
     asked, config = plan.job.resources, plan.model_config
-    share = asked.gpu_memory_share * min(asked.gpus or 1, 1)
+    usual = (asked.gpu_memory_share or USUAL_SHARE) * min(asked.gpus or 1, 1)
+    share = settings.engine_share or usual
     options: dict[str, Any] = {"gpu_memory_utilization": share, "enable_sleep_mode": True}
     room = share * accelerator().get_device_properties(0).total_memory - WORK_BYTES
     room -= plan.layout.parameter_count * settings.dtype.itemsize / settings.shards

@@ -1,5 +1,6 @@
 """Assembles a candidate's weights from the shared layers, a tensor at a time."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,11 +13,14 @@ from raymerge.methods.assembly.candidate import Candidate, Setting
 from raymerge.methods.assembly.layer_arrays import LayerArrays
 from raymerge.methods.assembly.narrowing import widened
 from raymerge.methods.assembly.solution import Rows, TensorLoader, Update
-from raymerge.methods.assembly.transfer import Uploader, one_ahead, use_on_current_stream
+from raymerge.methods.assembly.transfer import Uploader, as_tensor, one_ahead, use_on_current_stream
 from raymerge.methods.linalg.factor_cache import FactorCache
 from raymerge.models.layout.layers import Layer, Layout
 
 _SLAB_ENTRIES = 2**18
+# The float32 copies of a token table that assembling it takes, with the next one fetched.
+_TABLE_COPIES = 5.5
+_HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,7 @@ class Assembler:
         self.resident_bytes = 0.0
         self._resident: dict[Hashable, torch.Tensor] = {}
         self._held_bytes = 0
+        self._tables_on_device: set[str] = set()
 
     def take_layers(self, layers: Sequence[LayerArrays]) -> None:
         if layers is not self.layers:
@@ -55,7 +60,7 @@ class Assembler:
             self.release()
 
     def release(self) -> None:
-        self._resident, self._held_bytes = {}, 0
+        self._resident, self._held_bytes, self._tables_on_device = {}, 0, set()
 
     def weights(
         self, candidate: Candidate, previous: Candidate | None = None
@@ -84,9 +89,10 @@ class Assembler:
         for position in positions:
             layer, arrays = self._layout.layers[position], self.layers[position]
             for name in layer.shapes:
-                base = self._bring(("base", name), arrays.base[name])
+                is_on_host = self._stays_on_host(layer, name)
+                base = (_on_host if is_on_host else self._bring)(("base", name), arrays.base[name])
                 setting = candidate.setting(self._layout, layer, name)
-                delta = builder.tensor(layer, name, self._device)
+                delta = builder.tensor(layer, name, _HOST if is_on_host else self._device)
                 yield self._weight(_Ingredients(layer, name, setting, base, delta))
 
     def _fetch(
@@ -117,12 +123,14 @@ class Assembler:
         is_dependent = setting.correction or (arrays.finished and name not in layer.left_out)
         if is_dependent and arrays.anchor_scale != setting.anchor_scale:
             raise ValueError(f"The layers weren't formed for scale {setting.anchor_scale}.")
+        is_on_host = not setting.correction and self._stays_on_host(layer, name)
+        place = _on_host if is_on_host else self._bring
         if arrays.finished and setting.is_anchor:
             # Trials change the matrices, so room for the anchor's would be wasted.
             key = None if name in arrays.base else ("finished", name)
-            return _Ingredients(layer, name, setting, self._bring(key, arrays.finished[name]))
-        base = self._bring(("base", name), arrays.base[name])
-        anchor = self._bring(("anchor", setting.anchor, name), arrays.anchors[setting.anchor][name])
+            return _Ingredients(layer, name, setting, place(key, arrays.finished[name]))
+        base = place(("base", name), arrays.base[name])
+        anchor = place(("anchor", setting.anchor, name), arrays.anchors[setting.anchor][name])
         brought: list[torch.Tensor] = []
 
         def bring(key: Hashable, array: np.ndarray) -> torch.Tensor:
@@ -132,6 +140,15 @@ class Assembler:
         loader = TensorLoader(layer, name, arrays, bring, self._device, self._cache, memo)
         solve = setting.correction.fetch(loader) if setting.correction else None
         return _Ingredients(layer, name, setting, base, anchor, solve, brought)
+
+    def _stays_on_host(self, layer: Layer, name: str) -> bool:
+        """Whether this is a token table that the device has no room to assemble."""
+        if name not in self._layout.token_tables:
+            return False
+        needed = _TABLE_COPIES * 4 * math.prod(layer.shapes[name])
+        if self._held_bytes + needed <= self.resident_bytes:
+            self._tables_on_device.add(name)
+        return name not in self._tables_on_device
 
     def _bring(self, key: Hashable, array: np.ndarray) -> torch.Tensor:
         """Return an array on the device, where those with a key stay while there is room."""
@@ -154,6 +171,10 @@ class Assembler:
                 update(delta, rows)
             weight[rows] = delta.mul_(setting.scale).add_(given.base[rows])
         return given.name, given.layer.orient(given.name, weight)
+
+
+def _on_host(_: Hashable, array: np.ndarray) -> torch.Tensor:
+    return as_tensor(array)
 
 
 def _slabs(tensor: torch.Tensor) -> list[Rows]:

@@ -13,11 +13,11 @@ from raymerge.methods.assembly.narrowing import narrows_layers
 from raymerge.methods.assembly.solution import LayerInputs, Solution
 from raymerge.methods.assembly.task_vectors import TaskVectors
 from raymerge.methods.assembly.transfer import as_array
-from raymerge.methods.grams import collect_grams, forward_dtype
+from raymerge.methods.grams import GRAM_TOKENS, collect_grams, forward_dtype
 from raymerge.methods.rules import collects_grams
 from raymerge.models.checkpoints.checkpoint import Checkpoint
 from raymerge.models.layout.layers import Layer, Layout
-from raymerge.models.resident import ResidentModel
+from raymerge.models.resident import LiveModel
 from raymerge.storage.store.artifacts import Artifact, Store
 from raymerge.tasks.example import Tokens
 from raymerge.tasks.plan import Plan
@@ -67,11 +67,13 @@ class Preparation:
             held += [builder.artifact, *(builder.survey.artifacts if builder.survey else ())]
         return held
 
-    def collect_grams(self, model: ResidentModel, expert: int, rows: list[Tokens]) -> None:
+    def collect_grams(
+        self, model: LiveModel, expert: int, rows: list[Tokens], tokens: int = GRAM_TOKENS
+    ) -> None:
         artifact, checkpoint = self.gram_artifacts[expert], self.vectors.experts[expert]
         missing = [layer for layer in self.layout.layers if not artifact.has(layer.name)]
         budget = self.gram_budget_bytes
-        for layer, grams in collect_grams(model, checkpoint, self.layout, missing, rows, budget):
+        for layer, grams in collect_grams(model, checkpoint, missing, rows, budget, tokens):
             artifact.write(layer.name, grams)
             # Or they would stay for the whole of the next pass.
             grams.clear()
@@ -95,8 +97,9 @@ class Preparation:
         inputs = LayerInputs(layer, anchor, chosen.anchor_scale, narrows, device)
         for name in layer.shapes if narrows else ():
             scale = replace(chosen, change=None).setting(self.layout, layer, name).anchor_scale
-            weight = (scale * anchor[name].to(device)).add_(base[name].to(device))
-            finished[name] = as_array(weight.to(self.layout.dtype_of(name)).cpu())
+            # On the host, which rounds as a GPU does, and has room for a whole token table.
+            weight = (scale * anchor[name]).add_(base[name])
+            finished[name] = as_array(weight.to(self.layout.dtype_of(name)))
         trained = layer.shapes.keys() - self.layout.token_tables.keys() - layer.left_out
         # Only these are ever anything but the anchor's.
         changed = trained if polished else layer.matrices.keys() - layer.left_out

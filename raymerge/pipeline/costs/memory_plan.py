@@ -1,18 +1,27 @@
 """A plan's needs laid against one machine: each stage's totals, and what doesn't fit."""
 
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 from raymerge.config.units import gb
 from raymerge.evaluation.engines import choose_engine
+from raymerge.evaluation.engines.gpu_shares import GpuShares
 from raymerge.methods.assembly.transfer import PINNED_BUFFERS, PINNED_BYTES
 from raymerge.methods.rules import streams_anchor
 from raymerge.methods.sizes import Sizes
+from raymerge.models.checkpoints.checkpoint import setting_of
 from raymerge.models.device import DeviceSettings
 from raymerge.models.heads.task_heads import has_head
 from raymerge.models.memory import GPU_SHARE, HOST_SHARE, FreeMemory
-from raymerge.pipeline.costs.scoring import PROCESS_BYTES, idle_engine_bytes, shared_bytes
+from raymerge.pipeline.costs.scoring import (
+    PROCESS_BYTES,
+    gpu_scoring_memory,
+    idle_engine_bytes,
+    shared_bytes,
+)
 from raymerge.pipeline.solver import stages_of
 from raymerge.pipeline.stages.stage import MemoryEstimate, StageEstimate
 from raymerge.runtime.machine import OBJECT_STORE_SHARE, Machine
@@ -24,6 +33,8 @@ from raymerge.tasks.plan import Plan
 _BACKGROUND_BYTES = 1.3e9
 # The most of /dev/shm that Ray takes, and a CUDA context.
 _SHM_SHARE, _CONTEXT_BYTES = 0.95, 0.6e9
+# The weights of a model that is not worth asking a cluster about its GPUs for.
+_FITS_ANY_GPU = 4e9
 # Room for what Ray's allocator wastes, and for the page cache.
 _STORE_SLACK, _USABLE_MEMORY = 1.1, 0.9
 
@@ -34,8 +45,16 @@ class Row:
     workers: Workers
     #: Of all processes, without the object store.
     host: float
-    #: On each GPU, with vLLM's share.
+    #: What it needs of each GPU, with vLLM's share.
     gpu: float
+    #: None unless it scores on a GPU.
+    shares: GpuShares | None = None
+
+
+class Shortage(NamedTuple):
+    text: str
+    #: What is lacking, as a share of what there is.
+    excess: float
 
 
 @dataclass(frozen=True)
@@ -51,7 +70,7 @@ class MemoryPlan:
 
     @classmethod
     def of(cls, plan: Plan, machine: Machine) -> Self:
-        workers, settings, notice = fit_workers(plan, [machine.node])
+        workers, settings, notice = fit_workers(plan, [machine.node], lambda: machine.gpu_memory)
         return cls(plan, machine, workers, settings, notice)
 
     @classmethod
@@ -64,7 +83,7 @@ class MemoryPlan:
         workers, machine = self.workers.on_single_gpus(), self.machine
         room = HOST_SHARE * machine.node.memory / workers.count
         if workers.gpus:
-            room = GPU_SHARE * (workers.gpus * machine.gpu_memory - _CONTEXT_BYTES)
+            room = _gpu_room(workers.gpus * machine.gpu_memory)
         return Sizes(self.plan, self.settings, workers.count, room)
 
     @cached_property
@@ -114,7 +133,7 @@ class MemoryPlan:
             return FreeMemory(
                 None, max(min(host, self.sizes.room - estimate.device, estimate.kept), 0)
             )
-        gpu = self.sizes.room - estimate.device - self._engine_room * bool(estimate.engine)
+        gpu = row.shares.spare if row.shares else self.sizes.room - estimate.device
         # What trials share is on the host already.
         return FreeMemory(max(gpu, 0), max(host, 0) * bool(estimate.spills)).split(estimate.kept)[0]
 
@@ -151,32 +170,31 @@ class MemoryPlan:
         is_each = not plan.layout.is_whole and (heads > 1 if asked is None else asked)
         return self.sizes.model * (1 + heads * is_each)
 
-    def shortages(self) -> list[str]:
+    def shortages(self) -> list[Shortage]:
+        return [
+            Shortage(text.format(gb(needed), gb(present)), (needed - present) / max(present, 1))
+            for text, needed, present in self._demands()
+            if needed > present
+        ]
+
+    def _demands(self) -> Iterator[tuple[str, float, float]]:
+        """Yield what is said of each demand that isn't met, its bytes, and the bytes present."""
         machine, workers = self.machine, self.workers
         if workers.gpus > machine.gpus:
-            return [
-                f"A worker takes {workers.gpus:g} GPU, of {machine.gpus}. Lower `resources.gpus`."
-            ]
-        found = [text for row in self.rows for text in self._shortages_in(row)]
-        if self.object_store > machine.shared_memory:
-            found.append(
-                f"The object store takes {gb(self.object_store)}, and /dev/shm has "
-                f"{gb(machine.shared_memory)}. Lower `resources.object_store_gb`, or enlarge "
-                "/dev/shm (`--shm-size` in Docker)."
-            )
-        if self.disk > machine.disk:
-            change = (
-                ", or use `method: {name: bmm, statistics: data-free}`" if self._keeps_grams else ""
-            )
-            found.append(
-                f"The run takes {gb(self.disk)} of disk, and there are {gb(machine.disk)}. "
-                f"Set `store` to a folder on a larger disk{change}."
-            )
-        return found
-
-    @property
-    def _keeps_grams(self) -> bool:
-        return any(expert.calibration for expert in self.plan.experts)
+            yield f"A worker takes {workers.gpus:g} GPU, of {machine.gpus}.", math.inf, 1
+            return
+        for row in self.rows:
+            title, scoring = row.estimate.title, row.estimate.scoring
+            if row.shares and scoring:
+                text = "vLLM needs {} of a GPU, and its share is {}."
+                yield text, scoring.least_engine, row.shares.engine
+            yield f"{title} takes {{}} of a GPU, which has {{}}.", row.gpu, machine.gpu_memory
+            total = row.host + self.shared(row)
+            yield f"{title} takes {{}} of memory, and there are {{}}.", total, machine.memory
+        text = "The object store takes {}, and /dev/shm has {} (`--shm-size` in Docker)."
+        yield text, self.object_store, machine.shared_memory
+        text = "The run takes {} of disk, and there are {} (`store` names the folder)."
+        yield text, self.disk, machine.disk
 
     def _row(self, estimate: MemoryEstimate) -> Row:
         alive = self.workers if estimate.work == Work.ENGINE else self.workers.on_single_gpus()
@@ -188,51 +206,45 @@ class MemoryPlan:
         if not workers.gpus:
             return Row(estimate, workers, host, 0)
         sharing = min(workers.count, max(1, int(1 / workers.gpus)))
-        vllm = self._engine_room if estimate.engine else 0
-        gpu = sharing * (_CONTEXT_BYTES + estimate.device + vllm)
-        return Row(estimate, workers, host, gpu)
-
-    @property
-    def _engine_room(self) -> float:
-        share = self.plan.job.resources.gpu_memory_share * min(self.workers.gpus, 1)
-        return share * self.machine.gpu_memory
-
-    def _shortages_in(self, row: Row) -> list[str]:
-        machine, estimate, found = self.machine, row.estimate, []
-        if estimate.engine > self._engine_room:
-            found.append(
-                f"{estimate.title}: vLLM needs {gb(estimate.engine)} of a GPU, and its share is "
-                f"{gb(self._engine_room)}. Raise `resources.gpu_memory_share` or `resources.gpus`."
-            )
-        if row.gpu > machine.gpu_memory:
-            change = "raise `resources.gpus`" if self.workers.gpus < 1 else estimate.remedy
-            found.append(
-                f"{estimate.title} takes {gb(row.gpu)} of a GPU, which has "
-                f"{gb(machine.gpu_memory)}. To fit, {change}."
-            )
-        if (total := row.host + self.shared(row)) > machine.memory:
-            changes = ["lower `resources.workers`"] if self.workers.count > 1 else []
-            if self.plan.job.resources.object_store_gb and estimate.shares_layers:
-                changes.append("lower `resources.object_store_gb`")
-            if estimate.remedy and not row.workers.gpus:
-                changes.append(estimate.remedy)
-            found.append(
-                f"{estimate.title} takes {gb(total)} of memory, and there are "
-                f"{gb(machine.memory)}. "
-                f"To fit, {', or '.join([*changes, 'use a larger machine'])}."
-            )
-        return found
+        shares, part = None, min(workers.gpus, 1) * self.machine.gpu_memory
+        if estimate.scoring:
+            asked = self.plan.job.resources.gpu_memory_share
+            shares = estimate.scoring.shares(self.sizes.room, part, asked and asked * part)
+        gpu = sharing * (_CONTEXT_BYTES + (shares.peak if shares else estimate.device))
+        return Row(estimate, workers, host, gpu, shares)
 
 
-def fit_workers(plan: Plan, nodes: list[Node]) -> tuple[Workers, DeviceSettings, str | None]:
+def fit_workers(
+    plan: Plan, nodes: list[Node], gpu_memory: Callable[[], float]
+) -> tuple[Workers, DeviceSettings, str | None]:
     """Return the workers and their settings, with a notice if the engine is second best."""
     asked = plan.job.resources
     on_gpu = any(node.gpus for node in nodes) if asked.gpus is None else bool(asked.gpus)
     has_bfloat16 = all(node.has_bfloat16 for node in nodes if node.gpus)
     settings, notice = choose_engine(plan.job, plan.layout, on_gpu, has_bfloat16)
+    most = max((node.gpus for node in nodes), default=0)
+    is_large = plan.layout.parameter_count * settings.dtype.itemsize > _FITS_ANY_GPU
+    if asked.gpus is None and most > 1 and settings.uses_vllm and is_large:
+        settings = _spanning(plan, settings, most, gpu_memory())
+        asked = asked.model_copy(update={"gpus": settings.shards})
     if streams_anchor(plan):
         asked = asked.model_copy(update={"workers": 1})
     return size_workers(asked, nodes, cpu_worker_bytes(plan, settings)), settings, notice
+
+
+def _spanning(plan: Plan, settings: DeviceSettings, most: int, each: float) -> DeviceSettings:
+    """Return settings with the fewest GPUs that hold an engine, or else the most possible."""
+    # vLLM gives each GPU as many attention heads.
+    heads = setting_of(plan.model_config, "num_attention_heads") or 1
+    for count in (2**power for power in range(most.bit_length()) if heads % 2**power == 0):
+        memory = gpu_scoring_memory(Sizes(plan, settings := replace(settings, shards=count)))
+        if memory and memory.least_engine + memory.assembly <= _gpu_room(each):
+            break
+    return settings
+
+
+def _gpu_room(gpu_bytes: float) -> float:
+    return GPU_SHARE * (gpu_bytes - _CONTEXT_BYTES)
 
 
 def cpu_worker_bytes(plan: Plan, settings: DeviceSettings) -> float:

@@ -56,8 +56,8 @@ def seconds_of(context: Context, estimate: StageEstimate, sizes: Sizes | None = 
     return pace.slowness * stage_seconds(sizes or sizes_of(context), pace.first_rates, estimate)
 
 
-def sizes_of(context: Context) -> Sizes:
-    return Sizes(context.plan, context.settings, context.executor.concurrency(Work.ENGINE))
+def sizes_of(context: Context, work: Work = Work.ENGINE) -> Sizes:
+    return Sizes(context.plan, context.settings, context.executor.concurrency(work))
 
 
 def test_share(context: Context, sizes: Sizes, seconds: float = math.inf) -> float:

@@ -1,12 +1,20 @@
 """The memory, the operations and the workers that the polish takes."""
 
+from dataclasses import replace
+
 from raymerge.methods.sizes import Sizes, moment_widths
-from raymerge.pipeline.costs.scoring import assembled_bytes
-from raymerge.pipeline.stages.stage import MemoryEstimate, StageEstimate
+from raymerge.pipeline.costs.passes import (
+    backward_memory,
+    batch_count,
+    offloaded_uploads,
+    pass_estimate,
+)
+from raymerge.pipeline.costs.scoring import assembled_bytes, assembly_bytes
+from raymerge.pipeline.stages.stage import StageEstimate
 from raymerge.tasks.plan import Plan
+from raymerge.training.arrangement import Parallelism, PassMemory
 from raymerge.training.distiller import polish_rank, polish_steps
 from raymerge.training.held_out import held_out_rows, is_checked
-from raymerge.training.parallel import Parallelism, TrainingMemory
 from raymerge.training.step_batches import STEP_ROWS
 
 # With fewer of a step's rows, a worker would mostly wait for the others.
@@ -17,17 +25,21 @@ _EIGEN_COPIES = 4
 def polish_estimate(sizes: Sizes) -> StageEstimate:
     plan, steps, rank = sizes.plan, polish_steps(sizes.plan), polish_rank(sizes.plan)
     workers, training = min(sizes.workers, max_workers(plan)), training_memory(sizes)
-    way = training.choose(sizes.room, workers)
-    memory = MemoryEstimate(
-        "Polish",
-        0,
-        training.bytes_for(way, workers),
-        "set a lower `polish.rank`, or `polish: false`",
-        shares_layers=True,
-        # The first worker writes the model.
-        driver=sizes.shard,
-        max_workers=workers,
+    chosen = training.choose(sizes.room, workers)
+    way, memory = (
+        chosen.way,
+        replace(
+            pass_estimate("Polish", training, sizes, workers),
+            shares_layers=True,
+            # The first worker writes the model.
+            driver=sizes.shard,
+            max_workers=workers,
+        ),
     )
+    tokens = STEP_ROWS * sum(sizes.row_operations) / sizes.token_operations
+    # Each batch fetches every layer for its forward pass, and again for its backward pass.
+    fetches = 2 * steps * batch_count(sizes, chosen, tokens)
+    is_divided = way in (Parallelism.SHARDS, Parallelism.OFFLOADED)
     # Forward, back to the inputs, and for whole weights to those. Checkpointing adds a pass.
     passes = 2 + (not rank) + (way != Parallelism.REPLICAS)
     trained = _trained_bytes(sizes)
@@ -40,8 +52,9 @@ def polish_estimate(sizes: Sizes) -> StageEstimate:
         # The best checkpoint, the latest, and the one that is being written.
         stored=sizes.model + 3 * 3 * trained,
         disk=sizes.checkpoints(len(plan.calibration_sets) + 1) + sizes.model,
-        uploads=workers * assembled_bytes(sizes),
-        exchanged=steps * (2 * trained + 2 * training.layers * (way == Parallelism.SHARDS)),
+        uploads=workers * assembled_bytes(sizes)
+        + fetches * offloaded_uploads(memory, sizes, memory.kept),
+        exchanged=steps * 2 * trained + fetches / workers * training.layers * is_divided,
     )
 
 
@@ -62,23 +75,19 @@ def _trained_bytes(sizes: Sizes) -> float:
     return 4 * (rank * widths if rank else sizes.solved)
 
 
-def training_memory(sizes: Sizes) -> TrainingMemory:
-    layout, rank, trained = sizes.layout, polish_rank(sizes.plan), _trained_bytes(sizes)
-    student, widths = sizes.student(trains=not rank), moment_widths(layout)
-    layers = student * sizes.solved / sizes.parameters
-    rest, whitening = student - layers + sizes.logits(STEP_ROWS) + sizes.tensor, 0.0
+def training_memory(sizes: Sizes) -> PassMemory:
+    rank, trained = polish_rank(sizes.plan), _trained_bytes(sizes)
+    memory = replace(backward_memory(sizes, STEP_ROWS, not rank), between=assembly_bytes(sizes))
     if rank:
         # The factors, their gradients and Adam's two moments.
-        rest += 4 * trained
-    else:
-        layers += trained
-        sides = sum(width**2 for width in widths) * (2 if sizes.settings.mixes_precision else 4)
+        return replace(memory, rest=memory.rest + 4 * trained)
+    sides = sum(width**2 for width in moment_widths(sizes.layout)) * sizes.pass_itemsize
+    return replace(
+        memory,
+        layers=memory.layers + trained,
+        # One layer that runs, one that is fetched, and the gradient of the one before.
+        gathered=memory.gathered and 3 * (memory.gathered + trained / sizes.layout.depth),
         # Adam's moments stand in for the sides after `bmm`, or where the anchor wins.
-        whitening = trained + max(sides, trained)
-        rest += _EIGEN_COPIES * 4 * max(widths) ** 2
-    # Each layer's input, and all that one layer keeps.
-    inputs = layout.depth * sizes.plan.model_config.hidden_size / sum(widths)
-    recomputed = min(1, inputs + 2 / layout.depth)
-    gathered = 3 * layers / layout.depth if layout.generates else None
-    activations = sizes.activations(STEP_ROWS)
-    return TrainingMemory(layers, whitening, activations, recomputed, rest, gathered)
+        whitening=trained + max(sides, trained),
+        between=max(memory.between, _EIGEN_COPIES * 4 * sizes.widest**2),
+    )

@@ -1,5 +1,8 @@
 """The memory and the operations of assembling and scoring candidates, which several stages do."""
 
+import math
+
+from raymerge.evaluation.engines.gpu_shares import ScoringMemory
 from raymerge.evaluation.engines.handover import WAITING_TENSORS
 from raymerge.evaluation.engines.vllm_sizes import (
     WORK_BYTES,
@@ -10,6 +13,8 @@ from raymerge.evaluation.engines.vllm_sizes import (
 )
 from raymerge.methods.assembly.narrowing import narrows_layers
 from raymerge.methods.sizes import Sizes
+from raymerge.models.checkpoints.checkpoint import Checkpoint, setting_of, text_config
+from raymerge.models.device import DeviceSettings
 from raymerge.models.families import parameters_of
 from raymerge.models.memory import GPU_SHARE
 from raymerge.pipeline.solver import solver_of
@@ -49,24 +54,19 @@ def assembled_bytes(sizes: Sizes) -> float:
 
 def uploaded_bytes(sizes: Sizes, candidates: float, each: float) -> float:
     """Count the bytes that go to the GPUs, which each keep what they have room for."""
-    share = sizes.plan.job.resources.gpu_memory_share / GPU_SHARE * sizes.settings.uses_vllm
-    kept = min(max(sizes.room * (1 - share) - scoring_bytes(sizes), 0), each) if share < 1 else 0
+    kept = each
+    if math.isfinite(sizes.room) and (memory := gpu_scoring_memory(sizes)):
+        total, share = sizes.room / GPU_SHARE, sizes.plan.job.resources.gpu_memory_share
+        kept = min(memory.shares(sizes.room, total, share and share * total).spare, each)
     return candidates * (each - kept) + min(candidates, sizes.workers) * kept
-
-
-def scoring_bytes(sizes: Sizes) -> float:
-    """Count what a worker must leave free of its device while it scores, besides vLLM's share."""
-    return scoring_memory(sizes).device
 
 
 def layer_memory(sizes: Sizes) -> MemoryEstimate:
     """Count what a worker takes to make one of the layers that trials share."""
     costs, narrows = solver_of(sizes.plan).costs(sizes), _narrows(sizes)
-    host, device = costs.layer_host + narrows * sizes.layer / 2, 2 * sizes.tensor * narrows
-    remedy = costs.layer_remedy or "use a larger GPU" * sizes.settings.on_gpu
-    return MemoryEstimate(
-        "Sharing layers", host, max(device, costs.layer_device), remedy, shares_layers=True
-    )
+    host = costs.layer_host + narrows * (sizes.layer / 2 + sizes.tensor)
+    device = max(3 * sizes.matrix * narrows, costs.layer_device)
+    return MemoryEstimate("Sharing layers", host, device, shares_layers=True)
 
 
 def _narrows(sizes: Sizes) -> bool:
@@ -83,52 +83,66 @@ def idle_engine_bytes(sizes: Sizes) -> float:
 
 
 def scoring_memory(sizes: Sizes) -> MemoryEstimate:
+    settings, memory = sizes.settings, _scoring_memory(sizes)
+    device = memory.assembly + sum(memory.judges)
+    if not settings.uses_vllm:
+        device += memory.weights + memory.token_bytes * memory.ample_tokens
+    # A token table that a GPU has no room for is assembled on the host.
+    host = float(sizes.tensor * settings.on_gpu)
+    if settings.shards > 1:
+        host += settings.shards * (PROCESS_BYTES + _VLLM_BYTES)
+        host += (WAITING_TENSORS + 1) * sizes.tensor * sizes.stored / 4
+    kept, on_gpu = assembled_bytes(sizes) * settings.on_gpu, memory if settings.on_gpu else None
+    return MemoryEstimate("Scoring", host, device, Work.ENGINE, on_gpu, True, kept=kept)
+
+
+def gpu_scoring_memory(sizes: Sizes) -> ScoringMemory | None:
+    return _scoring_memory(sizes) if sizes.settings.on_gpu else None
+
+
+def _scoring_memory(sizes: Sizes) -> ScoringMemory:
     plan, settings, config = sizes.plan, sizes.settings, sizes.plan.model_config
-    weights, itemsize = sizes.parameters * settings.dtype.itemsize, settings.dtype.itemsize
-    host, device, engine = 0.0, assembly_bytes(sizes), 0.0
+    itemsize, assembly = settings.dtype.itemsize, assembly_bytes(sizes)
+    weights, cached = sizes.parameters * itemsize, settings.cached_tokens
+    models = {task.scorer.judging.model for task in plan.tasks if task.scorer.judging}
+    judges = tuple(_judge_bytes(model, settings) for model in models)
     if settings.uses_vllm:
-        # vLLM gathers a layer's new tensors before it takes them.
-        device += sizes.layer_matrices * sizes.stored / 4
-        if settings.on_gpu:
-            split = weights + engine_length(plan) * token_bytes(config, settings.dtype)
-            engine = split / settings.shards + WORK_BYTES
-        if settings.shards > 1:
-            host += settings.shards * (PROCESS_BYTES + _VLLM_BYTES)
-            host += (WAITING_TENSORS + 1) * sizes.tensor * sizes.stored / 4
-    else:
-        # No batch has more than a task's rows.
-        rows = max((len(x) for task in plan.tasks for x in task.examples.values()), default=0)
-        rows = max([rows, *(len(each.rows) for each in plan.calibration_sets)])
-        generates, tokens = sizes.layout.generates, settings.token_budget
-        if generates:
-            longest = longest_sequence(plan, at_first=True)
-            cached = min(max(settings.cached_tokens, longest), rows * longest)
-            tokens = min(cached, max(4 * tokens, longest))
-            device += cached * token_bytes(config, settings.dtype)
-        device += weights + sizes.forward(tokens, itemsize)
-    judges = {task.scorer.judging.model for task in plan.tasks if task.scorer.judging}
-    for judge in judges:
-        device += itemsize * (
-            parameters_of(judge) + settings.token_budget * judge.config.vocab_size
+        # vLLM gathers a layer's new tensors before it takes them, or else a token table.
+        gathered = sizes.stored / 4 * sizes.layer_matrices
+        assembly = max(assembly + gathered, sizes.stored / 4 * sizes.tensor)
+        shard, each = (
+            weights / settings.shards,
+            token_bytes(config, settings.dtype) / settings.shards,
         )
-    changes = list(filter(None, [solver_of(plan).costs(sizes).assembly_remedy]))
-    changes += ["lower `resources.gpu_memory_share`"] if engine else []
-    changes += ["name a smaller `judge`"] if judges else []
-    remedy = ", or ".join(changes) or "set `precision: bfloat16`"
-    kept = assembled_bytes(sizes) * settings.on_gpu
-    return MemoryEstimate("Scoring", host, device, remedy, Work.ENGINE, engine, True, kept=kept)
+        length = engine_length(plan)
+        return ScoringMemory(assembly, shard + WORK_BYTES, each, length, cached, judges, True)
+    # No batch has more than a task's rows.
+    rows = max((len(x) for task in plan.tasks for x in task.examples.values()), default=0)
+    rows = max([rows, 1, *(len(each.rows) for each in plan.calibration_sets)])
+    # A classifier's batch has a quarter of the tokens that a generator's does.
+    batch, longest = sizes.forward(settings.token_budget, itemsize), 1
+    if sizes.layout.generates:
+        longest = longest_sequence(plan, at_first=True)
+        cached = min(max(cached, longest), rows * longest)
+        batch = sizes.forward(min(cached, max(4 * settings.token_budget, longest)), itemsize)
+        batch += cached * token_bytes(config, settings.dtype)
+    return ScoringMemory(assembly, weights, batch / cached, longest, cached, judges, False)
+
+
+def _judge_bytes(judge: Checkpoint, settings: DeviceSettings) -> float:
+    config = text_config(judge.config)
+    widest = setting_of(config, "intermediate_size") or 4 * config.hidden_size
+    return float(
+        settings.dtype.itemsize * (parameters_of(judge) + 4 * settings.token_budget * widest)
+    )
 
 
 def assembly_bytes(sizes: Sizes) -> float:
     """Count what assembly holds on the device. On a CPU its ingredients are views, and free."""
-    costs = solver_of(sizes.plan).costs(sizes)
-    # Where the layers are narrowed, only the matrices are made from parts.
-    largest = sizes.matrix if _narrows(sizes) else sizes.tensor
-    work = largest * (2 + sizes.stored / 4) if sizes.settings.on_gpu else sizes.tensor
-    fetched = max(largest * (1 + sizes.stored / 4) + sizes.matrix, sizes.tensor * sizes.stored / 4)
-    return (
-        max(work, costs.work) + costs.kept + 2 * (fetched + costs.fetched) * sizes.settings.on_gpu
-    )
+    costs, on_gpu = solver_of(sizes.plan).costs(sizes), sizes.settings.on_gpu
+    work = sizes.matrix * (2 + sizes.stored / 4) if on_gpu else sizes.tensor
+    fetched = sizes.matrix * (2 + sizes.stored / 4)
+    return max(work, costs.work) + costs.kept + 2 * (fetched + costs.fetched) * on_gpu
 
 
 def halving_operations(sizes: Sizes, survivors: float) -> float:

@@ -16,9 +16,9 @@ from raymerge.runtime.executor import GroupWork
 from raymerge.runtime.worker import Worker
 from raymerge.searching.journal import Record
 from raymerge.storage.remote.bucket import StoragePath
+from raymerge.training.arrangement import PassMemory
 from raymerge.training.distiller import Checkpoints, Deadline, Distiller
 from raymerge.training.group import Group, Step
-from raymerge.training.parallel import TrainingMemory
 from raymerge.training.schedule import Schedule
 
 log = logging.getLogger(__name__)
@@ -92,13 +92,13 @@ def _polish(
     distiller: Distiller,
     start: Candidate,
     folder_for: Callable[[Schedule], StoragePath],
-    memory: TrainingMemory,
+    memory: PassMemory,
     checkpoints: Checkpoints,
     deadline: Deadline | None,
     worker: Worker,
     group: Group,
 ) -> Iterator[Step]:
-    way = memory.choose(min(group.gather(group.room.device)), group.size)
-    log.debug("The polish has %s.", way.value)
-    weights = worker.unkept_weights(start)
-    return distiller.polish(worker.model, weights, folder_for, group, way, checkpoints, deadline)
+    arrangement = memory.arranged(group)
+    log.debug("The polish has %s.", arrangement)
+    given = worker.model, worker.unkept_weights(start), folder_for, group, arrangement
+    return distiller.polish(*given, checkpoints, deadline)

@@ -18,12 +18,11 @@ class Anchors(Stage):
     def estimate(self, sizes: Sizes) -> StageEstimate:
         plan, rules = sizes.plan, list(map(rule_of, sizes.plan.anchors.values()))
         host, device = map(max, zip(*(rule.memory(sizes) for rule in rules), strict=True))
-        remedy = f"use `{plan.job.method.anchor_key}: average`"
         stored = 0 if streams_anchor(plan) else sum(rule.stored_bytes(sizes) for rule in rules)
         sides = [min(x.shapes[name]) for x in sizes.layout.layers for name in x.matrices]
         spectra = sum(rule.decompositions(len(plan.experts)) for rule in rules)
         return StageEstimate(
-            [MemoryEstimate("Anchor", host, device, remedy)],
+            [MemoryEstimate("Anchor", host, device)],
             1 if all(rule.is_built_whole for rule in rules) else sizes.layout.depth,
             operations=2 * len(plan.experts) * sizes.product_operations,
             eigen_operations=spectra * sum(side**3 for side in sides),

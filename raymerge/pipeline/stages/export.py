@@ -34,7 +34,6 @@ class Exporting(Stage):
             "Export",
             layer,
             assembly_bytes(sizes) + scored,
-            "lower `resources.factor_cache_gb`",
             shares_layers=True,
             driver=sizes.shard + layer,
             max_workers=1,

@@ -6,14 +6,14 @@ from raymerge.methods.assembly.candidate import Candidate
 from raymerge.methods.sizes import Sizes
 from raymerge.pipeline.context import Context, State
 from raymerge.pipeline.costs.pacing import sizes_of
+from raymerge.pipeline.costs.passes import pass_estimate
 from raymerge.pipeline.costs.polish import polish_estimate, training_memory
 from raymerge.pipeline.polishing.setup import distiller_of, whitening_for
 from raymerge.pipeline.solver import solver_of
-from raymerge.pipeline.stages.stage import MemoryEstimate, StageEstimate
+from raymerge.pipeline.stages.stage import StageEstimate
 from raymerge.pipeline.stages.trials import Trials, promoted_share
 from raymerge.runtime.polish_problem import PolishProblem
 from raymerge.runtime.problem import Problem
-from raymerge.runtime.worker import Work
 from raymerge.searching.rungs import row_sets
 from raymerge.tasks.plan import Plan
 from raymerge.training.distiller import polish_steps
@@ -29,13 +29,8 @@ class PolishTrials(Trials):
     def estimate(self, sizes: Sizes) -> StageEstimate:
         plan, scoring, whole = sizes.plan, super().estimate(sizes), polish_estimate(sizes)
         training, survivors = training_memory(sizes), promoted_share(plan)
-        memory = MemoryEstimate(
-            "Trials: polish",
-            sizes.model,
-            training.bytes_for(training.choose(sizes.room, 1), 1),
-            "remove `polish.tune`, whose trials each train on one device",
-            Work.MODEL,
-            shares_layers=True,
+        memory = replace(
+            pass_estimate("Trials: polish", training, sizes), host=sizes.model, shares_layers=True
         )
         steps = sum(count * survivors**rung for rung, count in enumerate(rung_steps(plan)))
         polishes = (solver_of(plan).trials or 0) * steps / polish_steps(plan)
@@ -64,7 +59,7 @@ class PolishTrials(Trials):
             **{each.name: getattr(problem, each.name) for each in fields(problem)},
             distiller=distiller_of(context, whitening, polish_steps(context.plan), False),
             steps=rung_steps(context.plan),
-            way=training_memory(sizes).choose(sizes.room, 1),
+            memory=training_memory(sizes),
         )
 
 

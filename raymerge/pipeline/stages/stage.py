@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from raymerge.evaluation.engines.gpu_shares import ScoringMemory
 from raymerge.methods.sizes import Sizes
 from raymerge.pipeline.context import Context, State
 from raymerge.runtime.worker import Work
@@ -21,13 +22,11 @@ class MemoryEstimate:
 
     title: str
     host: float
-    #: On the worker's GPU, besides vLLM's share of it. Without a GPU, this is host memory too.
+    #: On the worker's GPU. Without a GPU, this is host memory too.
     device: float
-    #: What to change if `device` is too much.
-    remedy: str
     work: Work = Work.MODEL
-    #: The least that vLLM's share of each GPU must hold.
-    engine: float = 0
+    #: How a GPU is divided, where the stage scores on one. `device` is then not used.
+    scoring: ScoringMemory | None = None
     #: Whether the layers are in the object store meanwhile.
     shares_layers: bool = False
     #: Held once, and not by each worker.

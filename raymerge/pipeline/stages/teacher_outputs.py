@@ -1,19 +1,29 @@
 """Running each teacher on its calibration set, after it has written any missing answers."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from statistics import fmean
 
 from raymerge.evaluation.grading import whole_reply
 from raymerge.methods.rules import needs_teachers
 from raymerge.methods.sizes import Sizes
 from raymerge.pipeline.context import Context, State
+from raymerge.pipeline.costs.passes import (
+    batch_count,
+    forward_memory,
+    offloaded_uploads,
+    pass_estimate,
+)
 from raymerge.pipeline.stages.stage import Stage, StageEstimate
 from raymerge.report.progress import Progress
 from raymerge.runtime.worker import Work, Worker
 from raymerge.tasks.example import Ending, Prediction
 from raymerge.tasks.plan import CalibrationSet, Plan
 from raymerge.tasks.reasoning import until_repeated
+from raymerge.training.arrangement import PassMemory
+from raymerge.training.parallel import parallel_student
 from raymerge.training.teacher_outputs import FILE
 
 # Enough to keep an engine's batches full, and few enough to share one set among workers.
@@ -45,12 +55,16 @@ class Teachers(Stage):
                 for row in each.rows
             )
         )
+        passes, tokens = _pass_memory(sizes), operations / sizes.token_operations
+        memory = replace(pass_estimate("Teachers", passes, sizes), max_workers=count)
+        batches = batch_count(sizes, passes.choose(sizes.room, 1), tokens)
         return StageEstimate(
-            [],
+            [memory],
             count,
             model_operations=operations,
             scoring_operations=writing,
             disk=sizes.checkpoints(count),
+            uploads=batches * offloaded_uploads(memory, sizes, memory.kept),
         )
 
     def run(self, context: Context, state: State) -> State:
@@ -70,13 +84,23 @@ class Teachers(Stage):
             index, rows = pieces[at]
             written[index].update(zip(rows, answers, strict=True))
 
+        memory = _pass_memory(Sizes(context.plan, context.settings))
+
         def run_teacher(worker: Worker, item: tuple[int, dict[int, str | None]]) -> None:
-            data.run_teacher(worker.model, *item)
+            group = worker.alone()
+            with parallel_student(data, worker.model, memory.arranged(group), group) as teacher:
+                data.run_teacher(teacher, *item)
 
         sets, progress = data.calibration_sets, context.progress
         items = [(at, _usable(sets[at], given, progress)) for at, given in written.items()]
         context.run("Experts on calibration rows", run_teacher, items, Work.MODEL)
         return state.counting(len(missing), len(data.calibration_sets))
+
+
+def _pass_memory(sizes: Sizes) -> PassMemory:
+    batch = sizes.forward(sizes.largest_batch(math.inf)[0], sizes.pass_itemsize) + sizes.logits()
+    memory = forward_memory(sizes, sizes.student(trains=False), batch)
+    return replace(memory, rest=memory.rest + sizes.loss)
 
 
 def _write_answers(worker: Worker, piece: tuple[int, list[int]]) -> list[Prediction]:

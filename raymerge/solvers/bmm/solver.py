@@ -63,7 +63,6 @@ class BmmSolver(Solver):
             layer_operations=sizes.product_operations * len(kinds),
             fetched=sizes.gram * len(kinds),
             trial_operations=sizes.product_operations,
-            assembly_remedy="lower `resources.factor_cache_gb`",
         )
         if decomposes(plan):
             return replace(
@@ -73,7 +72,6 @@ class BmmSolver(Solver):
                 layer_device=3 * sizes.matrix + 10 * sizes.gram,
                 layer_operations=2 * sizes.product_operations,
                 layer_eigen_operations=sum(x**3 for x in gram_widths(sizes.layout, *kinds)),
-                layer_remedy="use `method: {name: bmm, factorisation: cholesky}`",
                 work=3 * sizes.matrix + sizes.gram,
             )
         every = sum(gram_bytes(sizes.layout, kind) for kind in kinds)

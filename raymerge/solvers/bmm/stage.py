@@ -26,9 +26,9 @@ class Sums(Stage):
         host = max(layer_gram_bytes(x) + layer_matrix_bytes(x) for x in sizes.layout.layers)
         device = 3 * sizes.matrix + sizes.gram * (on_gpu + (on_gpu or "data-free" in kinds))
         grams = gram_bytes(sizes.layout, "activations") * ("activations" in kinds)
-        remedy, experts = "use `method: two-sided`, or a plain merge", len(sizes.plan.experts)
+        experts = len(sizes.plan.experts)
         return StageEstimate(
-            [MemoryEstimate("Sums", host, device, remedy, Work.TENSORS)],
+            [MemoryEstimate("Sums", host, device, Work.TENSORS)],
             sizes.layout.depth,
             operations=len(kinds) * experts * sizes.product_operations,
             stored=sums_bytes(sizes),

@@ -1,21 +1,24 @@
 """Measuring one calibration set's moments of every linear layer's inputs and output gradients."""
 
 import math
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import partial, reduce
+from typing import Any
 
 import torch
 
 from raymerge.models.layout.layers import Layer, Layout
-from raymerge.solvers.two_sided.moments import MomentSum
+from raymerge.tasks.vocabulary_chunks import chunks
 from raymerge.training.teacher_outputs import TeacherOutputs
 from raymerge.training.trainable import TrainableModel
 
 # A prediction that differs from the teacher's by less than this is not scaled up to unit length:
 # most of a generator's tokens are certain, and their differences are rounding noise.
 _MIN_DIFFERENCE = 1e-3
+#: Takes a moment's name, and float32 vectors whose outer products are to be added to it.
+AddVectors = Callable[[str, torch.Tensor], None]
 
 
 def moment_widths_of(layer: Layer) -> dict[str, int]:
@@ -30,52 +33,86 @@ def moment_widths_of(layer: Layer) -> dict[str, int]:
 def add_to_moments(
     student: TrainableModel,
     layout: Layout,
-    teacher_outputs: TeacherOutputs,
-    rows: Sequence[int],
-    sums: Mapping[str, MomentSum],
-) -> set[str]:
-    """Add these rows to the sums `in/SOURCE` and `out/WEIGHT`, and name those that the head runs.
+    teacher: TeacherOutputs,
+    batches: Iterable[tuple[Sequence[int], float]],
+    add: AddVectors,
+) -> None:
+    """Pass these weighted batches' vectors to `add`, for the moments `in/SOURCE` and `out/WEIGHT`.
 
     The gradient is that of the KL divergence from the teacher, at unit length for each prediction.
     An input counts by the size of the gradient that meets it, which also leaves out padding, and
     tokens that no prediction depends on.
     """
-    modules = student.linear_modules(teacher_outputs.calibration_set.head)
+    modules = student.linear_modules(teacher.calibration_set.head)
     sources = {name: m.source for layer in layout.layers for name, m in layer.matrices.items()}
-    inputs: dict[str, torch.Tensor] = {}
-    outputs: dict[str, torch.Tensor] = {}
-    added: set[str] = set()
+    collector = _Collector({name: sources[name] for name in modules}, add)
+    # The weights are frozen, so this is what the backward pass is run for.
+    leaf = torch.zeros((), device=student.device, requires_grad=True)
 
-    def keep(name: str, _: object, given: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
-        inputs[sources[name]] = given[0].detach().flatten(end_dim=-2)
-        outputs[name] = output.requires_grad_()
-
-    def add(name: str, vectors: torch.Tensor) -> None:
-        # A routed expert that no token reaches has no say, and its weight stays the anchor's.
-        if len(vectors):
-            added.add(name)
-            sums[name].add(vectors)
+    def tap(name: str, _: object, given: tuple[torch.Tensor, ...], output: torch.Tensor) -> Any:
+        return _Tap.apply(output, given[0].detach(), leaf, partial(collector.take, name))
 
     with ExitStack() as hooks, torch.enable_grad():
         for name, module in modules.items():
-            hooks.enter_context(module.register_forward_hook(partial(keep, name)))
-        for logits, targets in teacher_outputs.batches(student, rows):
-            difference = teacher_outputs.outputs.loss_direction(logits.detach(), targets)
-            difference /= difference.norm(dim=1, keepdim=True).clamp(min=_MIN_DIFFERENCE)
-            gradients = torch.autograd.grad(
-                logits, list(outputs.values()), difference, materialize_grads=True
-            )
-            sizes: dict[str, torch.Tensor | float] = defaultdict(float)
-            for name, gradient in zip(outputs, gradients, strict=True):
-                vectors = gradient.flatten(end_dim=-2).float()
-                size = vectors.square().sum(dim=1)
-                add(f"out/{name}", vectors[size != 0])
-                sizes[sources[name]] += size
-            for source, given in inputs.items():
-                size = torch.as_tensor(sizes[source])
-                add(f"in/{source}", (given.float() * size.sqrt()[:, None])[size != 0])
+            hooks.enter_context(module.register_forward_hook(partial(tap, name)))
+        for rows, weight in batches:
+            logits, targets = teacher.batch(student, rows)
+            direction = torch.empty_like(logits)
+            for some, chunk in chunks(logits):
+                difference = teacher.outputs.loss_direction(chunk, targets[some])
+                length = difference.norm(dim=1, keepdim=True).clamp(min=_MIN_DIFFERENCE)
+                direction[some] = difference.div_(length).mul_(weight)
+            logits.backward(direction)
+            collector.flush()
             # Or they would stay beside the next batch's.
-            del gradients
-            inputs.clear()
-            outputs.clear()
-    return added
+            del logits, direction
+
+
+class _Tap(torch.autograd.Function):
+    """Shows a linear module's input and output gradient as the backward pass goes by.
+
+    The input is saved as autograd saves any other, so a layer that is recomputed keeps none.
+    """
+
+    @staticmethod
+    def forward(
+        context: Any, output: torch.Tensor, given: torch.Tensor, _: torch.Tensor, take: Any
+    ) -> torch.Tensor:
+        context.save_for_backward(given)
+        context.take = take
+        # Not the tensor itself, which the model could then no longer change in place.
+        return output.detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        context.take(*context.saved_tensors, gradient)
+        return gradient, None, None, None
+
+
+class _Collector:
+    """Holds an input until the gradients of all the matrices that read it are known."""
+
+    def __init__(self, sources: Mapping[str, str], add: AddVectors) -> None:
+        self._sources, self._readers, self._add = sources, Counter(sources.values()), add
+        self._waiting: dict[str, tuple[torch.Tensor, list[torch.Tensor]]] = {}
+
+    def take(self, name: str, given: torch.Tensor, gradient: torch.Tensor) -> None:
+        vectors, source = gradient.flatten(end_dim=-2).float(), self._sources[name]
+        size = vectors.square().sum(dim=1)
+        self._add(f"out/{name}", vectors[size != 0])
+        del vectors
+        _, sizes = self._waiting.setdefault(source, (given, []))
+        sizes.append(size)
+        if len(sizes) == self._readers[source]:
+            self._add_input(source)
+
+    def flush(self) -> None:
+        """Add the inputs that have a reader on which no prediction depends."""
+        for source in list(self._waiting):
+            self._add_input(source)
+
+    def _add_input(self, source: str) -> None:
+        given, sizes = self._waiting.pop(source)
+        size = reduce(torch.add, reversed(sizes))
+        is_met = size != 0
+        self._add(f"in/{source}", given.flatten(end_dim=-2)[is_met] * size[is_met, None].sqrt())

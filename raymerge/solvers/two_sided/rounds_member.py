@@ -3,20 +3,24 @@
 A layer's owner sends its weights to the others, and they send their sums for it back.
 """
 
+import logging
 import math
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import zip_longest
 
 import torch
 
 from raymerge.errors import RaymergeError
 from raymerge.models.layout.layers import Weights
+from raymerge.models.memory import FreeMemory, TensorCache
 from raymerge.models.resident import ResidentModel
+from raymerge.solvers.two_sided.group_sums import GroupSums, Moments, OffloadedSums, ReplicatedSums
 from raymerge.solvers.two_sided.measuring import add_to_moments, moment_widths_of
-from raymerge.solvers.two_sided.moments import DenseSum, MomentSum, SketchedSum, sketch_probes
 from raymerge.solvers.two_sided.owned_layers import OwnedLayers
 from raymerge.solvers.two_sided.rounds import (
     MIN_GAIN,
@@ -27,12 +31,16 @@ from raymerge.solvers.two_sided.rounds import (
     gain_at,
     round_rows,
 )
+from raymerge.training.arrangement import Parallelism, PassMemory
 from raymerge.training.group import CheckpointTimer, Group, Step
-from raymerge.training.held_out import held_out_loss, share_of
+from raymerge.training.held_out import held_out_loss, shared_batches
+from raymerge.training.parallel import parallel_student
+from raymerge.training.trainable import TrainableModel
 
 #: A round reports after its moments, its solves and its step.
 STEPS_A_ROUND = 3
 _SECONDS_BETWEEN_SAMPLES = 2
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -42,15 +50,22 @@ class RoundsWork:
     done: int
     start: Iterate
     checkpoint_seconds: float
-    #: What the passes and the solves take, of the device and of the host. Tensors stay in the rest.
-    working_bytes: tuple[float, float]
+    memory: PassMemory
+    #: What the solves take of the host, besides the tensors that stay there.
+    host_bytes: float
     stops_early: bool = False
     #: If they may stop early, no round starts that is likely to end later than this.
     seconds: float = math.inf
 
     def run(self, model: ResidentModel, group: Group) -> Iterator[Step]:
         last, timer = self.rounds[-1], CheckpointTimer(group, self.checkpoint_seconds)
-        layers, room = last.distillation.layout.layers, group.room.less(*self.working_bytes)
+        data = last.distillation
+        arrangement = self.memory.arranged(replace(group, room=group.room.less(0, self.host_bytes)))
+        log.debug("The rounds have %s.", arrangement)
+        is_plain = arrangement.way == Parallelism.REPLICAS
+        # An eighth more, since the layers don't divide evenly among the members.
+        offloaded = 0 if is_plain else min(9 / 8 / group.size, 1) * self.memory.sums
+        for_sums, room = arrangement.spare.split(offloaded)
         deadline = time.monotonic() + self.seconds
         sampled = time.monotonic()
 
@@ -63,9 +78,12 @@ class RoundsWork:
             return Step(done, speed=speed)
 
         yield Step(STEPS_A_ROUND * self.done)
-        with OwnedLayers(group.owned(layers), last, self.start, room) as owned:
+        with (
+            parallel_student(data, model, arrangement, group) as student,
+            OwnedLayers(group.owned(data.layout.layers), last, self.start, room) as owned,
+        ):
             owned.restore(self.rounds[self.done - 1] if self.done else None)
-            member = _Member(last, model, group, owned)
+            member = _Member(last, student, group, owned, None if is_plain else for_sums)
             for this in self.rounds[self.done :]:
                 before, started = STEPS_A_ROUND * this.number, time.monotonic()
                 for index in range(len(this.moment_artifacts)):
@@ -102,9 +120,17 @@ class RoundsWork:
 
 
 class _Member:
-    def __init__(self, last: Round, model: ResidentModel, group: Group, owned: OwnedLayers) -> None:
+    def __init__(
+        self,
+        last: Round,
+        student: TrainableModel,
+        group: Group,
+        owned: OwnedLayers,
+        for_sums: FreeMemory | None,
+    ) -> None:
+        """Keep the sums that this member owns in `for_sums` or, with None, all on the device."""
         self._data, self._group, self._owned = last.distillation, group, owned
-        self._student, layers = self._data.student(model), self._data.layout.layers
+        self._student, self._for_sums, layers = student, for_sums, self._data.layout.layers
         indices = range(len(self._data.calibration_sets))
         self._teachers = list(map(self._data.teacher_outputs, indices))
         self._widths = {k: width for x in layers for k, width in moment_widths_of(x).items()}
@@ -114,18 +140,24 @@ class _Member:
 
     def measure(self, this: Round, index: int) -> None:
         """Leave one calibration set's moments with their owners."""
-        teacher, group, owners = self._teachers[index], self._group, self._owners
+        teacher, group, student = self._teachers[index], self._group, self._student
         # The change in output from here to the teacher is the gradient's mean along the way,
         # and the gradient halfway is a second-order estimate of that.
         self._load(self._owned.weights(halfway_to=teacher.calibration_set.teacher))
-        sums = self._new_sums(index, this.rank)
-        rows = share_of(teacher, round_rows(len(teacher.examples), this.number), group, index)
-        added = add_to_moments(self._student, self._data.layout, teacher, rows, sums)
-        names = sorted(set().union(*group.gather(added)))
-        group.reduce((total, owners[name]) for name in names for total in sums[name].totals)
-        for name in names:
-            if owners[name] == group.rank:
-                if not (total := sums.pop(name)).is_finite():
+        earlier = partial(self._owned.factor, index)
+        moments = Moments(self._widths, self._owners, this.rank, earlier, student.device)
+        rows = round_rows(len(teacher.examples), this.number)
+        with ExitStack() as stack:
+            sums: GroupSums
+            if self._for_sums:
+                cache = stack.enter_context(TensorCache(student.device, self._for_sums))
+                sums = OffloadedSums(moments, group, cache)
+            else:
+                sums = ReplicatedSums(moments, group)
+            batches = shared_batches(student, teacher, rows, group, index)
+            add_to_moments(student, self._data.layout, teacher, batches, sums.add)
+            for name, total in sums.finished():
+                if not total.is_finite():
                     raise RaymergeError(
                         f"The gradients on the rows of {teacher.calibration_set.teacher} are NaN "
                         "or overflow. Lower `method.anchor.scale`, or use `method: bmm`."
@@ -140,18 +172,6 @@ class _Member:
 
     def _load(self, owned: Weights) -> None:
         self._student.load(owned)
-        parameter, names = self._student.backbone.get_parameter, self._data.layout.shapes
-        self._group.broadcast((parameter(name).data, self._owners[name]) for name in names)
-
-    def _new_sums(self, index: int, rank: int | None) -> dict[str, MomentSum]:
-        device, owners = self._student.device, self._owners
-        if rank is None:
-            return {name: DenseSum(width, device) for name, width in self._widths.items()}
-        probes = {
-            name: sketch_probes(width, rank, device, self._owned.factor(index, name))
-            if owners[name] == self._group.rank
-            else torch.empty(width, min(rank, width), device=device)
-            for name, width in self._widths.items()
-        }
-        self._group.broadcast((each, owners[name]) for name, each in probes.items())
-        return {name: SketchedSum(each) for name, each in probes.items()}
+        weights = ((x, self._student.backbone.get_parameter(x)) for x in self._data.layout.shapes)
+        # An offloaded weight has no storage here, and is sent whenever its layer runs.
+        self._group.broadcast((x.data, self._owners[name]) for name, x in weights if not x.is_meta)

@@ -10,10 +10,16 @@ from contextlib import closing
 from dataclasses import replace
 
 from raymerge.config.units import duration
-from raymerge.methods.sizes import KEPT_TO_MEASURE, Sizes, moment_widths
+from raymerge.methods.sizes import Sizes, moment_widths
 from raymerge.models.memory import FreeMemory
 from raymerge.pipeline.context import Context, State
-from raymerge.pipeline.costs.pacing import spare_seconds
+from raymerge.pipeline.costs.pacing import sizes_of, spare_seconds
+from raymerge.pipeline.costs.passes import (
+    backward_memory,
+    batch_count,
+    offloaded_uploads,
+    pass_estimate,
+)
 from raymerge.pipeline.costs.polish import held_out_operations
 from raymerge.pipeline.costs.scoring import every_anchor_bytes
 from raymerge.pipeline.stages.stage import (
@@ -24,6 +30,7 @@ from raymerge.pipeline.stages.stage import (
     with_job,
 )
 from raymerge.runtime.executor import GroupWork
+from raymerge.runtime.worker import Work
 from raymerge.solvers.two_sided.forms import (
     has_responses,
     moment_bytes,
@@ -46,10 +53,11 @@ from raymerge.solvers.two_sided.rounds_member import STEPS_A_ROUND, RoundsWork
 from raymerge.solvers.two_sided.solution import RoundsSolution
 from raymerge.storage.store.artifacts import Store
 from raymerge.tasks.plan import Plan
+from raymerge.training.arrangement import Parallelism, PassMemory
 from raymerge.training.group import Group, Step
 
 log = logging.getLogger(__name__)
-_SOLVER_COPIES, _USUAL_ROUNDS = 8, 3
+_SOLVER_COPIES, _LOADING_COPIES, _SUM_COPIES, _USUAL_ROUNDS = 8, 3, 3, 3
 # Past this, a worker has too few of a set's rows to fill a batch.
 _MAX_WORKERS = ROUND_ROWS // 4
 # Of a budget. The rest is for the polish and the trials.
@@ -66,11 +74,13 @@ class Rounds(Stage):
         plan, widths, moments = sizes.plan, moment_widths(sizes.layout), moment_bytes(sizes.plan)
         method, teachers = options_in(plan.job), len(plan.calibration_sets)
         count = min(method.rounds, _USUAL_ROUNDS) if method.stops_early else method.rounds
-        workers, parts = min(sizes.workers, _MAX_WORKERS), _memory(sizes)
+        workers, passes = min(sizes.workers, _MAX_WORKERS), _pass_memory(sizes)
+        chosen, memory = passes.choose(sizes.room, workers), _memory(sizes, passes)
         sets = zip(sizes.row_operations, plan.calibration_sets, strict=True)
         measured = sum(each * len(round_rows(len(x.rows), 0)) for each, x in sets)
         held_out = held_out_operations(sizes)
-        summing = measured / sizes.token_operations * moments / teachers
+        tokens = measured / sizes.token_operations
+        summing = tokens * moments / teachers * sizes.token_width / sum(widths)
         # A compact moment's product is two of its rank, and a dense one's sum is half of one.
         summing, products = (summing, 2) if moment_rank(plan) else (summing / 3, 1)
         sides = sum(
@@ -83,16 +93,32 @@ class Rounds(Stage):
         loads, saved = teachers + len(PROBED_STEPS), 4 * sizes.solved + moments
         # Each load reads the merge and the base, and an expert or the solution.
         used = loads * (4 * sizes.parameters + sizes.checkpoints(2)) + sizes.checkpoints(teachers)
-        spare = max(sizes.room - max(part.device for part in parts), 0)
+        spare = max(sizes.room - memory.device, 0)
+        # A batch fetches each offloaded layer twice. It fetches the offloaded sums and their
+        # probes, and sends the sums back.
+        is_recomputed, batches = (
+            chosen.way != Parallelism.REPLICAS,
+            batch_count(sizes, chosen, tokens),
+        )
+        layers, sums = passes.offloaded(chosen.way, workers), passes.sums * is_recomputed
+        fetches = 2 * batches + len(PROBED_STEPS) * batches * held_out / measured + loads
+        streamed = fetches * offloaded_uploads(memory, sizes, layers)
+        streamed += (
+            1.5
+            * batches
+            * min(offloaded_uploads(memory, sizes, layers + sums / workers), sums / workers)
+        )
+        sent = fetches / workers * passes.layers if layers else loads * sizes.student(False)
         return StageEstimate(
-            parts,
+            [memory],
             workers,
             operations=count * (summing + solve),
-            model_operations=count * (2 * measured + len(PROBED_STEPS) * held_out),
+            model_operations=count
+            * ((2 + is_recomputed) * measured + len(PROBED_STEPS) * held_out),
             stored=min(count, 2) * saved + response_bytes(plan),
             disk=sizes.checkpoints(teachers + 1) + 8 * sizes.parameters + saved,
-            uploads=count * used * max(1 - spare / parts[0].kept, 0),
-            exchanged=count * (loads * sizes.student(trains=False) + 2 * moments),
+            uploads=count * (used * max(1 - spare / memory.kept, 0) + streamed),
+            exchanged=count * (sent + max(2 * moments, batches / workers * sums)),
         )
 
     def shrink(self, plan: Plan) -> Plan:
@@ -108,14 +134,14 @@ class Rounds(Stage):
         options = method.rounds, rank, method.ridge, has_responses(plan), method.stops_early
         rounds = plan_rounds(context.distillation, store, start, *options, response_rank(plan))
         artifacts = [artifact for each in rounds for artifact in each.artifacts]
-        parts = _memory(Sizes(plan, context.settings))
-        working = max(part.device for part in parts), max(part.host for part in parts)
+        passes = _pass_memory(sizes := sizes_of(context, Work.MODEL))
+        memory = passes, _memory(sizes, passes).host
 
         def begin() -> GroupWork:
             reached, done = _latest_stored(rounds, start, store)
             every = plan.job.resources.checkpoint_every
             seconds = _SHARE_OF_SPARE_TIME * spare_seconds(context, self)
-            work = RoundsWork(rounds, done, reached, every, working, method.stops_early, seconds)
+            work = RoundsWork(rounds, done, reached, every, *memory, method.stops_early, seconds)
             return lambda worker, group: work.run(worker.model, group)
 
         with context.exclusively(artifacts, "rounds"):
@@ -135,38 +161,43 @@ class Rounds(Stage):
         return replace(state, solution=solution, scratch=(*state.scratch, *artifacts))
 
 
-def _memory(sizes: Sizes) -> list[MemoryEstimate]:
+def _pass_memory(sizes: Sizes) -> PassMemory:
+    plan, rank, widest = sizes.plan, moment_rank(sizes.plan), sizes.widest
+    teachers, rows = len(plan.calibration_sets), ROUND_ROWS / min(sizes.workers, _MAX_WORKERS)
+    memory = backward_memory(sizes, math.ceil(rows), trains=False)
+    moment = 4 * widest * min(rank or widest, widest)
+    terms = 2 * teachers * moment * sizes.settings.on_gpu
+    solving = 16 * widest**2 + _SOLVER_COPIES * sizes.matrix + terms
+    return replace(
+        memory,
+        # One offloaded sum, while it is added to.
+        rest=memory.rest + _SUM_COPIES * moment,
+        # One teacher's sums, and their probes if they are compact.
+        sums=moment_bytes(plan) / teachers * (2 if rank else 1),
+        between=max(solving, _LOADING_COPIES * sizes.tensor),
+    )
+
+
+def _memory(sizes: Sizes, passes: PassMemory) -> MemoryEstimate:
     plan, layers, rank = sizes.plan, sizes.layout.layers, moment_rank(sizes.plan)
-    workers, widest = min(sizes.workers, _MAX_WORKERS), max(moment_widths(sizes.layout))
-    teachers = [each.teacher for each in plan.calibration_sets]
+    workers, teachers = min(sizes.workers, _MAX_WORKERS), [x.teacher for x in plan.calibration_sets]
     options = teachers, sizes.layout.read_itemsize, rank, has_responses(plan), response_rank(plan)
     # The first member's, since no other has more linear weights.
     owned = kept_bytes(Group(FreeMemory(None, 0), 0, workers).owned(layers), *options)
-    spills = owned["merge"] + owned["solution"] + owned["moments"]
-    rows, student = math.ceil(ROUND_ROWS / workers), sizes.student(trains=False)
-    backward = sizes.activations(rows, KEPT_TO_MEASURE) + sizes.logits(rows)
-    # One teacher's sums, and their probes if they are compact.
-    sums = moment_bytes(plan) / len(teachers) * (2 if rank else 1)
-    measuring = MemoryEstimate(
-        "Rounds: moments",
-        sizes.tensor * sizes.settings.on_gpu,
-        student + max(sums + backward, 3 * sizes.tensor),
-        "set `method.moments: compact` with a lower `method.rank`, or use `method: bmm`",
+    memory, way = (
+        pass_estimate("Rounds", passes, sizes, workers),
+        passes.choose(sizes.room, workers).way,
+    )
+    offloaded = memory.kept + passes.sums / workers * (way != Parallelism.REPLICAS)
+    saved = sizes.layer_matrices + response_bytes(plan) / sizes.layout.depth
+    return replace(
+        memory,
+        host=max(sizes.tensor, saved) * sizes.settings.on_gpu,
         max_workers=workers,
-        kept=sum(owned.values()),
-        spills=spills,
+        kept=offloaded + sum(owned.values()),
+        spills=offloaded + owned["merge"] + owned["solution"] + owned["moments"],
         left_in_store=every_anchor_bytes(sizes) * (plan.command == "search"),
     )
-    terms = 4 * len(teachers) * 2 * widest * min(rank or widest, widest) * sizes.settings.on_gpu
-    saved = sizes.layer_matrices + response_bytes(plan) / sizes.layout.depth
-    solving = replace(
-        measuring,
-        title="Rounds: solves",
-        host=saved * sizes.settings.on_gpu,
-        device=student + 16 * widest**2 + _SOLVER_COPIES * sizes.matrix + terms,
-        remedy="use `method: bmm`",
-    )
-    return [measuring, solving]
 
 
 def _latest_stored(rounds: Sequence[Round], start: Iterate, store: Store) -> tuple[Iterate, int]:

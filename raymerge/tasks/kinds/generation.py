@@ -103,11 +103,10 @@ class Generation(TaskKind):
                 "this runs the code that models write. Read what its sandbox contains, in "
                 "docs/llm-tasks.md, and then set `run_code: true`.",
             )
-        judge = None
-        if source := spec.scorer.judge:
-            judge = sources.find(source.checkpoint, source.revision, *place, "scorer", "judge")
+        # First, since an error in finding it names its own place.
+        _judge(sources, spec)
         with file.blaming(*place):
-            rows = _rows(sources, spec, judge)
+            rows = _rows(sources, spec)
         examples: dict[Split, list[Example]] = {}
         templates = _own_templates(sources, rows, [expert or sources.base, sources.base])
         for split in filter(spec.has_rows, SPLITS):
@@ -166,9 +165,17 @@ def _is_an_object(text: str) -> bool:
     return text.strip().startswith("{") and isinstance(next(json_values(text), None), dict)
 
 
-def _rows(
-    sources: TaskSources, spec: TaskSpec | None, judge: Checkpoint | None = None
-) -> GenerationRows:
+def _judge(sources: TaskSources, spec: TaskSpec) -> Checkpoint | None:
+    if not (source := spec.scorer.judge):
+        return None
+    index = [task.name for task in sources.file.job.tasks].index(spec.name)
+    find = partial(sources.find, source.checkpoint, source.revision)
+    place = "tasks", index, "scorer", "judge"
+    judge: Checkpoint = sources.once(place, lambda: find(*place))
+    return judge
+
+
+def _rows(sources: TaskSources, spec: TaskSpec | None) -> GenerationRows:
     """Return the one reader of a task's rows, or with no `spec` that of experts' own files."""
     job = sources.file.job
     chat = next((task for task in job.tasks if task.chat), None)
@@ -177,7 +184,7 @@ def _rows(
         name="calibration", kind="generation", chat=bool(chat), overlong="skip",
         chat_template_kwargs=chat.chat_template_kwargs if chat else {},
     )  # fmt: skip
-    base, separation = sources.base, sources.separation
+    base, separation, judge = sources.base, sources.separation, _judge(sources, given)
     seq2seq = base.config if sources.layout.family.is_seq2seq else None
     rows: GenerationRows = sources.once(
         (GenerationRows, spec and spec.name),
