@@ -6,15 +6,12 @@ It runs on the tests' simulated device, which raises as a full GPU does. Every w
 number of tokens is divided by one factor, and so every matrix, and the card, by its square.
 """
 
-from contextlib import nullcontext
-from raymerge.models.memory import FreeMemory
-from raymerge.evaluation.engines.gpu_shares import ScoringMemory
 import argparse
 import importlib
 import json
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -28,14 +25,16 @@ from raymerge.cli.doctor.examination import Bench
 from raymerge.cli.doctor.profile import StageProfile
 from raymerge.cli.doctor.random_llama import RandomLlama
 from raymerge.config.job_file import parse_overrides
-from raymerge.models.device import DeviceSettings
+from raymerge.evaluation.engines.gpu_shares import ScoringMemory
+from raymerge.models.device import DeviceSettings, accelerator
+from raymerge.models.memory import FreeMemory
 from raymerge.pipeline.context import Context
 from raymerge.pipeline.costs import memory_plan
 from raymerge.pipeline.costs.memory_plan import MemoryPlan
 from raymerge.pipeline.polishing import setup
 from raymerge.report.logs import quiet_console
 from raymerge.report.progress import silence_libraries
-from raymerge.runtime import local
+from raymerge.runtime import local, worker
 from raymerge.runtime.sizing import Workers
 from raymerge.solvers.two_sided import forms
 from raymerge.tasks import vocabulary_chunks
@@ -135,6 +134,7 @@ def scaled_down(shape: Shape) -> Iterator[None]:
         (forms, "_MAX_RESPONSE_BYTES", 0),
         (forms, "_RESPONSE_RANK", _LORA_RANK // by),
         (memory_plan, "_CONTEXT_BYTES", 0),
+        (worker, "return_freed_memory", _begin_counting),
     ]
     if shape.gpus > 1:
         # Every member has the factors of every layer, and DDP adds nothing to their gradients.
@@ -158,6 +158,11 @@ def _without_caches() -> Iterator[None]:
         mock.patch.object(ScoringMemory, "shares", lambda *x: replace(shares(*x), spare=0)),
     ):
         yield
+
+
+def _begin_counting() -> None:
+    """Leave out of a stage's peak what the stage before had left, which a worker has now freed."""
+    accelerator().reset_peak_memory_stats()
 
 
 def _of_every_layer(data: DistillationData, group: Group) -> dict[str, float]:
@@ -206,8 +211,7 @@ def count(shape: Shape, shallower: int, keys: dict[str, Any]) -> dict[str, Any]:
         for title, stage in _STAGES.items()
         if title in planned and stage in profile.peaks
     }
-    most = max(map(max, profile.peaks.values())) / unit
-    return {"stages": stages, "peak": most, "refusals": device.counts.refusals}
+    return {"stages": stages, "refusals": device.counts.refusals}
 
 
 def _plan_of(context: Context, bench: Bench, gpus: int) -> MemoryPlan:
@@ -247,7 +251,7 @@ def main() -> None:
     print("| Stage | Counted, GB | Planned | Of which needed | Uploaded, in models |")
     for title, figures in found["stages"].items():
         print(f"| {title} | {' | '.join(f'{x:.1f}' for x in figures.values())} |")
-    print(f"The peak is {found['peak']:.1f} GB. The device was full {found['refusals']} times.")
+    print(f"The device was full {found['refusals']} times.")
 
 
 if __name__ == "__main__":

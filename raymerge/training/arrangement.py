@@ -48,6 +48,8 @@ class PassMemory:
     batch: float
     recomputed_batch: float
     row_share: float
+    #: What else a pass needs, whatever its batch.
+    passing: float = 0
     #: What is needed between the passes, when no batch is there.
     between: float = 0
     #: What only plain replicas keep on the device during their passes.
@@ -84,9 +86,10 @@ class PassMemory:
         return min(self.layers, self.layers / workers + (self.gathered or 0))
 
     def _working(self, way: Parallelism, batch_share: float, workers: int) -> float:
-        layers, is_plain = self.layers, way == Parallelism.REPLICAS
-        if way in (Parallelism.SHARDS, Parallelism.OFFLOADED):
-            layers = (self.gathered or 0) + layers / workers * (way == Parallelism.SHARDS)
+        is_plain, kept = way == Parallelism.REPLICAS, self.layers
         batch = self.batch if is_plain else self.recomputed_batch
-        passing = batch * max(batch_share, self.row_share) + self.sums * is_plain
-        return layers + self.whitening / workers + self.rest + max(passing, self.between)
+        passing = self.passing + batch * max(batch_share, self.row_share) + self.sums * is_plain
+        if way in (Parallelism.SHARDS, Parallelism.OFFLOADED):
+            kept = self.layers / workers * (way == Parallelism.SHARDS)
+            passing += self.gathered or 0
+        return kept + self.whitening / workers + self.rest + max(passing, self.between)

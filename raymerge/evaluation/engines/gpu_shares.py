@@ -32,8 +32,9 @@ class ScoringMemory:
     #: The tokens of the longest row, and those of batches that keep the GPU busy.
     least_tokens: float
     ample_tokens: float
-    #: Each judge, with a batch.
+    #: Each judge's weights, and the largest batch of any.
     judges: tuple[float, ...]
+    judge_batch: float
     is_vllm: bool
 
     @property
@@ -44,17 +45,22 @@ class ScoringMemory:
         """Divide this much room on a GPU of `total` bytes. vLLM gets any that are `asked` for."""
         asked = asked if self.is_vllm else None
         ample = max(self.weights + self.token_bytes * self.ample_tokens, self.least_engine)
-        takes_turns = bool(self.judges) and (
-            (asked or ample) + self.assembly + sum(self.judges) > room
-        )
-        others = self.assembly + (0 if takes_turns else sum(self.judges))
+        judges, passing = sum(self.judges), max(self.assembly, self.judge_batch)
+        takes_turns = bool(judges) and judges + self._with(asked or ample, passing) > room
+        if takes_turns:
+            judges, passing = 0, self.assembly
         wanted = max(ample, USUAL_SHARE * total * self.is_vllm)
-        fitting = max(min(wanted, room - others), self.least_engine)
+        fitting = max(min(wanted, room - judges - passing * self.is_vllm), self.least_engine)
         tokens = math.inf
         if fitting < ample:
             # A power of two, so that a little more or less free memory changes no batch.
             tokens = 2 ** int(math.log2(max((fitting - self.weights) / self.token_bytes, 4)))
         engine = asked or fitting
-        judging = max(self.judges, default=0) + _ASLEEP_SHARE * engine * self.is_vllm
-        peak = max(engine + others, judging)
+        judging = max(self.judges, default=0) + self.judge_batch
+        judging += _ASLEEP_SHARE * engine * self.is_vllm
+        peak = max(judges + self._with(engine, passing), judging)
         return GpuShares(engine, tokens, takes_turns, peak, max(room - peak, 0))
+
+    def _with(self, engine: float, passing: float) -> float:
+        """Count an engine with other work. vLLM keeps its cache, and transformers frees its own."""
+        return engine + passing if self.is_vllm else max(engine, self.weights + passing)

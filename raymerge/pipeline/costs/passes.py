@@ -38,7 +38,7 @@ def backward_memory(sizes: Sizes, rows: int, trains: bool) -> PassMemory:
     logits = 2 * sizes.logits(rows)
     return replace(
         memory,
-        rest=memory.rest + sizes.loss,
+        passing=sizes.loss,
         batch=kept + logits,
         recomputed_batch=min(inputs / sizes.parameters + layer, kept) + logits,
         row_share=sizes.largest_batch(1)[0] / tokens,

@@ -80,7 +80,10 @@ def training_memory(sizes: Sizes) -> PassMemory:
     memory = replace(backward_memory(sizes, STEP_ROWS, not rank), between=assembly_bytes(sizes))
     if rank:
         # The factors, their gradients and Adam's two moments.
-        return replace(memory, rest=memory.rest + 4 * trained)
+        adding = 4 * trained + 3 * sizes.matrix
+        return replace(
+            memory, passing=memory.passing + 4 * trained, between=max(memory.between, adding)
+        )
     sides = sum(width**2 for width in moment_widths(sizes.layout)) * sizes.pass_itemsize
     return replace(
         memory,

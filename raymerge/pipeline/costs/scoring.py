@@ -14,7 +14,6 @@ from raymerge.evaluation.engines.vllm_sizes import (
 from raymerge.methods.assembly.narrowing import narrows_layers
 from raymerge.methods.sizes import Sizes
 from raymerge.models.checkpoints.checkpoint import Checkpoint, setting_of, text_config
-from raymerge.models.device import DeviceSettings
 from raymerge.models.families import parameters_of
 from raymerge.models.memory import GPU_SHARE
 from raymerge.pipeline.solver import solver_of
@@ -84,7 +83,7 @@ def idle_engine_bytes(sizes: Sizes) -> float:
 
 def scoring_memory(sizes: Sizes) -> MemoryEstimate:
     settings, memory = sizes.settings, _scoring_memory(sizes)
-    device = memory.assembly + sum(memory.judges)
+    device = max(memory.assembly, memory.judge_batch) + sum(memory.judges)
     if not settings.uses_vllm:
         device += memory.weights + memory.token_bytes * memory.ample_tokens
     # A token table that a GPU has no room for is assembled on the host.
@@ -105,7 +104,10 @@ def _scoring_memory(sizes: Sizes) -> ScoringMemory:
     itemsize, assembly = settings.dtype.itemsize, assembly_bytes(sizes)
     weights, cached = sizes.parameters * itemsize, settings.cached_tokens
     models = {task.scorer.judging.model for task in plan.tasks if task.scorer.judging}
-    judges = tuple(_judge_bytes(model, settings) for model in models)
+    judges = (
+        tuple(itemsize * parameters_of(model) for model in models),
+        itemsize * 4 * settings.token_budget * max(map(_mlp_width, models), default=0),
+    )
     if settings.uses_vllm:
         # vLLM gathers a layer's new tensors before it takes them, or else a token table.
         gathered = sizes.stored / 4 * sizes.layer_matrices
@@ -115,7 +117,7 @@ def _scoring_memory(sizes: Sizes) -> ScoringMemory:
             token_bytes(config, settings.dtype) / settings.shards,
         )
         length = engine_length(plan)
-        return ScoringMemory(assembly, shard + WORK_BYTES, each, length, cached, judges, True)
+        return ScoringMemory(assembly, shard + WORK_BYTES, each, length, cached, *judges, True)
     # No batch has more than a task's rows.
     rows = max((len(x) for task in plan.tasks for x in task.examples.values()), default=0)
     rows = max([rows, 1, *(len(each.rows) for each in plan.calibration_sets)])
@@ -126,15 +128,12 @@ def _scoring_memory(sizes: Sizes) -> ScoringMemory:
         cached = min(max(cached, longest), rows * longest)
         batch = sizes.forward(min(cached, max(4 * settings.token_budget, longest)), itemsize)
         batch += cached * token_bytes(config, settings.dtype)
-    return ScoringMemory(assembly, weights, batch / cached, longest, cached, judges, False)
+    return ScoringMemory(assembly, weights, batch / cached, longest, cached, *judges, False)
 
 
-def _judge_bytes(judge: Checkpoint, settings: DeviceSettings) -> float:
+def _mlp_width(judge: Checkpoint) -> int:
     config = text_config(judge.config)
-    widest = setting_of(config, "intermediate_size") or 4 * config.hidden_size
-    return float(
-        settings.dtype.itemsize * (parameters_of(judge) + 4 * settings.token_budget * widest)
-    )
+    return int(setting_of(config, "intermediate_size") or 4 * config.hidden_size)
 
 
 def assembly_bytes(sizes: Sizes) -> float:

@@ -100,7 +100,7 @@ class Teachers(Stage):
 def _pass_memory(sizes: Sizes) -> PassMemory:
     batch = sizes.forward(sizes.largest_batch(math.inf)[0], sizes.pass_itemsize) + sizes.logits()
     memory = forward_memory(sizes, sizes.student(trains=False), batch)
-    return replace(memory, rest=memory.rest + sizes.loss)
+    return replace(memory, passing=sizes.loss)
 
 
 def _write_answers(worker: Worker, piece: tuple[int, list[int]]) -> list[Prediction]:

@@ -57,7 +57,7 @@ from raymerge.training.arrangement import Parallelism, PassMemory
 from raymerge.training.group import Group, Step
 
 log = logging.getLogger(__name__)
-_SOLVER_COPIES, _LOADING_COPIES, _SUM_COPIES, _USUAL_ROUNDS = 8, 3, 3, 3
+_LOADING_COPIES, _SUM_COPIES, _USUAL_ROUNDS = 3, 3, 3
 # Past this, a worker has too few of a set's rows to fill a batch.
 _MAX_WORKERS = ROUND_ROWS // 4
 # Of a budget. The rest is for the polish and the trials.
@@ -167,11 +167,13 @@ def _pass_memory(sizes: Sizes) -> PassMemory:
     memory = backward_memory(sizes, math.ceil(rows), trains=False)
     moment = 4 * widest * min(rank or widest, widest)
     terms = 2 * teachers * moment * sizes.settings.on_gpu
-    solving = 16 * widest**2 + _SOLVER_COPIES * sizes.matrix + terms
+    # While the widest moment is factored, and then in the steps that use the factor.
+    factoring, stepping = 12 * widest**2 + 4 * sizes.matrix, 8 * widest**2 + 8 * sizes.matrix
+    solving = max(factoring, stepping) + terms
     return replace(
         memory,
         # One offloaded sum, while it is added to.
-        rest=memory.rest + _SUM_COPIES * moment,
+        passing=memory.passing + _SUM_COPIES * moment,
         # One teacher's sums, and their probes if they are compact.
         sums=moment_bytes(plan) / teachers * (2 if rank else 1),
         between=max(solving, _LOADING_COPIES * sizes.tensor),
