@@ -10,7 +10,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from transformers import LlamaConfig, Qwen2Config
+from transformers import LlamaConfig, Qwen2Config, Qwen3MoeConfig
 
 from raymerge.config.job_file import load_job
 from raymerge.pipeline.check import describe
@@ -45,6 +45,18 @@ _JUDGE: dict[str, Any] = {
     "vocab_size": 152064, "hidden_size": 3584, "intermediate_size": 18944,
     "num_hidden_layers": 28, "num_attention_heads": 28, "num_key_value_heads": 4,
 }  # fmt: skip
+#: Models that have no job in jobs/, each with three experts.
+LARGE_MODELS: dict[str, Any] = {
+    "70b": LlamaConfig.from_dict(_LLAMA | {
+        "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80,
+        "num_attention_heads": 64,
+    }),
+    "30b-a3b": Qwen3MoeConfig(**dict[str, Any](
+        vocab_size=151936, hidden_size=2048, moe_intermediate_size=768, num_hidden_layers=48,
+        num_attention_heads=32, num_key_value_heads=4, head_dim=128, num_experts=128,
+        num_experts_per_tok=8, dtype="bfloat16", architectures=["Qwen3MoeForCausalLM"],
+    )),
+}  # fmt: skip
 # An H100's published rates, rounded down.
 _FLOAT32_RATE, _BFLOAT16_RATE = 60e12, 900e12
 # With rows of the usual length, this gives the 25M tokens that we reckon the jobs' test rows have.
@@ -64,6 +76,19 @@ def stand_in(name: str, folder: Path) -> Path:
     for judge in filter(None, (task.scorer.judge for task in spec.tasks)):
         Qwen2Config(**_JUDGE).save_pretrained(folder / judge.checkpoint)
     return job
+
+
+def job_of_configs(config: Any, experts: int, folder: Path) -> dict[str, Any]:
+    """Return a job with no keys set, and a task for each expert of a model with this config."""
+    names = [f"expert-{number}" for number in range(experts)]
+    for name in ("base", *names):
+        config.save_pretrained(folder / name)
+    (rows := folder / "rows.jsonl").touch()
+    tasks = [
+        {"name": x, "expert": str(folder / x), "kind": "generation", "data": str(rows)}
+        for x in names
+    ]
+    return {"base": str(folder / "base"), "tasks": tasks}
 
 
 def node(gpus: int) -> Machine:

@@ -11,7 +11,6 @@ experts:
 
 run_code: true    # See docs/llm-tasks.md for what its sandbox contains.
 rows: {calibration: 256, validation: 256}
-resources: {gpu_memory_share: 0.45}    # Leaves room for the judge.
 
 tasks:
   - {name: ifeval, group: instruction, expert: instruction, lm_eval: ifeval}

@@ -4,8 +4,9 @@ import csv
 import json
 import subprocess
 import sys
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -28,11 +29,16 @@ from raymerge.models.resident import ResidentModel
 from raymerge.pipeline import commands
 from raymerge.pipeline.costs.pacing import run_stage
 from raymerge.pipeline.planning.planner import make_plan
+from raymerge.pipeline.polishing import training as polish_training
 from raymerge.pipeline.solver import solver_of
+from raymerge.pipeline.stages import grams as grams_stage
+from raymerge.pipeline.stages import teacher_outputs as teachers_stage
 from raymerge.runtime import executors
 from raymerge.solvers.two_sided import rounds_member
+from raymerge.solvers.two_sided import stage as rounds_stage
 from raymerge.storage.lazy import LazySequence
 from raymerge.tasks.example import Prediction
+from raymerge.training.arrangement import Arrangement, Parallelism, PassMemory
 from raymerge.training.distiller import Distiller
 from tests.suites import write_rows
 
@@ -70,7 +76,9 @@ def resident(plan, device=CPU):
 
 def grams_of(plan, expert, rows, budget=1e9, **options):
     layout = plan.layout
-    found = collect_grams(resident(plan), expert, layout, layout.layers, rows, budget, **options)
+    found = collect_grams(
+        resident(plan).take(torch.float32), expert, layout.layers, rows, budget, **options
+    )
     return {source: gram for _, grams in found for source, gram in grams.items()}
 
 
@@ -240,3 +248,29 @@ def solved_weights(plan, solution):
         for layer in layout.layers
         for name in layer.shapes
     }
+
+
+@dataclass(frozen=True, kw_only=True)
+class _FixedMemory(PassMemory):
+    arrangement: Arrangement
+
+    def choose(self, room, workers):
+        return self.arrangement
+
+
+@contextmanager
+def arranged_as(way, batch_share=1):
+    """Give every pass through the model this arrangement, whatever room there is."""
+
+    def fixed(count, way, sizes):
+        memory = count(sizes)
+        if way in (Parallelism.SHARDS, Parallelism.OFFLOADED):
+            way = Parallelism.SHARDS if memory.trains_layers else Parallelism.OFFLOADED
+        return _FixedMemory(**vars(memory), arrangement=Arrangement(way, batch_share))
+
+    counts = [(x, "_pass_memory") for x in (grams_stage, teachers_stage, rounds_stage)]
+    with ExitStack() as stack:
+        for module, name in (*counts, (polish_training, "training_memory")):
+            patched = partial(fixed, getattr(module, name), way)
+            stack.enter_context(mock.patch.object(module, name, patched))
+        yield

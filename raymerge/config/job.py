@@ -143,6 +143,8 @@ class Export(Section):
 class Report(Section):
     #: Whether the report and replies.jsonl hold the tasks' rows.
     rows: bool = True
+    #: A task's test rows for the models on the way to the merge, such as the anchor. 0 means all.
+    sample: NonNegativeInt = 256
 
 
 class RowLimits(Section):

@@ -179,6 +179,22 @@ def scored_splits(result: Result) -> list[Scores]:
     return [x for split in ("test", "validation") if (x := Scores(result, split)).rows]
 
 
+def sampled_models(result: Result) -> str:
+    """Say which models were scored on only a sample of the test rows, if any were."""
+    counts = {
+        name: sum(each["test"]["rows"].values())
+        for name, each in result["scores"].items()
+        if name != "experts" and each.get("test", {}).get("rows")
+    }
+    fewer = {name: count for name, count in counts.items() if count < counts.get("merged", 0)}
+    if not fewer:
+        return ""
+    return (
+        f"Scored on a sample of {min(fewer.values()):,} of the {counts['merged']:,} test rows: "
+        f"{', '.join(fewer)}."
+    )
+
+
 def experts_at_zero(result: Result) -> list[str]:
     """Name the tasks on which their own experts got nothing right, on either split."""
     splits = result["scores"].get("experts", {}).values()

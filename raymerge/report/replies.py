@@ -114,6 +114,7 @@ def _lines(grader: Grader, task: Task, split: Split, given: Given) -> Iterator[L
             "models": {
                 model: {"score": scores[model][row], **_replies(task, example, rows[row].samples)}
                 for model, rows in models.items()
+                if row in rows
             },
         }
 

@@ -7,7 +7,7 @@ from rich.console import Console
 
 from raymerge.config.tasks import SPLITS
 from raymerge.models.families import family_named
-from raymerge.report.findings import provided_rows, scored_splits, tasks_without
+from raymerge.report.findings import provided_rows, sampled_models, scored_splits, tasks_without
 from raymerge.report.result import Result, score_table
 from raymerge.storage.output.folder import REPORT
 from raymerge.storage.remote.bucket import StoragePath
@@ -48,6 +48,8 @@ def loading_lines(result: Result, out: StoragePath) -> list[str]:
 
 
 def _remarks(result: Result, out: StoragePath | None) -> Iterator[str]:
+    if sampled := sampled_models(result):
+        yield sampled
     if summary := result.get("search"):
         if isinstance(summary["winner"], int):
             yield f"Trial {summary['winner']} won, of {summary['trials']}."

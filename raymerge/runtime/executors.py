@@ -29,7 +29,9 @@ def open_executor(
         yield LocalExecutor(Machine.here(store))
         return
     if not has_ray():
-        raise RaymergeError('A search or a cluster needs Ray: pip install "ray[tune]".')
+        raise RaymergeError(
+            'Trials, several workers and clusters need Ray: pip install "ray[tune]".'
+        )
     from raymerge.runtime.ray_executor import RayExecutor
     from raymerge.runtime.session import ray_session
 

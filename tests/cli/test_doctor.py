@@ -53,7 +53,7 @@ def test_the_strict_device_refuses_a_tensor_that_was_left_on_the_cpu():
     assert "tensors on both the CPU and the device" in finished.stderr
 
 
-def test_merge_and_eval_need_no_ray_for_rounds_and_a_polish(text_job, tmp_path):
+def test_only_trials_and_several_workers_need_ray(text_job, tmp_path):
     keys = {"method": {"rounds": 1}, "polish": {"steps": 2, "keep": "always"}}
     program = f"""{WITHOUT_RAY}
 import raymerge
@@ -61,11 +61,17 @@ job, out = sys.argv[1:]
 merged = raymerge.merge(job, out, overrides={keys})
 assert merged["polish"]["kept"]
 assert raymerge.evaluate(job, out + "/model")["scores"]["model"] == merged["scores"]["merged"]
+alone = {keys} | {{"search.trials": 0, "resources.workers": 1}}
+assert raymerge.search(job, out + "-alone", overrides=alone)["polish"]["kept"]
+print("searched")
 raymerge.search(job, out + "-search")
 """
     command = [sys.executable, "-c", program, text_job, tmp_path / "out"]
     finished = subprocess.run(command, capture_output=True, text=True)
-    assert "RaymergeError: A search or a cluster needs Ray" in finished.stderr, finished.stderr
+    assert finished.stdout == "searched\n", finished.stderr
+    assert "RaymergeError: Trials, several workers and clusters need Ray" in finished.stderr, (
+        finished.stderr
+    )
 
 
 def test_a_device_that_disagrees_is_a_failure(monkeypatch, capsys):

@@ -225,6 +225,6 @@ def test_a_hybrid_models_batch_has_no_more_sequences_than_its_cache_has_states(
     # 32 layers of 32 heads, each with a float32 state of 128 by 128.
     wide = {"hidden_size": 4096, "num_hidden_layers": 32, "linear_key_head_dim": 128}
     hybrid.model_config.update(wide)
-    cache = hybrid.job.resources.gpu_memory_share * gpu_gb * 1e9 - vllm_sizes.WORK_BYTES
+    cache = vllm_sizes.USUAL_SHARE * gpu_gb * 1e9 - vllm_sizes.WORK_BYTES
     found = vllm_sizes.hardware_options(hybrid, settings)["max_num_seqs"]
     assert least <= found <= cache / (32 * 32 * 128 * 128 * 4)

@@ -95,11 +95,11 @@ def test_only_the_missing_layers_of_an_expert_are_collected_again(text_job, tmp_
     plan = plan_of(text_job, {"resources.gram_memory_gb": 1e-5})
     store = Store(tmp_path)
     preparation = Preparation.of(plan, store, DistillationData.of(plan, store, ON_CPU))
-    preparation.collect_grams(resident(plan), 0, plan.experts[0].calibration)
+    preparation.collect_grams(resident(plan).take(torch.float32), 0, plan.experts[0].calibration)
     files = sorted(preparation.gram_artifacts[0].folder.iterdir())
     before = {file: (file.stat().st_ino, file.read_bytes()) for file in files}
     files[1].unlink()
-    preparation.collect_grams(resident(plan), 0, plan.experts[0].calibration)
+    preparation.collect_grams(resident(plan).take(torch.float32), 0, plan.experts[0].calibration)
     assert files[1].read_bytes() == before.pop(files[1])[1]
     assert before == {file: (file.stat().st_ino, file.read_bytes()) for file in before}
 

@@ -22,10 +22,10 @@ from raymerge.solvers.two_sided.system import System, Term
 from raymerge.solvers.two_sided.whitening import whiteners
 from raymerge.storage.store.artifacts import Store
 from raymerge.tasks.outputs import Classes, Targets
+from raymerge.training.arrangement import Arrangement
 from raymerge.training.distiller import Checkpoints, Distiller
 from raymerge.training.group import Group
 from raymerge.training.held_out import held_out_rows
-from raymerge.training.parallel import Parallelism
 from raymerge.training.schedule import Schedule
 from raymerge.training.trained_parameters import LowRankChanges, WholeWeights
 from tests.helpers import (
@@ -144,7 +144,9 @@ def test_moments_agree_with_plain_transformers_on_one_row_at_a_time(suite, reque
     student.load_checkpoint(plan.base)
     widths = {k: width for x in plan.layout.layers for k, width in moment_widths_of(x).items()}
     sums = {name: DenseSum(width, CPU) for name, width in widths.items()}
-    add_to_moments(student, plan.layout, teacher_outputs, range(12), sums)
+    add_to_moments(
+        student, plan.layout, teacher_outputs, [(range(12), 1)], lambda x, y: sums[x].add(y)
+    )
     auto_class = AutoModelForCausalLM if generates else AutoModelForSequenceClassification
     teacher, model = (auto_class.from_pretrained(calibration_set.teacher.folder) for _ in range(2))
     backbone = model if generates else model.base_model
@@ -245,7 +247,7 @@ def test_the_polish_writes_a_model_nearer_to_the_experts(suite, form, on_gpu, re
     rank = 4 * (form == "low-rank")
     parameters = LowRankChanges(rank, 0) if rank else WholeWeights(lambda: sides)
     distiller = Distiller(distillation, Schedule(40), parameters)
-    alone = Group(FreeMemory(None, 0)), Parallelism.REPLICAS
+    alone = Group(FreeMemory(None, 0)), Arrangement()
     checkpoints = Checkpoints(Store(tmp_path).artifact("polish-checkpoints", 0), 1e9)
     steps = distiller.polish(
         model, start.items(), lambda _: tmp_path / "model", *alone, checkpoints

@@ -20,13 +20,14 @@ from raymerge.report.importance import influences
 from raymerge.report.page import write_report
 from raymerge.report.recovery import recovery
 from raymerge.report.result import RESULT_FORMAT, search_summary, write_result
-from raymerge.report.summary import loading_lines
+from raymerge.report.summary import loading_lines, show
 from raymerge.report.trials import write_trials
 from raymerge.report.uncertainty import errors, gain
 from raymerge.searching.journal import Journal, Trial
 from raymerge.searching.selection import Choice
 from raymerge.solvers.bmm.solver import BmmSpace
 from tests.helpers import result_of, trials_of
+from tests.suites import read_rows
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 ROWS, FIRST_RUNG = 400, 100
@@ -283,3 +284,24 @@ def test_an_axis_holds_its_values_and_some_ticks(values, may_be_log):
     axis = Axis.around(values, may_be_log)
     assert 1 <= len(axis.ticks()) <= 7
     assert all(0 <= axis.at(each) <= 100 for each in [*values, *axis.ticks()])
+
+
+def test_the_models_on_the_way_take_a_sample_of_the_test_rows(text_job, tmp_path, capsys):
+    keys = {"method": {"rounds": 1}, "polish": {"steps": 2, "keep": "always"}}
+    whole, sampled = (
+        raymerge.merge(text_job, tmp_path / str(x), overrides=keys | {"report.sample": x})
+        for x in (0, 8)
+    )
+    for name in ("merged", "experts", "base"):
+        assert sampled["scores"][name] == whole["scores"][name]
+    lines = [x for x in read_rows(tmp_path / "8/replies.jsonl") if "anchor" in x["models"]]
+    assert len(lines) == sum(sampled["scores"]["anchor"]["test"]["rows"].values()) == 24
+    gains = [x["models"]["merged"]["score"] - x["models"]["anchor"]["score"] for x in lines]
+    assert sampled["gains"]["anchor"]["test"]["value"] == pytest.approx(sum(gains) / 24)
+    show(whole)
+    assert "a sample" not in capsys.readouterr().out
+    show(sampled)
+    for said in (capsys.readouterr().out, (tmp_path / "8/report.html").read_text()):
+        assert "Scored on a sample of 24 of the" in said
+    log = (tmp_path / "8/run.log").read_text()
+    assert log.index("The model is ready in") < log.index("Final scores")

@@ -24,16 +24,17 @@ from benchmarks.cluster.nodes import can_hide_folders, wait_for
 from benchmarks.cluster.waiting import WaitingWorker, serving
 from raymerge.models.memory import FreeMemory
 from raymerge.pipeline.polishing import setup
-from raymerge.pipeline.polishing import training as polish_training
 from raymerge.runtime.interfaces import choose_nccl_interface
 from raymerge.runtime.losses import LostLayerError
 from raymerge.runtime.pool import WorkerPool
+from raymerge.training.arrangement import Arrangement, Parallelism
 from raymerge.training.distiller import Distiller
 from raymerge.training.group import Group, Step
-from raymerge.training.parallel import Parallelism, TrainingMemory, assign, parallel_student
+from raymerge.training.parallel import parallel_student
 from tests.helpers import (
     CPU,
     ON_CPU,
+    arranged_as,
     distillation_of,
     on_ray,
     plan_of,
@@ -57,11 +58,17 @@ KEYS = {
 
 
 @dataclass(frozen=True)
-class Fixed(TrainingMemory):
-    way: Parallelism = Parallelism.REPLICAS
+class Crowded(Distiller):
+    """Its second worker's GPU is full once, after two steps, while the first waits for it."""
 
-    def choose(self, room, workers):
-        return self.way
+    folder: Path = Path()
+
+    def polish(self, model, weights, place, group, *others):
+        for step in super().polish(model, weights, place, group, *others):
+            yield step
+            if group.rank == 1 and step.done == 2 and not (self.folder / "full").exists():
+                (self.folder / "full").touch()
+                raise torch.OutOfMemoryError
 
 
 @dataclass(frozen=True)
@@ -140,21 +147,18 @@ def log_of(run):
         (Parallelism.REPLICAS, {}),
         (Parallelism.RECOMPUTING, {"method.moments": "compact", "method.rank": 8}),
         (Parallelism.SHARDS, {}),
-        (Parallelism.SHARDS, {"polish.rank": 4}),
+        (Parallelism.OFFLOADED, {"polish.rank": 4, "method.moments": "compact", "method.rank": 8}),
     ],
 )
-def test_two_workers_make_the_model_that_one_does(
-    running_ray, generation_job, tmp_path, monkeypatch, way, keys
-):
+def test_two_workers_make_the_model_that_one_does(running_ray, generation_job, tmp_path, way, keys):
     alone = merged(generation_job, tmp_path / "one", 1, keys)
-    memory = polish_training.training_memory
-    monkeypatch.setattr(
-        polish_training, "training_memory", lambda x: Fixed(**vars(memory(x)), way=way)
-    )
-    with on_ray():
+    # In batches so small that the two workers have different numbers of them.
+    with on_ray(), arranged_as(way, 0.04):
         together = merged(generation_job, tmp_path / "two", 2, keys)
     assert log_of(together).count("A group of 2.") == 2
-    assert log_of(together).count(f"The polish has {way.value}.") == 2
+    assert log_of(together).count(f"The polish has {way.value}, in batches") == 2
+    of_rounds = Parallelism.OFFLOADED if way == Parallelism.SHARDS else way
+    assert log_of(together).count(f"The rounds have {of_rounds.value}, in batches") == 2
     assert_alike(together, alone, generation_job)
 
 
@@ -169,12 +173,9 @@ def test_two_workers_go_back_to_the_step_that_one_does(
     running_ray, generation_job, tmp_path, monkeypatch, way
 ):
     monkeypatch.setattr(setup, "Distiller", Forgetting)
-    keys, memory = {"polish": {"steps": 20}}, polish_training.training_memory
+    keys = {"polish": {"steps": 20}}
     alone = merged(generation_job, tmp_path / "one", 1, keys)
-    monkeypatch.setattr(
-        polish_training, "training_memory", lambda x: Fixed(**vars(memory(x)), way=way)
-    )
-    with on_ray():
+    with on_ray(), arranged_as(way, 0.04 if way == Parallelism.SHARDS else 1):
         together = merged(generation_job, tmp_path / "two", 2, keys)
     assert "stop_at: 16" in (together / "recipe.yaml").read_text()
     assert_alike(together, alone, generation_job)
@@ -197,6 +198,18 @@ def test_the_polish_goes_on_from_its_checkpoint_when_a_worker_dies(
         killed = merged(generation_job, tmp_path / "two", 2, {"resources.checkpoint_every": 1e-9})
     assert re.findall(r"goes on from step (\d+)", log_of(killed)) == ["2", "4"]
     assert_alike(killed, alone, generation_job)
+
+
+def test_a_group_goes_on_from_its_checkpoint_when_one_gpu_is_full(
+    running_ray, generation_job, tmp_path, monkeypatch
+):
+    alone = merged(generation_job, tmp_path / "one", 1)
+    monkeypatch.setattr(setup, "Distiller", lambda *given: Crowded(*given, folder=tmp_path))
+    with on_ray():
+        full = merged(generation_job, tmp_path / "two", 2, {"resources.checkpoint_every": 1e-9})
+    assert log_of(full).count("The GPU ran out of memory.") == 1
+    assert re.findall(r"goes on from step (\d+)", log_of(full)) == ["2"]
+    assert_alike(full, alone, generation_job)
 
 
 def test_one_members_error_ends_the_run_and_every_member(
@@ -263,8 +276,9 @@ def test_a_sharded_backward_pass_holds_one_layers_whole_gradient_at_a_time(
     distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
     try:
         group = Group(FreeMemory(None, 0))
-        with parallel_student(data, resident(plan), True, Parallelism.SHARDS, group) as student:
-            assign(student.backbone.get_parameter, plan.layout.read_all(plan.base, plan.base))
+        sharded = Arrangement(Parallelism.SHARDS)
+        with parallel_student(data, resident(plan), sharded, group, trains=True) as student:
+            student.load_checkpoint(plan.base)
             student.backbone.requires_grad_()
             ((logits, _),) = data.teacher_outputs(0).batches(student, [0, 1])
             logits.sum().backward()

@@ -7,7 +7,8 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.util import find_spec
 
@@ -17,11 +18,22 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import raymerge
+from benchmarks.staging import worker_with
+from raymerge.config.job_file import load_job
 from raymerge.evaluation.engines.vllm_engine import ENVIRONMENT
+from raymerge.pipeline.check import check_job
 from raymerge.tasks.scorers import endpoint
 from raymerge.tasks.scorers.scorer import JudgeError
-from tests.helpers import job_of_rows, plan_of, predictions_of, row_scores_of, trials_of, worker_of
-from tests.suites import SMOL, save
+from tests.helpers import (
+    ON_CPU,
+    job_of_rows,
+    plan_of,
+    predictions_of,
+    row_scores_of,
+    trials_of,
+    worker_of,
+)
+from tests.suites import SMOL, save, write_rows
 from tests.tiny import text_config
 
 KEY = "sk-a-key-that-must-not-be-stored"
@@ -157,6 +169,28 @@ def test_a_local_judges_grade_is_its_mean_by_likelihood(generation_job, tmp_path
     assert [x.verdict for x in given] == pytest.approx(
         [0.75 * four + 0.25 * (1 - four)] * 2, abs=1e-3
     )
+
+
+@pytest.mark.parametrize("engine", ["transformers", "vllm"])
+def test_a_judge_that_takes_turns_with_the_engine_changes_no_reply(generation_job, judge, engine):
+    scorer = {"name": "judge", "rubric": "It is right.", "judge": str(judge)}
+    plan = plan_of(generation_job, {"tasks.first.scorer": scorer, "rows.validation": 4})
+    settings, model = replace(ON_CPU, engine=engine), plan.experts[0].checkpoint
+    with closing(worker_with(plan, settings)) as worker:
+        together = predictions_of(worker, model, plan.tasks[0])
+        worker.runner.take_room(settings, takes_turns=True)
+        for _ in range(2):
+            assert predictions_of(worker, model, plan.tasks[0]) == together
+            assert not worker.runner.has_weights
+
+
+def test_a_job_with_a_judge_can_be_given_calibration_rows(generation_job, tmp_path, judge):
+    pool = write_rows(tmp_path / "pool.jsonl", [{"prompt": f"a b {x}"} for x in "cdef"])
+    scorer = {"name": "judge", "rubric": "It is right.", "judge": str(judge)}
+    file = load_job(
+        generation_job, {"tasks.first.scorer": scorer, "pool": str(pool), "method": None}
+    )
+    assert "rows will come from the pool" in "\n".join(check_job(file, "job", False, {}))
 
 
 @pytest.mark.long

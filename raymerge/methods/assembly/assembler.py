@@ -81,7 +81,9 @@ class Assembler:
             return self._merged_anew(builder, positions, candidate)
         if previous and previous.change and previous.change.task_vectors():
             previous = None
-        return map(self._weight, one_ahead(self._fetch(positions, candidate, previous)))
+        fetched = self._fetch(positions, candidate, previous)
+        # A CPU has no upload to overlap, and glibc faults in each large tensor of another thread.
+        return map(self._weight, fetched if self._device == _HOST else one_ahead(fetched))
 
     def _merged_anew(
         self, builder: AnchorBuilder, positions: Iterable[int], candidate: Candidate

@@ -1,5 +1,6 @@
 """Writing the model and its recipe."""
 
+import logging
 import shutil
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from raymerge.tasks.plan import Plan
 
 # Whatever the model's size: its config, its tokenizer and its heads, and waiting for the disk.
 _SECONDS = 2
+log = logging.getLogger(__name__)
 
 
 class Exporting(Stage):
@@ -56,6 +58,8 @@ class Exporting(Stage):
                     )
             # Only now, so that a model which outlives a failed export keeps its result.
             output.remove("result.json", REPORT, REPLIES, DRAWS_FILE)
+        if plan.tasks_with("test"):
+            log.info("The model is ready in %s. Its test scores follow.", output.place / "model")
         return state.reporting(
             weights=weights,
             heads=list(heads),

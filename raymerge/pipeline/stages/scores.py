@@ -12,7 +12,7 @@ from raymerge.pipeline.context import Context, State
 from raymerge.pipeline.costs.scoring import assembled_bytes
 from raymerge.pipeline.stages.lora import ADAPTER
 from raymerge.pipeline.stages.stage import Stage, StageEstimate
-from raymerge.pipeline.stages.test_references import affordable_test_rows
+from raymerge.pipeline.stages.test_references import affordable_test_rows, test_sample
 from raymerge.pipeline.weak_experts import notice_weak_experts
 from raymerge.report.recovery import recovery
 from raymerge.report.replies import reply_counts, write_replies
@@ -20,10 +20,14 @@ from raymerge.report.uncertainty import errors, gain
 from raymerge.runtime.budget import OutOfTime
 from raymerge.storage.output.folder import REPLIES
 from raymerge.tasks.metrics.metric import RowScores
+from raymerge.tasks.plan import Plan
 
 # The share of a budget that it may be passed by, for the sake of the merge's own test score.
 _OVERRUN = 0.02
 _PIECES = 4
+#: The models that the verdict rests on, or that are exported. The others take a sample of the rows.
+_WHOLE = ("merged", ADAPTER, "experts", "base")
+Answers = dict[tuple[Hashable, Split], tuple[EvalRequest, Predictions]]
 
 
 class FinalScores(Stage):
@@ -31,12 +35,14 @@ class FinalScores(Stage):
         each = sizes.split_operations["test"]
         # Under a budget, the experts and the base have been scored already.
         needed, optional = (1 if sizes.plan.job.has_budget else 3), 1 + bool(sizes.plan.polish)
+        counts = [len(task.examples["test"]) for task in sizes.plan.tasks_with("test")]
+        sampled = sum(min(count, sizes.plan.job.report.sample or count) for count in counts)
         # A node reads each checkpoint once, and each of its workers may load it.
         read = sizes.checkpoints(len(sizes.plan.experts) + 2)
         uploads = sizes.workers * (read + assembled_bytes(sizes))
         return StageEstimate(
             scoring_operations=needed * each,
-            optional_operations=optional * each,
+            optional_operations=optional * each * sampled / max(sum(counts), 1),
             disk=read,
             uploads=uploads,
         )
@@ -48,12 +54,10 @@ class FinalScores(Stage):
         given = {"experts": EXPERTS, "base": AsReleased(plan.base)}
         shown: Split = "test" if plan.tasks_with("test") else "validation"
         models = {name: model for name, (model, _) in state.models.items()} | given
-        asked: list[tuple[Hashable, Split]] = [(x, s) for x in given.values() for s in SPLITS]
-        asked += [(model, split) for model in models.values() for split in ("test", shown)]
         if state.test_rows:
             answered = _within_budget(context, state, state.test_rows, models)
         else:
-            answered = context.evaluator(state).ask("Final scores", asked)
+            answered = _answers(context, state, models, shown)
         models = {name: model for name, model in models.items() if (model, shown) in answered}
         found = {pair: state.grader.grade(*each).row_scores for pair, each in answered.items()}
         listed = [task.name for task in plan.job_tasks]
@@ -76,6 +80,15 @@ class FinalScores(Stage):
         }
         scores |= {name: {s: found[model, s] for s in SPLITS} for name, model in given.items()}
         merged, anchor = scores["merged"], state.anchor.candidate
+
+        def merged_beside(name: str, split: Split) -> RowScores:
+            """Return the merge's scores on the rows that another model was scored on."""
+            if split != "test" or name in _WHOLE or (models.get(name), split) not in answered:
+                return merged[split]
+            rows = answered[models[name], split][0].rows
+            sampled = restricted(*answered[models["merged"], split], rows)
+            return state.grader.grade(*sampled).row_scores
+
         # A teacher agrees with itself on any rows.
         teaches = defaultdict[str, set[str]](set)
         for task in plan.tasks:
@@ -89,7 +102,7 @@ class FinalScores(Stage):
                 m: {s: errors(scores[m][s], objective, teaches[m]) for s in SPLITS} for m in scores
             },
             gains={
-                name: {split: gain(merged[split], other[split], objective) for split in SPLITS}
+                name: {s: gain(merged_beside(name, s), other[s], objective) for s in SPLITS}
                 for name, other in scores.items()
                 if name != "merged"
             },
@@ -112,9 +125,30 @@ class FinalScores(Stage):
         )
 
 
+def _answers(
+    context: Context, state: State, models: Mapping[str, Hashable], shown: Split
+) -> Answers:
+    evaluator, whole = context.evaluator(state), [models[x] for x in _WHOLE if x in models]
+    asked = [(models[name], split) for name in ("experts", "base") for split in SPLITS]
+    asked += [(model, "test") for model in whole]
+    asked += [(model, shown) for model in models.values() if shown != "test"]
+    answered = evaluator.ask("Final scores", asked)
+    others: list[tuple[Hashable, Split]] = [(x, "test") for x in models.values() if x not in whole]
+    sampling = evaluator.testing_on(_sample(context.plan))
+    return answered | sampling.ask("Earlier models on test rows", others)
+
+
+def _sample(plan: Plan, within: RowSet | None = None) -> RowSet:
+    rows = {}
+    for task in plan.tasks_with("test"):
+        count = len(within[task.name] if within else task.examples["test"])
+        rows[task.name] = test_sample(task, min(plan.job.report.sample or count, count))
+    return rows
+
+
 def _within_budget(
     context: Context, state: State, early: RowSet, models: Mapping[str, Hashable]
-) -> dict[tuple[Hashable, Split], tuple[EvalRequest, Predictions]]:
+) -> Answers:
     """Score the merge on the test rows that there is time for, and then others while it lasts."""
     budget, evaluator = context.budget, context.evaluator(state)
     pace = context.pace
@@ -135,7 +169,9 @@ def _within_budget(
     started = budget.elapsed
     answered |= evaluator.testing_on(rows).ask("Final scores", needed)
     # In pieces, so that one worker too can be stopped soon. None starts that can't half finish.
-    evaluator, half = evaluator.testing_on(rows, _PIECES), (budget.elapsed - started) / 2
+    sample = _sample(context.plan, rows)
+    share = sum(map(len, sample.values())) / max(tested, 1)
+    evaluator, half = evaluator.testing_on(sample, _PIECES), share * (budget.elapsed - started) / 2
     with suppress(OutOfTime), budget.reserving(lambda: pace.end_seconds, half):
         for name, model in models.items():
             if (model, "test") not in answered:

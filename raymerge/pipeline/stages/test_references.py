@@ -12,6 +12,7 @@ from raymerge.pipeline.costs.budgeting import MIN_ROWS
 from raymerge.pipeline.costs.pacing import sizes_of, test_share
 from raymerge.pipeline.stages.stage import Stage, StageEstimate
 from raymerge.tasks.plan import Plan
+from raymerge.tasks.task import Task
 
 
 class TestReferences(Stage):
@@ -35,15 +36,21 @@ class TestReferences(Stage):
 def affordable_test_rows(
     context: Context, within: RowSet | None = None, seconds: float = math.inf
 ) -> RowSet:
-    """Return the test rows that there is time for. A smaller sample lies within a larger one."""
+    """Return the test rows that there is time for."""
     share, rows = test_share(context, sizes_of(context), seconds), {}
     for task in context.plan.tasks_with("test"):
         count = len(task.examples["test"])
         taken = min(
             max(math.ceil(share * count), MIN_ROWS), len(within[task.name]) if within else count
         )
-        rows[task.name] = sorted(random.Random(task.name).sample(range(count), count)[:taken])
+        rows[task.name] = test_sample(task, taken)
     return rows
+
+
+def test_sample(task: Task, count: int) -> list[int]:
+    """Return this many of a task's test rows. A smaller sample lies within a larger one."""
+    every = len(task.examples["test"])
+    return sorted(random.Random(task.name).sample(range(every), every)[:count])
 
 
 STAGE = TestReferences()
