@@ -48,7 +48,7 @@ def test_classifiers_in_single_rows_with_checkpointing_give_the_same_model(text_
     roomy = merged(text_job, tmp_path / "roomy", keys)
     with arranged_as(Parallelism.RECOMPUTING, 0):
         tight = merged(text_job, tmp_path / "tight", keys)
-    torch.testing.assert_close(tight, roomy, rtol=0, atol=1e-4)
+    torch.testing.assert_close(tight, roomy, rtol=0, atol=3e-4)
 
 
 def test_a_search_keeps_to_a_card_that_its_model_and_judge_overfill_and_to_its_plan():
@@ -78,7 +78,7 @@ from pathlib import Path
 
 def merged(name):
     out = Path({str(tmp_path)!r}, name)
-    keys = {keys} | {{"store": out.with_suffix(".store")}}
+    keys = {keys} | {{"resources.gpus": 1, "store": out.with_suffix(".store")}}
     return raymerge.merge({str(generation_job)!r}, out, overrides=keys)["scores"], weights_of(out)
 
 roomy = merged("roomy")

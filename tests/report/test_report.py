@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from playwright.sync_api import sync_playwright
 
+import raymerge
 from raymerge.config.job_file import load_job
 from raymerge.config.method import parse_method
 from raymerge.errors import RaymergeError
@@ -303,5 +304,5 @@ def test_the_models_on_the_way_take_a_sample_of_the_test_rows(text_job, tmp_path
     show(sampled)
     for said in (capsys.readouterr().out, (tmp_path / "8/report.html").read_text()):
         assert "Scored on a sample of 24 of the" in said
-    log = (tmp_path / "8/run.log").read_text()
+    log = (tmp_path / "0/run.log").read_text()
     assert log.index("The model is ready in") < log.index("Final scores")

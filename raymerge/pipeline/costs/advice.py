@@ -12,6 +12,7 @@ from raymerge.errors import RaymergeError
 from raymerge.methods.rules import collects_grams
 from raymerge.pipeline.costs.memory_plan import MemoryPlan
 from raymerge.pipeline.planning.sketch import sketch_plan
+from raymerge.tasks.plan import Plan
 
 Keys = Mapping[str, Any]
 # In the order of what they cost the merge. One that a job's method doesn't take is passed over.
@@ -40,7 +41,10 @@ def advice(file: JobFile, memory: MemoryPlan) -> str:
             break
     else:
         left = " ".join(each.text for each in best.shortages())
-        return f"No setting makes it fit this machine. Even with the smallest: {left}"
+        return (
+            f"No setting makes it fit this machine. Even with the smallest: {left}\n"
+            "A job with no rows takes least, since `raymerge merge` then works a layer at a time."
+        )
     # An early change may have become needless, as a lower rank is once the polish is off.
     for change in kept[:-1]:
         fewer = [each for each in kept if each is not change]
@@ -68,17 +72,24 @@ def _planned(file: JobFile, memory: MemoryPlan, changes: list[Keys]) -> MemoryPl
     try:
         changed = file.with_keys(keys)
         if not all(key.startswith("resources.") for key in keys):
-            sketch = sketch_plan(changed, "search")
-            # A method that reads no rows has none in its plan.
-            sets = plan.calibration_sets if sketch.calibration_sets else []
-            experts = plan.experts if collects_grams(sketch) else sketch.experts
-            plan = replace(
-                sketch, layout=plan.layout, tasks=plan.tasks, calibration_sets=sets, experts=experts
-            )
+            plan = _with_rows_of(plan, sketch_plan(changed, "search"))
         job = plan.job.model_copy(update={"resources": changed.job.resources})
         return MemoryPlan.of(replace(plan, job=job), memory.machine)
     except RaymergeError:
         return None
+
+
+def _with_rows_of(plan: Plan, sketch: Plan) -> Plan:
+    """Return the sketch with the plan's rows, of each kind that both of their methods read."""
+    sets = (
+        plan.calibration_sets
+        if plan.calibration_sets and sketch.calibration_sets
+        else sketch.calibration_sets
+    )
+    experts = plan.experts if collects_grams(sketch) and collects_grams(plan) else sketch.experts
+    return replace(
+        sketch, layout=plan.layout, tasks=plan.tasks, calibration_sets=sets, experts=experts
+    )
 
 
 def _excess(memory: MemoryPlan | None) -> float:
