@@ -1,4 +1,4 @@
-"""Projected memory and time of the searches in jobs/ on 80 GB GPUs. Nothing is run or fetched.
+"""Projected memory and time of the searches in jobs/ on H100s. Nothing is run or fetched.
 
 python -m benchmarks.projections
 """
@@ -6,6 +6,8 @@ python -m benchmarks.projections
 import shutil
 import tempfile
 from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -13,14 +15,19 @@ from typing import Any
 from transformers import LlamaConfig, Qwen2Config, Qwen3MoeConfig
 
 from raymerge.config.job_file import load_job
+from raymerge.config.tasks import Split
+from raymerge.config.units import gb
+from raymerge.evaluation.grading import PART_ROWS
 from raymerge.pipeline.check import describe
 from raymerge.pipeline.costs.memory_plan import MemoryPlan
 from raymerge.pipeline.costs.rates import Rates, stage_seconds
-from raymerge.pipeline.costs.scoring import assembled_bytes, uploaded_bytes
+from raymerge.pipeline.costs.scoring import assembled_bytes
 from raymerge.pipeline.planning.sketch import sketch_plan
 from raymerge.pipeline.solver import stages_of
+from raymerge.pipeline.stages.stage import StageEstimate
 from raymerge.report.progress import silence_libraries
 from raymerge.runtime.machine import Machine
+from raymerge.searching.rungs import row_sets
 
 JOBS = Path(__file__).parent.parent / "jobs"
 _LLAMA: dict[str, Any] = {
@@ -61,6 +68,11 @@ LARGE_MODELS: dict[str, Any] = {
 _FLOAT32_RATE, _BFLOAT16_RATE = 60e12, 900e12
 # With rows of the usual length, this gives the 25M tokens that we reckon the jobs' test rows have.
 _TEST_ROWS = 1400
+# Imports, Ray, and vLLM with its compilation, which all workers go through side by side.
+_START_MINUTES = 2.5
+# The tokens that a judge reads for a row: the prompt, the reply and its question.
+_JUDGED_TOKENS = 700
+_DISK_RATE = 2e9
 
 
 def stand_in(name: str, folder: Path) -> Path:
@@ -98,25 +110,69 @@ def node(gpus: int) -> Machine:
 
 def minutes_by_stage(memory: MemoryPlan) -> dict[str, float]:
     rates, minutes = Rates(_FLOAT32_RATE, _BFLOAT16_RATE), defaultdict[str, float](float)
-    for stage, estimate in zip(stages_of(memory.plan), memory.estimates, strict=True):
-        minutes[stage.id] += stage_seconds(memory.sizes, rates, estimate) / 60
+    minutes["starts"] = _START_MINUTES
+    for name, estimate in _estimates(memory):
+        minutes[name] += stage_seconds(memory.sizes, rates, estimate) / 60
     return {name: spent for name, spent in minutes.items() if spent}
+
+
+def _estimates(memory: MemoryPlan) -> Iterator[tuple[str, StageEstimate]]:
+    for stage, estimate in zip(stages_of(memory.plan), memory.estimates, strict=True):
+        yield stage.id, estimate
+        if stage.id != "teacher_outputs":
+            yield (
+                "judge",
+                _judging(memory, estimate, "test" if stage.id == "scores" else "validation"),
+            )
+
+
+def _judging(memory: MemoryPlan, estimate: StageEstimate, split: Split) -> StageEstimate:
+    """Count the judge's part in a stage's scoring, with the loads of any turns that it takes."""
+    sizes, scoring = memory.sizes, next(row for row in memory.rows if row.shares)
+    assert scoring.estimate.scoring and scoring.shares
+    judge = sum(scoring.estimate.scoring.judges)
+    models = (estimate.scoring_operations + estimate.optional_operations) / sizes.split_operations[
+        split
+    ]
+    rows = sum(task.row_count(split) for task in memory.plan.tasks if task.scorer.judging)
+    # Each turn loads the judge, and then the model again. A trial takes a turn for each rung.
+    turns = (
+        scoring.shares.takes_turns
+        * models
+        * max(rows / PART_ROWS, len(row_sets(memory.plan, split)))
+    )
+    return StageEstimate(
+        # A weight has two bytes, and takes two operations for a token.
+        model_operations=models * rows * _JUDGED_TOKENS * judge,
+        uploads=turns * (judge + assembled_bytes(sizes)),
+    )
 
 
 def main() -> None:
     silence_libraries()
-    for name, method, gpus in product(MODELS, ("two-sided", "bmm"), (1, 8)):
+    small = replace(node(1), gpu_memory=24e9, memory=64e9, shared_memory=32e9)
+    cases = [*product(MODELS, ("two-sided", "bmm"), (node(1), node(8)))]
+    for name, method, machine in (*cases, ("mergebench-8b", "two-sided", small)):
         with tempfile.TemporaryDirectory() as folder:
             keys = {"method": method, "rows.test": _TEST_ROWS}
             plan = sketch_plan(load_job(stand_in(name, Path(folder)), keys), "search")
-            memory = MemoryPlan.of(plan, node(gpus))
-            minutes, sizes = minutes_by_stage(memory), memory.sizes
-            print(f"\n{name}, {method}, {gpus} GPU: {sum(minutes.values()):.0f} minutes")
-            print(", ".join(f"{stage} {spent:.1f}" for stage, spent in minutes.items()))
-            each = assembled_bytes(sizes)
-            later = uploaded_bytes(sizes, 1 + gpus, each) - uploaded_bytes(sizes, gpus, each)
-            print(f"A trial uploads {later / sizes.model:.1f} models, of {each / sizes.model:.1f}")
-            print(*list(describe(memory))[-3:], *(x.text for x in memory.shortages()), sep="\n")
+            _show(f"{name}, {method}", MemoryPlan.of(plan, machine))
+    for name, config in LARGE_MODELS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            plan = sketch_plan(load_job(job_of_configs(config, 3, Path(folder))), "search")
+            _show(name, MemoryPlan.of(plan, replace(node(8), memory=2e12, shared_memory=1e12)))
+
+
+def _show(title: str, memory: MemoryPlan) -> None:
+    minutes, machine = minutes_by_stage(memory), memory.machine
+    gpus = f"{machine.gpus} × {gb(machine.gpu_memory)}"
+    print(f"\n{title}, {gpus}: {sum(minutes.values()):.0f} minutes")
+    print(", ".join(f"{stage} {spent:.1f}" for stage, spent in minutes.items()))
+    uploads = sum(estimate.uploads for _, estimate in _estimates(memory))
+    print(f"It uploads {uploads / memory.sizes.model:.0f} models.")
+    if memory.spilled or memory.scratch:
+        print(f"Reading all of those from disk would add {uploads / _DISK_RATE / 60:.0f} minutes.")
+    print(*list(describe(memory))[-4:], *(x.text for x in memory.shortages()), sep="\n")
 
 
 if __name__ == "__main__":

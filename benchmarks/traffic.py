@@ -35,7 +35,7 @@ def job_in_8b_forms(llama: RandomLlama, folder: Path, method: str) -> dict[str, 
     job = llama.generation_job(folder) | {"engine": "transformers"}
     if method == "bmm":
         return job | {"method": "bmm", "resources": {"factor_cache_gb": model_bytes(job) / 8e9}}
-    forms = {"anchor": "tsv", "moments": "compact", "rank": llama.hidden // 8}
+    forms = {"moments": "compact", "rank": llama.hidden // 8}
     return job | {"method": forms, "polish": {"rank": max(1, llama.hidden // 64)}}
 
 
@@ -53,7 +53,9 @@ def main() -> None:
     options = parser.parse_args()
     silence_libraries()
     # As at 8B, where they would take 140 GB.
-    vars(importlib.import_module("raymerge.solvers.two_sided.forms"))["_MAX_RESPONSE_BYTES"] = 0
+    forms = vars(importlib.import_module("raymerge.solvers.two_sided.forms"))
+    forms["_MAX_RESPONSE_BYTES"] = 0
+    forms["_RESPONSE_RANK"] = max(forms["_RESPONSE_RANK"] // options.narrower, 1)
     with tempfile.TemporaryDirectory() as name, quiet_console():
         llama = narrowed_8b(options.narrower, options.shallower)
         job = job_in_8b_forms(llama, Path(name), options.method)

@@ -2,8 +2,8 @@
 
     python -m benchmarks.training_rate [--steps 6]     # after `train_experts generation5`
 
-The Trainer has the same rows, a batch for each task, whole weights under AdamW, and the usual loss on
-the answers. It has no teacher's probabilities to follow, and no steps to whiten.
+The Trainer has the same rows, a batch for each task, whole weights under AdamW, and the usual loss
+on the answers. It has no teacher's probabilities to follow, and no steps to whiten.
 """
 
 import argparse
@@ -77,6 +77,7 @@ def trainer_seconds(context: Context, steps: list[list[Any]], folder: Path) -> f
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time the rounds and the polish.")
     parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--precision", choices=("bfloat16", "float32"), default="bfloat16")
     options = parser.parse_args()
     tune_process()
     silence_libraries()
@@ -84,6 +85,7 @@ def main() -> None:
     job["tasks"] = [task | {"validation": None, "test": None} for task in job["tasks"][:2]]
     job |= {"method": {"rounds": 1, "anchor": {"name": "average", "scale": 1}}}
     job |= {"polish": {"steps": options.steps, "keep": "always"}, "rows": {"calibration": 256}}
+    job |= {"engine": "transformers", "precision": options.precision}
     profile, ends, steps = StageProfile(on_gpu=False), list[float](), list[list[Any]]()
 
     def dealing(teachers: Any, rows: Any, *others: Any) -> Any:
@@ -100,7 +102,7 @@ def main() -> None:
         quiet_console(),
         mock.patch.multiple(distiller, deal_batches=dealing, take_step=stepping),
     ):
-        _, context = Bench(Path(name)).run(job | {"engine": "transformers"}, 0, False, profile)
+        _, context = Bench(Path(name)).run(job, 0, False, profile)
         theirs = trainer_seconds(context, steps, Path(name))
     sizes = Sizes(context.plan, context.settings)
     exact, model = (product_rate(_CPU, x) for x in (torch.float32, context.settings.dtype))
