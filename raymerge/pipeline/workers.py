@@ -86,9 +86,11 @@ def object_store_for(plans: Iterable[Plan], progress: Progress) -> int | None:
 def needs_ray(plan: Plan) -> bool:
     """Whether it has trials, or work for several workers that this process can't do alike."""
     machine = _machine(plan)
-    workers, _, _ = fit_workers(plan, [machine.node], lambda: machine.gpu_memory)
+    workers, settings, _ = fit_workers(plan, [machine.node], lambda: machine.gpu_memory)
     if plan.command == "search":
-        return solver_of(plan).trials != 0 or workers.count > 1 or workers.gpus > 1
+        # A search may start a second engine, which on a GPU vLLM allows only in a new process.
+        may_restart = settings.uses_vllm and settings.on_gpu
+        return solver_of(plan).trials != 0 or workers.count > 1 or may_restart
     # A group's sums round by its size, and a recipe is to give its search's very weights.
     has_group = plan.command == "merge" and (plan.job.method.distils or plan.polish)
     has_passes = plan.tasks or collects_grams(plan)

@@ -134,7 +134,7 @@ class Worker:
         """Share out what is free of this worker's part of its GPU, on which it now has nothing."""
         (free, total), asked = accelerator().mem_get_info(), self.plan.job.resources
         part = total * min(asked.gpus or 1, 1)
-        room = self._room().device * min(part / free, 1)
+        room = self._room().device * part / max(free, part)
         engine = self._engine_bytes or (asked.gpu_memory_share and asked.gpu_memory_share * part)
         shares = scoring.shares(room, part, engine)
         self._engine_bytes, self.assembler.resident_bytes = shares.engine, shares.spare

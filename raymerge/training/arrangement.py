@@ -30,8 +30,8 @@ class Arrangement:
     spare: FreeMemory = _NO_ROOM
 
     def __str__(self) -> str:
-        size = f", in batches of {self.batch_share:g} times the usual" * (self.batch_share != 1)
-        return self.way.value + size
+        size = f"{self.batch_share:g} times the usual" if self.batch_share else "one row"
+        return self.way.value + f", in batches of {size}" * (self.batch_share != 1)
 
 
 @dataclass(frozen=True, kw_only=True)

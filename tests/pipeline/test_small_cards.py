@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 import raymerge
 from raymerge.evaluation.engines.gpu_shares import ScoringMemory
@@ -16,6 +17,8 @@ from raymerge.tasks.outputs import Classes, NextTokens, Targets
 from raymerge.training.arrangement import Parallelism, PassMemory
 from tests.cli.test_doctor import on_simulated_device
 from tests.helpers import arranged_as, weights_of
+from tests.suites import make_tokenizer, save, write_rows
+from tests.tiny import nudged, text_config
 
 KEYS = {"engine": "transformers", "precision": "float32", "resources.workers": 1}
 ROUNDS = {"name": "two-sided", "rounds": 2, "anchor": {"name": "average", "scale": 1}}
@@ -41,6 +44,25 @@ def test_offloading_to_a_scratch_file_changes_no_bit(generation_job, tmp_path, k
     with arranged_as(Parallelism.OFFLOADED):
         tight = merged(generation_job, tmp_path / "tight", keys)
     torch.testing.assert_close(tight, roomy, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "t5", "qwen3_moe", "gpt_oss", "gemma2", "qwen3_5_text"])
+def test_other_families_can_be_offloaded(family, tmp_path):
+    torch.manual_seed(0)
+    auto_class = AutoModelForSeq2SeqLM if family == "t5" else AutoModelForCausalLM
+    model, tokenizer = auto_class.from_config(text_config(family)), make_tokenizer(encoder=False)
+    save(tmp_path / "base", model, tokenizer)
+    rows = [{"prompt": f"w{n} w{n // 2} is", "answer": "w1 w2"} for n in range(8)]
+    calibration, experts = str(write_rows(tmp_path / "rows.jsonl", rows)), {}
+    for name in ("first", "second"):
+        nudged(model, tmp_path / name, tokenizer)
+        experts[name] = {"checkpoint": str(tmp_path / name), "calibration": calibration}
+    job = {"base": str(tmp_path / "base"), "experts": experts, "hold_out": 0}
+    keys = {"method": ROUNDS | {"rounds": 1}, "polish": LORA}
+    roomy = merged(job, tmp_path / "roomy", keys)
+    with arranged_as(Parallelism.OFFLOADED):
+        tight = merged(job, tmp_path / "tight", keys)
+    torch.testing.assert_close(tight, roomy, rtol=0, atol=1e-6)
 
 
 def test_classifiers_in_single_rows_with_checkpointing_give_the_same_model(text_job, tmp_path):
