@@ -274,3 +274,13 @@ def arranged_as(way, batch_share=1):
             patched = partial(fixed, getattr(module, name), way)
             stack.enter_context(mock.patch.object(module, name, patched))
         yield
+
+
+def assert_alike(found, expected, job):
+    """Compare two runs' models, by the size of what the merge changed."""
+    base = load_file(job.parent / "base/model.safetensors")
+    ours, theirs, start = (
+        torch.cat([each[name].flatten() for name in base])
+        for each in (weights_of(found), weights_of(expected), base)
+    )
+    assert (ours - theirs).norm() < 2e-3 * (theirs - start).norm()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from raymerge.config.tasks import Split
@@ -42,6 +42,8 @@ class Evaluator:
     #: Given a title and requests, it yields each one's index and predictions as they finish.
     predict: Callable[[str, Sequence[ScoreRequest]], Iterable[tuple[int, Predictions]]]
     cache: PredictionCache | None = None
+    #: The models that take only some of the test rows.
+    samples: Mapping[Hashable, RowSet] = field(default_factory=dict)
 
     def testing_on(self, rows: RowSet, pieces: int = 1) -> "Evaluator":
         """Return an evaluator whose test rows are these, in pieces that are scored in turn."""
@@ -111,7 +113,8 @@ class Evaluator:
         if model == EXPERTS:
             return self._by_owner(split, {t.name: t.expert for t in self.plan.tasks if t.expert})
         own = model.checkpoint if isinstance(model, AsReleased) else None
-        pieces = (self.grader.ask(split, rows) for rows in self.row_sets[split])
+        sample = self.samples.get(model) if split == "test" else None
+        pieces = (self.grader.ask(split, x) for x in ([sample] if sample else self.row_sets[split]))
         return [
             ScoreRequest(
                 own or model, replace(x, with_probabilities=with_probabilities, prompted_as=own)

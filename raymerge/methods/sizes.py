@@ -51,26 +51,10 @@ class Sizes:
         #: The bytes of one shard of an export.
         self.shard = min(SHARD_BYTES, self.model)
         #: The operations of one token's forward pass, and of each solved matrix times its Gram.
-        self.token_operations = 2 * sum(
-            math.prod(x.shapes[name]) * self._share_of_tokens(name)
-            for x in layers
-            for name in x.solved
-        )
+        self.token_operations = token_operations(plan)
         self.product_operations = sum(
             2 * math.prod(x.shapes[name]) * x.input_width(name) for x in layers for name in x.solved
         )
-
-    def _share_of_tokens(self, name: str) -> float:
-        """Return the share of tokens that pass through a matrix, which is 1 unless it is routed."""
-        return self._routed_share if is_routed(name) else 1
-
-    @cached_property
-    def _routed_share(self) -> float:
-        routed = (
-            name for layer in self.layout.layers for name in layer.matrices if is_routed(name)
-        )
-        count = len({name.split(".")[-3] for name in routed})
-        return min((setting_of(self.plan.model_config, "num_experts_per_tok") or count) / count, 1)
 
     @cached_property
     def widest(self) -> int:
@@ -80,10 +64,10 @@ class Sizes:
     @cached_property
     def token_width(self) -> float:
         """The inputs and outputs of all the linear layers that one token passes through."""
-        widths = {}
+        widths, shares = {}, _token_shares(self.plan)
         for layer in self.layout.layers:
             for name, matrix in layer.solved.items():
-                share, inputs = self._share_of_tokens(name), layer.input_width(name)
+                share, inputs = shares.get(name, 1), layer.input_width(name)
                 widths[f"in/{matrix.source}"] = share * inputs
                 widths[name] = share * math.prod(layer.shapes[name]) / inputs
         return sum(widths.values())
@@ -171,6 +155,22 @@ class Sizes:
 
     def _tokens(self, split: Split) -> float:
         return sum(scoring_tokens(x, x.examples[split]) for x in self.plan.tasks_with(split))
+
+
+def token_operations(plan: Plan) -> float:
+    """Count the operations of one token's forward pass."""
+    layers, shares = plan.layout.layers, _token_shares(plan)
+    return 2 * sum(
+        math.prod(x.shapes[name]) * shares.get(name, 1) for x in layers for name in x.solved
+    )
+
+
+def _token_shares(plan: Plan) -> dict[str, float]:
+    """Return, for each routed expert's matrix, the share of the tokens that pass through it."""
+    routed = [name for layer in plan.layout.layers for name in layer.matrices if is_routed(name)]
+    count = len({name.split(".")[-3] for name in routed}) or 1
+    chosen = setting_of(plan.model_config, "num_experts_per_tok") or count
+    return dict.fromkeys(routed, min(chosen / count, 1))
 
 
 def scoring_tokens(task: Task, rows: Sequence[Example]) -> float:

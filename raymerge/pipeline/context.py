@@ -290,6 +290,8 @@ class Context(EvalContext):
             yield
 
     def _note_pace(self, request: ScoreRequest, outcome: Outcome) -> None:
+        if self.pace and outcome.speed:
+            self.pace.note_speed(outcome.speed)
         if self.pace:
             self.pace.note_scoring(self.plan, request.asked, outcome.costs["scoring_seconds"])
 

@@ -48,6 +48,8 @@ class Outcome:
     #: Seconds of assembly, swap and scoring, and the factor cache's hits and misses.
     costs: dict[str, float]
     engine_id: str
+    #: The worker's `present_speed` afterwards, where a generator's budget needs it.
+    speed: float | None = None
 
 
 @dataclass(frozen=True)
@@ -202,7 +204,9 @@ class Worker:
         started = self.settings.clock()
         predictions = self.runner.predict(request.asked, request.model)
         seconds = self.settings.clock() - started
-        return Outcome(predictions, costs | {"scoring_seconds": seconds}, self._engine_id)
+        is_paced = self.plan.job.has_budget and self.plan.layout.generates
+        speed = self.settings.present_speed() if is_paced else None
+        return Outcome(predictions, costs | {"scoring_seconds": seconds}, self._engine_id, speed)
 
     def unkept_weights(self, candidate: Candidate) -> Weights:
         """Assemble a candidate, and keep no factors to lie beside an optimiser's state."""

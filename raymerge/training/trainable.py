@@ -76,7 +76,7 @@ class TrainableModel:
             ]
             read = "decoder_input_ids"
         inputs: dict[str, Any] = inputs_for(model, rows, self.device)
-        if getattr(model.config, "use_cache", False):
+        if self._layout.generates or getattr(model.config, "use_cache", False):
             # Nothing would read it, and a layer that is run again would add to it again.
             inputs["use_cache"] = False
         with self.arithmetic(torch.is_grad_enabled()):

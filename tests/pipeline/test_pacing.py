@@ -10,9 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import raymerge
+from raymerge.evaluation.grading import EvalRequest
+from raymerge.pipeline.costs.pace import Pace, scoring_operations
+from raymerge.pipeline.costs.rates import Rates
 from raymerge.report.summary import show
 from raymerge.training import schedule as schedules
 from raymerge.training.schedule import Schedule, StepTimer
+from tests.helpers import plan_of
 from tests.pipeline.test_budget import KEYS, assert_recipe_gives_the_model
 from tests.simulated_clock import SimulatedClock
 from tests.suites import WORDS, classification_row, write_rows
@@ -109,3 +113,14 @@ def test_steps_are_revised_to_end_at_their_deadline(planned, each, changes_at, f
     assert abs(now - 100) <= 2 + 3 * each
     assert all(0 < rate <= 1 for rate in rates)
     assert rates == [schedule.rate(step) for step in range(schedule.last_step)]
+
+
+@pytest.mark.parametrize(("suite", "speeds_up"), [("generation_job", False), ("text_job", True)])
+def test_only_a_classifiers_scoring_shows_how_fast_training_will_be(suite, speeds_up, request):
+    plan = plan_of(request.getfixturevalue(suite))
+    asked = EvalRequest("validation", {plan.tasks[0].name: range(8)})
+    first = Rates(1e6, 1e6, scoring_operations(plan, asked) / 100)
+    pace = Pace(100, first, 1, 0)
+    pace.note_scoring(plan, asked, 25)
+    assert pace.rates.scoring == pytest.approx(4 * first.scoring)
+    assert pace.rates.model == pytest.approx(4e6 if speeds_up else 1e6)

@@ -139,7 +139,7 @@ def test_a_teacher_whose_stored_tokens_leave_much_out_has_no_temperature(stored,
     logits, targets = torch.randn(1, 9), Targets(torch.tensor([[0, 1]]), torch.tensor([[0.7, 0.3]]))
     targets = replace(targets, values=(stored * targets.values).log())
     teacher = TeacherOutputs(SimpleNamespace(outputs=NextTokens()), [], [targets], 1)
-    with mock.patch.object(TeacherOutputs, "batches", return_value=[(logits, targets)]):
+    with mock.patch.object(TeacherOutputs, "batch", return_value=(logits, targets)):
         loss = Divergence(asked)(None, Batch(teacher, [0], 1))
     assert loss == pytest.approx(float(NextTokens().loss(logits, targets, used)) * 4 / used**2)
 

@@ -250,7 +250,9 @@ def test_their_job_keys_values_and_defaults_are_all_there(tmp_path, name, change
     today = json.loads(job_schema())
     promised = set(promises(first, first))
     assert (".search.reduction", "default", "4") in promised
-    assert promised - set(promises(today, today)) == {changed}
+    # It is still 0.6 wherever that fits.
+    share = ".resources.gpu_memory_share", "default", "0.6"
+    assert promised - set(promises(today, today)) == {changed, share}
 
 
 def own_rule(deltas, grams, floor=0.5):

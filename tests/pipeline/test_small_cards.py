@@ -16,7 +16,7 @@ from raymerge.tasks import vocabulary_chunks
 from raymerge.tasks.outputs import Classes, NextTokens, Targets
 from raymerge.training.arrangement import Parallelism, PassMemory
 from tests.cli.test_doctor import on_simulated_device
-from tests.helpers import arranged_as, weights_of
+from tests.helpers import arranged_as, assert_alike, weights_of
 from tests.suites import make_tokenizer, save, write_rows
 from tests.tiny import nudged, text_config
 
@@ -67,10 +67,10 @@ def test_other_families_can_be_offloaded(family, tmp_path):
 
 def test_classifiers_in_single_rows_with_checkpointing_give_the_same_model(text_job, tmp_path):
     keys = {"method": ROUNDS, "polish": False}
-    roomy = merged(text_job, tmp_path / "roomy", keys)
+    merged(text_job, tmp_path / "roomy", keys)
     with arranged_as(Parallelism.RECOMPUTING, 0):
-        tight = merged(text_job, tmp_path / "tight", keys)
-    torch.testing.assert_close(tight, roomy, rtol=0, atol=3e-4)
+        merged(text_job, tmp_path / "tight", keys)
+    assert_alike(tmp_path / "tight", tmp_path / "roomy", text_job)
 
 
 def test_a_search_keeps_to_a_card_that_its_model_and_judge_overfill_and_to_its_plan():

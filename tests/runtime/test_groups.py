@@ -15,7 +15,6 @@ import psutil
 import pytest
 import ray
 import torch
-from safetensors.torch import load_file
 from torch import distributed
 from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 
@@ -35,6 +34,7 @@ from tests.helpers import (
     CPU,
     ON_CPU,
     arranged_as,
+    assert_alike,
     distillation_of,
     on_ray,
     plan_of,
@@ -125,16 +125,6 @@ def merged(job, out, workers, keys=None):
     own = {"resources.workers": workers, "store": out.with_suffix(".store")}
     raymerge.merge(job, out, overrides=KEYS | own | (keys or {}))
     return out
-
-
-def assert_alike(found, expected, job):
-    """Compare two runs' models, by the size of what the merge changed."""
-    base = load_file(job.parent / "base/model.safetensors")
-    ours, theirs, start = (
-        torch.cat([each[name].flatten() for name in base])
-        for each in (weights_of(found), weights_of(expected), base)
-    )
-    assert (ours - theirs).norm() < 2e-3 * (theirs - start).norm()
 
 
 def log_of(run):

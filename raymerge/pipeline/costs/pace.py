@@ -2,11 +2,11 @@
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from raymerge.evaluation.grading import EvalRequest, ScoreRequest
-from raymerge.methods.sizes import scoring_tokens
+from raymerge.methods.sizes import scoring_tokens, token_operations
 from raymerge.pipeline.costs.rates import END_SECONDS, Rates
 from raymerge.runtime.executor import Executor
 from raymerge.runtime.sizing import Workers
@@ -23,7 +23,7 @@ class Pace:
     #: The whole budget.
     seconds: float
     #: What was measured at the start: a worker's rates and its `present_speed`, and how long the
-    #: workers and their engines took to start.
+    #: workers and their engines took to start. A generator's scoring rate is corrected later.
     first_rates: Rates
     first_speed: float
     start_seconds: float
@@ -41,10 +41,17 @@ class Pace:
         return END_SECONDS * self.slowness
 
     def note_scoring(self, plan: Plan, asked: EvalRequest, seconds: float) -> None:
-        """Move the pace toward a call's, and the further the longer that call took."""
+        """Move the pace toward a call's, and the further the longer that call took.
+
+        A generator's pace depends on how full its batches are, so it says nothing of other work.
+        """
         if (rate := self.rates.scoring) and (usual := scoring_operations(plan, asked) / rate):
             weight = 1 - math.exp(-max(seconds, usual) / (_RECENT_SHARE * self.seconds))
-            self.slowness *= max(1 + weight * (seconds / usual - 1), 1e-3)
+            change, first = max(1 + weight * (seconds / usual - 1), 1e-3), self.first_rates
+            if plan.layout.generates:
+                self.first_rates = replace(first, scoring=rate * self.slowness / change)
+            else:
+                self.slowness *= change
 
     def note_speed(self, speed: float) -> None:
         """Move the pace a part of the way toward a worker's `present_speed`, which is noisy."""
@@ -53,7 +60,7 @@ class Pace:
 
 def scoring_operations(plan: Plan, asked: EvalRequest) -> float:
     tasks = (task for task in plan.tasks if task.name in asked.rows)
-    return 2 * plan.layout.solved_count * sum(scoring_tokens(x, asked.examples(x)) for x in tasks)
+    return token_operations(plan) * sum(scoring_tokens(x, asked.examples(x)) for x in tasks)
 
 
 def measure_pace(executor: Executor, budget: float) -> Pace:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 
 from raymerge.config.tasks import SPLITS, Split
 from raymerge.evaluation.evaluator import EXPERTS, AsReleased
@@ -128,14 +129,11 @@ class FinalScores(Stage):
 def _answers(
     context: Context, state: State, models: Mapping[str, Hashable], shown: Split
 ) -> Answers:
-    evaluator, whole = context.evaluator(state), [models[x] for x in _WHOLE if x in models]
+    whole = [models[name] for name in _WHOLE if name in models]
+    samples = {model: _sample(context.plan) for model in models.values() if model not in whole}
     asked = [(models[name], split) for name in ("experts", "base") for split in SPLITS]
-    asked += [(model, "test") for model in whole]
-    asked += [(model, shown) for model in models.values() if shown != "test"]
-    answered = evaluator.ask("Final scores", asked)
-    others: list[tuple[Hashable, Split]] = [(x, "test") for x in models.values() if x not in whole]
-    sampling = evaluator.testing_on(_sample(context.plan))
-    return answered | sampling.ask("Earlier models on test rows", others)
+    asked += [(model, split) for model in models.values() for split in ("test", shown)]
+    return replace(context.evaluator(state), samples=samples).ask("Final scores", asked)
 
 
 def _sample(plan: Plan, within: RowSet | None = None) -> RowSet:
