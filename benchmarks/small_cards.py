@@ -155,6 +155,7 @@ def _without_caches() -> Iterator[None]:
     shares = ScoringMemory.shares
     with (
         mock.patch.object(FreeMemory, "split", lambda x, size: (FreeMemory(0, size), x)),
+        mock.patch.object(FreeMemory, "plus", lambda x, size: replace(x, host=x.host + size)),
         mock.patch.object(ScoringMemory, "shares", lambda *x: replace(shares(*x), spare=0)),
     ):
         yield

@@ -60,7 +60,10 @@ def draft_of(given: list[str], no_base: bool) -> Draft | None:
 def job_in_folder(names: list[str], out: StoragePath, trusted: bool) -> Path:
     """Return the job in a run's folder, having written it if it isn't there, as `init` would."""
     if Path(names[0]).is_file():
-        raise RaymergeError(f"{names[0]} is a file. Give a job alone, or a base and its experts.")
+        raise RaymergeError(
+            f"{names[0]} is a file, and {names[1]} follows it. Give a job alone, or a base and its "
+            "experts. Each override takes a --set of its own."
+        )
     if not all(names) or (draft := draft_of(names, False)) is None:
         raise RaymergeError("give a job, or a base and its experts.")
     if isinstance(out, Path) and out.is_file():

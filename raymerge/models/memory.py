@@ -53,6 +53,9 @@ class FreeMemory:
             return FreeMemory(None, max(self.host - device - host, 0))
         return FreeMemory(max(self.gpu - device, 0), max(self.host - host, 0))
 
+    def plus(self, device: float) -> "FreeMemory":
+        return self.less(-device)
+
     def split(self, size: float) -> tuple["FreeMemory", "FreeMemory"]:
         """Reserve this many bytes, on the GPU first. Return the reservation and the remainder."""
         gpu = min(size, self.gpu or 0)

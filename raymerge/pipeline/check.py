@@ -100,17 +100,20 @@ def describe(memory: MemoryPlan) -> Iterator[str]:
         yield f"  {first:<16}" + "".join(f"{cell:>14}" for cell in others)
     if memory.workers.gpus:
         needed = max(stage.gpu for stage in memory.rows)
-        yield f"GPU: {gb(needed)} of {gb(machine.gpu_memory)}. Tensors are kept in the rest"
+        rest = ". Tensors are kept in the rest" * (needed < machine.gpu_memory)
+        yield f"GPU: {gb(needed)} of {gb(machine.gpu_memory)}{rest}"
     for shares in (stage.shares for stage in memory.rows if stage.shares and settings.uses_vllm):
         turns = ", and sleeps while a judge runs" * shares.takes_turns
         yield f"vLLM takes {gb(shares.engine)} of each GPU{turns}"
     yield (
-        f"Memory: {gb(memory.peak_memory)} of {gb(machine.memory)}. The object store has "
+        f"Memory: {gb(memory.peak_memory)} of {gb(machine.memory)}, with caches that take what is "
+        "free. The object store has "
         f"{gb(memory.object_store)} of the {gb(machine.shared_memory)} in /dev/shm"
     )
     yield (
         f"Disk: {gb(memory.disk)} of {gb(machine.disk)}: {gb(memory.stored)} in "
-        f"{Store(plan.job.store).place}, {gb(memory.spilled + memory.scratch)} spilled, and "
+        f"{Store(plan.job.store).place}, {gb(memory.spilled + memory.scratch)} spilled or in "
+        "scratch files, and "
         f"{gb(memory.exported)} for model/"
     )
 
@@ -122,7 +125,7 @@ def _describe_time(memory: MemoryPlan) -> Iterator[str]:
     forecast = Forecast(plan, settings, memory.workers.count, rates, start)
     if not (budget := budget_seconds(plan.job, memory.machine.gpus)):
         seconds = sum(forecast.seconds(plan).values())
-        yield f"Time: roughly {max(1, round(seconds / 60))} min, if nothing is stored yet"
+        yield f"Time: roughly {duration(seconds)}, if nothing is stored yet"
         return
     allocation = forecast.fit(budget)
     yield forecast.describe(allocation, budget)

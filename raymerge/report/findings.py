@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from raymerge.report.result import Result
+from raymerge.report.result import Result, sampled_rows
 from raymerge.report.uncertainty import STANDARD_ERRORS
 
 #: A model is as good as its experts only if the whole interval lies within these points of them.
@@ -69,6 +69,7 @@ class Scores:
         if not result.get("polish", {}).get("kept") and "unpolished" in self.models:
             self.models.remove("unpolished")
         self.rows: dict[str, int] = self._part("scores", "merged").get("rows", {})
+        self.sampled = sampled_rows(result["scores"]) if split == "test" else {}
         self.means = {name: self._score(name, None) for name in self.models}
 
     def gain(self, over: str, task: str | None = None) -> Estimate | None:
@@ -180,19 +181,11 @@ def scored_splits(result: Result) -> list[Scores]:
 
 
 def sampled_models(result: Result) -> str:
-    """Say which models were scored on only a sample of the test rows, if any were."""
-    counts = {
-        name: sum(each["test"]["rows"].values())
-        for name, each in result["scores"].items()
-        if name != "experts" and each.get("test", {}).get("rows")
-    }
-    fewer = {name: count for name, count in counts.items() if count < counts.get("merged", 0)}
-    if not fewer:
+    """Return the footnote of the models that were scored on a sample, if there are any."""
+    if not (fewer := sampled_rows(result["scores"])):
         return ""
-    return (
-        f"Scored on a sample of {min(fewer.values()):,} of the {counts['merged']:,} test rows: "
-        f"{', '.join(fewer)}."
-    )
+    whole = sum(result["scores"]["merged"]["test"]["rows"].values())
+    return f"* Scored on a sample of {min(fewer.values()):,} of the {whole:,} test rows."
 
 
 def experts_at_zero(result: Result) -> list[str]:

@@ -69,6 +69,16 @@ def _untried(winner: Choice) -> str:
     return "solution" if winner.candidate.change else "anchor"
 
 
+def sampled_rows(scores: Mapping[str, Result]) -> dict[str, int]:
+    """Count the test rows of each model that was scored on fewer than the merge was."""
+    counts = {
+        name: sum(each["test"].get("rows", {}).values())
+        for name, each in scores.items()
+        if name != "experts" and each.get("test")
+    }
+    return {name: count for name, count in counts.items() if count < counts.get("merged", 0)}
+
+
 def score_table(scores: Mapping[str, Result], split: Split) -> Table | None:
     """Build a table of scores in percent, with a row for each task and a column for each model."""
     columns = {
@@ -79,9 +89,12 @@ def score_table(scores: Mapping[str, Result], split: Split) -> Table | None:
     }
     if not columns:
         return None
-    table = Table(f"{split} rows", box=None)
+    table, sampled = (
+        Table(f"{split} rows", box=None),
+        sampled_rows(scores) if split == "test" else {},
+    )
     for heading in columns:
-        table.add_column(heading, justify="right")
+        table.add_column(heading + "*" * (heading in sampled), justify="right")
     for task in dict.fromkeys(task for column in columns.values() for task in column["tasks"]):
         cells = [column["tasks"].get(task) for column in columns.values()]
         table.add_row(Text(task), *("" if cell is None else f"{100 * cell:.1f}" for cell in cells))

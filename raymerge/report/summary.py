@@ -24,10 +24,19 @@ def show(result: Result, out: StoragePath | None = None) -> None:
         console.print(line)
     if out:
         console.print(f"Model: {out / 'model'}\nRecipe: {out / 'recipe.yaml'}")
+        if "adapter" in result["scores"]:
+            console.print(_adapter_line(result, out))
         console.print(f"Report: {out / REPORT}")
         console.print("", *(f"    {line}" for line in loading_lines(result, out)), sep="\n")
     if out and not result.get("smoke") and (splits := scored_splits(result)):
         console.print(f"\nDid the merge work? {splits[0].verdict()[1]} {splits[0].figures()}")
+
+
+def _adapter_line(result: Result, out: StoragePath) -> str:
+    line, splits = f"Adapter: {out / 'model' / 'adapter'}", scored_splits(result)
+    if splits and (gain := splits[0].gain("adapter")) and gain.tone == "good":
+        return f"{line}. The model is {gain.against('it')}, so try a higher `export.lora`."
+    return line
 
 
 def loading_lines(result: Result, out: StoragePath) -> list[str]:

@@ -1,6 +1,6 @@
 """Chooses how passes through a model use a device's memory, from the room that there is."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 from raymerge.models.memory import FreeMemory
@@ -23,8 +23,9 @@ class Arrangement:
     way: Parallelism = Parallelism.REPLICAS
     #: The tokens of a batch, as a multiple of the usual number.
     batch_share: float = 1
-    #: The bytes that the passes need of the device.
+    #: The bytes that the work needs of the device, and how many of them lie idle during a pass.
     working: float = 0
+    idle: float = 0
     #: Where this worker keeps the layers that are offloaded to it, and what is left after that.
     for_layers: FreeMemory = _NO_ROOM
     spare: FreeMemory = _NO_ROOM
@@ -63,8 +64,8 @@ class PassMemory:
     def arranged(self, group: Group) -> Arrangement:
         """Choose what fits every member of a group, and divide this member's memory by it."""
         chosen = self.choose(min(group.gather(group.room.device)), group.size)
-        room = group.room.less(chosen.working).split(self.offloaded(chosen.way, group.size))
-        return Arrangement(chosen.way, chosen.batch_share, chosen.working, *room)
+        kept, spare = group.room.less(chosen.working).split(self.offloaded(chosen.way, group.size))
+        return replace(chosen, for_layers=kept, spare=spare)
 
     def choose(self, room: float, workers: int) -> Arrangement:
         """Return the fastest arrangement that fits, or else the one that takes least."""
@@ -74,7 +75,7 @@ class PassMemory:
         tried: list[tuple[Parallelism, float]]
         tried = [(Parallelism.REPLICAS, 1), (Parallelism.RECOMPUTING, 1)]
         tried += [(last, share) for share in _BATCH_SHARES if share <= self.most_batch_share]
-        options = [Arrangement(*each, self._working(*each, workers)) for each in tried]
+        options = [self._counted(*each, workers) for each in tried]
         fitting = (each for each in options if each.working <= room)
         return next(fitting, min(reversed(options), key=lambda each: each.working))
 
@@ -85,11 +86,12 @@ class PassMemory:
         # The layers don't divide evenly among the workers.
         return min(self.layers, self.layers / workers + (self.gathered or 0))
 
-    def _working(self, way: Parallelism, batch_share: float, workers: int) -> float:
+    def _counted(self, way: Parallelism, batch_share: float, workers: int) -> Arrangement:
         is_plain, kept = way == Parallelism.REPLICAS, self.layers
         batch = self.batch if is_plain else self.recomputed_batch
         passing = self.passing + batch * max(batch_share, self.row_share) + self.sums * is_plain
         if way in (Parallelism.SHARDS, Parallelism.OFFLOADED):
             kept = self.layers / workers * (way == Parallelism.SHARDS)
             passing += self.gathered or 0
-        return kept + self.whitening / workers + self.rest + max(passing, self.between)
+        working = kept + self.whitening / workers + self.rest + max(passing, self.between)
+        return Arrangement(way, batch_share, working, max(self.between - passing, 0))

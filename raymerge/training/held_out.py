@@ -63,7 +63,8 @@ def held_out_loss(
             total += weight * float(teacher.outputs.loss(*teacher.batch(student, batch)).sum())
         parts.append(total / teacher.prediction_count(rows))
     weights = [teacher.calibration_set.weight for teacher in teachers]
-    return sum(fmean(theirs, weights) for theirs in group.gather(parts))
+    # Rounding can take a model that is its teacher below zero.
+    return max(sum(fmean(theirs, weights) for theirs in group.gather(parts)), 0.0)
 
 
 def is_checked(step: int) -> bool:

@@ -133,6 +133,12 @@ def advised(job, overrides, machine):
         ({"polish.rank": 0}, {"gpus": 1}, "Polish takes", "polish.rank=64"),
         ({"resources.gpu_memory_share": 0.99}, {}, "Scoring takes", "gpu_memory_share=null"),
         ({"resources.gpu_memory_share": 0.2}, {}, "vLLM needs", "gpu_memory_share=null"),
+        (
+            {"precision": "float32"},
+            {"gpus": 1, "gpu_gb": 24},
+            "Scoring takes",
+            "precision=bfloat16",
+        ),
         ({"resources.gpus": 4}, {}, "takes 4 GPU, of 2", "resources.gpus=null"),
         ({"resources.object_store_gb": 300}, {}, "/dev/shm has 256.0 GB", "object_store_gb=null"),
         ({}, {"gpus": 8, "memory_gb": 32}, "of memory", "resources.workers=4"),

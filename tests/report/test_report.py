@@ -303,6 +303,8 @@ def test_the_models_on_the_way_take_a_sample_of_the_test_rows(text_job, tmp_path
     assert "a sample" not in capsys.readouterr().out
     show(sampled)
     for said in (capsys.readouterr().out, (tmp_path / "8/report.html").read_text()):
-        assert "Scored on a sample of 24 of the" in said
+        assert "* Scored on a sample of 24 of the" in said
+        assert "anchor*" in said.lower()
+        assert "merged*" not in said.lower()
     log = (tmp_path / "0/run.log").read_text()
     assert log.index("The model is ready in") < log.index("Final scores")

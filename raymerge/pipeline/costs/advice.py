@@ -19,6 +19,7 @@ Keys = Mapping[str, Any]
 _CHEAPER_FORMS: tuple[Keys, ...] = (
     {"method.factorisation": "cholesky"},
     {"polish.tune": False},
+    {"precision": "bfloat16"},
     {"method.moments": "compact"},
     {"polish.rank": 64},
     {"method.rank": 64},
@@ -42,8 +43,9 @@ def advice(file: JobFile, memory: MemoryPlan) -> str:
     else:
         left = " ".join(each.text for each in best.shortages())
         return (
-            f"No setting makes it fit this machine. Even with the smallest: {left}\n"
-            "A job with no rows takes least, since `raymerge merge` then works a layer at a time."
+            "No setting makes it fit this machine."
+            + f" Even with the smallest: {left}" * bool(kept)
+            + "\nA job with no rows takes least, since `raymerge merge` works a layer at a time."
         )
     # An early change may have become needless, as a lower rank is once the polish is off.
     for change in kept[:-1]:

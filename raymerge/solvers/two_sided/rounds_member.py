@@ -65,7 +65,9 @@ class RoundsWork:
         is_plain = arrangement.way == Parallelism.REPLICAS
         # An eighth more, since the layers don't divide evenly among the members.
         offloaded = 0 if is_plain else min(9 / 8 / group.size, 1) * self.memory.sums
-        for_sums, room = arrangement.spare.split(offloaded)
+        # The sums are gone before the solves, and so can use their room.
+        for_sums, room = arrangement.spare.split(max(offloaded - arrangement.idle, 0))
+        for_sums = for_sums.plus(arrangement.idle)
         deadline = time.monotonic() + self.seconds
         sampled = time.monotonic()
 

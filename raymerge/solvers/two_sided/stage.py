@@ -101,13 +101,10 @@ class Rounds(Stage):
             batch_count(sizes, chosen, tokens),
         )
         layers, sums = passes.offloaded(chosen.way, workers), passes.sums * is_recomputed
+        beyond = max(sums / workers - chosen.idle, 0)
         fetches = 2 * batches + len(PROBED_STEPS) * batches * held_out / measured + loads
         streamed = fetches * offloaded_uploads(memory, sizes, layers)
-        streamed += (
-            1.5
-            * batches
-            * min(offloaded_uploads(memory, sizes, layers + sums / workers), sums / workers)
-        )
+        streamed += 1.5 * batches * min(offloaded_uploads(memory, sizes, layers + beyond), beyond)
         sent = fetches / workers * passes.layers if layers else loads * sizes.student(False)
         return StageEstimate(
             [memory],
@@ -186,11 +183,12 @@ def _memory(sizes: Sizes, passes: PassMemory) -> MemoryEstimate:
     options = teachers, sizes.layout.read_itemsize, rank, has_responses(plan), response_rank(plan)
     # The first member's, since no other has more linear weights.
     owned = kept_bytes(Group(FreeMemory(None, 0), 0, workers).owned(layers), *options)
-    memory, way = (
+    memory, chosen = (
         pass_estimate("Rounds", passes, sizes, workers),
-        passes.choose(sizes.room, workers).way,
+        passes.choose(sizes.room, workers),
     )
-    offloaded = memory.kept + passes.sums / workers * (way != Parallelism.REPLICAS)
+    sums = passes.sums / workers * (chosen.way != Parallelism.REPLICAS)
+    offloaded = memory.kept + max(sums - chosen.idle, 0)
     saved = sizes.layer_matrices + response_bytes(plan) / sizes.layout.depth
     return replace(
         memory,
