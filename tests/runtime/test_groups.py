@@ -294,7 +294,9 @@ def test_rounds_that_lack_memory_give_the_same_bits(generation_job, tmp_path, mo
     keys = {"polish": False}
     roomy = merged(generation_job, tmp_path / "roomy", 1, keys)
     monkeypatch.setattr(FreeMemory, "less", lambda self, *taken: FreeMemory(None, room))
-    tight = merged(generation_job, tmp_path / "tight", 1, keys)
+    # Smaller batches would round otherwise, so only the caches are short of room.
+    with arranged_as(Parallelism.REPLICAS):
+        tight = merged(generation_job, tmp_path / "tight", 1, keys)
     torch.testing.assert_close(weights_of(tight), weights_of(roomy), rtol=0, atol=0)
 
 
