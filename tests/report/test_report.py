@@ -172,6 +172,13 @@ def test_the_verdicts_follow_the_scores(visit, tmp_path, skill, merge, search):
     assert search in page.locator("#search .verdict strong").inner_text()
 
 
+def test_a_run_with_no_trials_gives_no_verdict_on_a_search(text_job, tmp_path):
+    keys = {"method": {"rounds": 1}, "polish": False, "resources.workers": 1}
+    raymerge.search(text_job, tmp_path / "none", overrides=keys | {"search.trials": 0})
+    assert "Was the solve worth it?" in (tmp_path / "none/report.html").read_text()
+    assert "Was the search worth it?" in write_report(invented_run(tmp_path / "20", 2)).read_text()
+
+
 def verdicts(out, merged, experts, validated="ab", split="test"):
     """Of two tasks with these marks, over a base that gets none right."""
     result, objective = result_of(invented_run(out, 2)), Objective(job_of("ab"))

@@ -90,6 +90,7 @@ class Trials(Stage):
             objective.value(t.row_scores) for t in journal.ended if t.status == "completed"
         ]
         start = objective.value(state.anchor.row_scores)
+        penalty = ", less any penalty for a floor" * any(map(plan.job.floor_of, plan.job.tasks))
         limits = (
             limit.seconds_left if context.pace else None,
             asked.time and asked.time - journal.search_seconds,
@@ -104,7 +105,7 @@ class Trials(Stage):
                     log.info("Trial %d failed: %s", trial.number, trial.error)
                 if trial.status == "completed":
                     completed.append(objective.value(trial.row_scores))
-                advance(f"Best {max(completed, default=0):.4f}, anchor {start:.4f}.")
+                advance(f"Best {max(completed, default=0):.4f}, anchor {start:.4f}{penalty}.")
 
             try:
                 hooks = on_ended, table.refresh_if_due, trackers

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import ray
@@ -36,8 +37,7 @@ class Recorder(tune.Callback):
         """Start the next trial, if there is one and a worker is ready for it."""
         if not self._dispatcher.has_more:
             return None
-        wanted = self._loop.max_trials or self._executor.concurrency(Work.ENGINE)
-        if (member := self._executor.borrow(self._sent, Work.ENGINE, wanted)) is None:
+        if (member := self._ready_worker()) is None:
             return None
         workers = max(self._executor.present(Work.ENGINE), len(self._lent) + 1)
         if (trial := self._dispatcher.next(workers)) is None:
@@ -86,6 +86,15 @@ class Recorder(tune.Callback):
             self._end_hung_trials()
             self._loop.meanwhile()
             self._executor.on_wait()
+
+    def _ready_worker(self) -> Member | None:
+        wanted = self._loop.max_trials or self._executor.concurrency(Work.ENGINE)
+        borrow = partial(self._executor.borrow, self._sent, Work.ENGINE, wanted)
+        if (member := borrow()) or self._lent or not (probes := self._executor.pool.probes):
+            return member
+        # With no trial running, Tune would sleep for two seconds if it were given none.
+        ray.wait(probes, timeout=1)
+        return borrow()
 
     def _end(self, number: int, fault: Fault | None, failure: str | None) -> None:
         member, hung = self._lent.pop(number), self._hung.pop(number, None)

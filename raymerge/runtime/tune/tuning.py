@@ -4,6 +4,7 @@ import logging
 import tempfile
 from contextlib import ExitStack
 from typing import Any
+from unittest import mock
 
 from ray import tune
 from ray.tune.search import Searcher
@@ -57,6 +58,8 @@ def tune_trials(loop: TrialLoop, executor: RayExecutor) -> None:
         # Its lines would break up the progress display, which reports failed trials itself.
         stack.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.CRITICAL)
+        # It imports MLflow and Weights & Biases, only for usage statistics.
+        stack.enter_context(mock.patch("ray.air._internal.usage.tag_callbacks"))
         stack.callback(recorder.drop_lent_workers)
         tune.run(
             TrialProxy,
