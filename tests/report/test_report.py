@@ -120,7 +120,9 @@ def test_a_real_runs_page_gives_its_scores_in_order(visit, text_run):
         result["scores"][model]["test"]["tasks"]["low"] for model in ("base", "merged", "experts")
     )
     line = page.locator("#tasks tbody tr", has_text="low").first.inner_text()
-    assert f"{(merged - base) / (expert - base):.0%}" in line
+    shown = int(re.search(r"(-?\d+)%", line)[1])
+    # Either way of rounding a half is right.
+    assert shown == pytest.approx(100 * (merged - base) / (expert - base), abs=0.501)
     stopped = [each for each in trials_of(text_run) if each["status"] == "stopped"]
     saved = page.locator("#saved").inner_text()
     assert f"stopped {len(stopped)} of 12" in saved
