@@ -24,6 +24,7 @@ from benchmarks.train_experts import DEFAULT_CACHE
 
 _HERE = Path(__file__).parent.parent
 _EXPERTS, _SCALE = ("first", "second", "third"), 0.3
+_WEIGHTS = "model*.safetensors"
 #: A command that lacks only its output folder, and the folder to run it in.
 Side = tuple[list[str], Path]
 
@@ -64,9 +65,8 @@ def run_once(command: list[str], folder: Path) -> tuple[float, float]:
             cwd=folder, env=os.environ | variables, check=True, capture_output=True,
         )  # fmt: skip
         seconds = time.perf_counter() - started
-        files = [
-            x for x in Path(scratch, "out").rglob("model*.safetensors") if "heads" not in x.parts
-        ]
+        # mergekit's model is the folder itself.
+        files = [x for name in ("out", "out/model") for x in Path(scratch, name).glob(_WEIGHTS)]
         squares = (x.float().square().sum() for file in files for x in load_file(file).values())
         return seconds, float(sum(squares)) ** 0.5
 
