@@ -6,11 +6,13 @@ import sys
 from raymerge.cli.commands import app
 from raymerge.cli.termination import stopping_on_sigterm
 from raymerge.errors import RaymergeError, without_secrets
+from raymerge.report.logs import log_warnings
 from raymerge.runtime.process import tune_process
 
 
 def main() -> None:
     tune_process()
+    log_warnings()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # As standard error does, so that a task's name can't end a run in an ASCII locale.
         sys.stdout.reconfigure(errors="backslashreplace")

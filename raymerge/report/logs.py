@@ -3,6 +3,7 @@
 import logging
 import platform
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import metadata
@@ -43,6 +44,15 @@ def log_to_console() -> None:
     _LOGGER.setLevel(logging.DEBUG)
     # Or a program's own root handler would print every line again.
     _LOGGER.propagate = False
+
+
+def log_warnings() -> None:
+    """Send Python's warnings to run.log and not to the console, as the workers do."""
+
+    def log(message: Warning | str, category: type[Warning], *_: object) -> None:
+        _LOGGER.debug("%s: %s", category.__name__, message)
+
+    warnings.showwarning = log  # type: ignore[assignment]
 
 
 def show_debug_lines() -> None:

@@ -108,6 +108,21 @@ def test_verbose_lines_and_vllms_own_stay_out_of_the_json(generation_job):
     assert "Workers: this process" in finished.stderr
 
 
+def test_warnings_in_the_commands_own_process_go_to_the_log(generation_job, tmp_path):
+    (tmp_path / "own.py").write_text(
+        "import warnings\n"
+        "def score(*_, **__):\n"
+        "    warnings.warn('An old call.', FutureWarning)\n"
+        "    return 1.0\n"
+    )
+    scorer = f"tasks.0.scorer={{name: python, function: '{tmp_path}/own.py:score'}}"
+    flags = [f"--set={x}" for x in (scorer, "engine=transformers", "method=average")]
+    finished = run("merge", generation_job, "--out", tmp_path / "run", *flags)
+    assert finished.returncode == 0, finished.stderr
+    assert "An old call." not in finished.stderr
+    assert "FutureWarning: An old call." in (tmp_path / "run/run.log").read_text()
+
+
 def test_workers_have_the_real_home(cluster):
     assert ray.get(ray.remote(lambda: os.environ["HOME"]).remote()) == os.environ["HOME"]
 
