@@ -1,7 +1,7 @@
 """Scoring whole models, and rungs of candidates, on the workers."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
@@ -44,6 +44,8 @@ class Evaluator:
     cache: PredictionCache | None = None
     #: The models that take only some of the test rows.
     samples: Mapping[Hashable, RowSet] = field(default_factory=dict)
+    #: The models whose validation rows are asked for as rungs were, so that the store answers.
+    screened: Container[Hashable] = ()
 
     def testing_on(self, rows: RowSet, pieces: int = 1) -> "Evaluator":
         """Return an evaluator whose test rows are these, in pieces that are scored in turn."""
@@ -114,7 +116,11 @@ class Evaluator:
             return self._by_owner(split, {t.name: t.expert for t in self.plan.tasks if t.expert})
         own = model.checkpoint if isinstance(model, AsReleased) else None
         sample = self.samples.get(model) if split == "test" else None
-        pieces = (self.grader.ask(split, x) for x in ([sample] if sample else self.row_sets[split]))
+        sets = [sample] if sample else self.row_sets[split]
+        pieces = [self.grader.ask(split, rows) for rows in sets]
+        if split == "validation" and model in self.screened:
+            rungs = (self.grader.ask_rung(sets, at) for at in range(len(sets)))
+            pieces = [replace(rung, is_screening=False) for rung in rungs]
         return [
             ScoreRequest(
                 own or model, replace(x, with_probabilities=with_probabilities, prompted_as=own)

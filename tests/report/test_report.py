@@ -6,6 +6,7 @@ import shutil
 from statistics import fmean, stdev
 
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 from playwright.sync_api import sync_playwright
@@ -317,3 +318,16 @@ def test_the_models_on_the_way_take_a_sample_of_the_test_rows(text_job, tmp_path
         assert "merged*" not in said.lower()
     log = (tmp_path / "0/run.log").read_text()
     assert log.index("The model is ready in") < log.index("Final scores")
+
+
+def test_with_no_test_rows_the_replies_are_those_that_were_scored(generation_job, tmp_path):
+    tasks = [task | {"test": None} for task in yaml.safe_load(generation_job.read_text())["tasks"]]
+    keys = {"tasks": tasks, "method": {"rounds": 1}, "polish": {"steps": 2, "keep": "always"}}
+    keys |= {"search": {"trials": 0, "first_rung": 2}, "store": str(tmp_path / "store")}
+    keys |= {"engine": "transformers", "resources.workers": 1}
+    result = raymerge.search(generation_job, tmp_path / "run", overrides=keys)
+    assert "Final scores" not in (tmp_path / "run/run.log").read_text()
+    lines = read_rows(tmp_path / "run/replies.jsonl")
+    for task, score in result["scores"]["merged"]["validation"]["tasks"].items():
+        own = (x["models"]["merged"]["score"] for x in lines if x["task"] == task)
+        assert fmean(own) == pytest.approx(score)

@@ -133,7 +133,12 @@ def _answers(
     samples = {model: _sample(context.plan) for model in models.values() if model not in whole}
     asked = [(models[name], split) for name in ("experts", "base") for split in SPLITS]
     asked += [(model, split) for model in models.values() for split in ("test", shown)]
-    return replace(context.evaluator(state), samples=samples).ask("Final scores", asked)
+    evaluator = replace(context.evaluator(state), samples=samples)
+    if context.plan.command == "search":
+        unscreened = {ADAPTER} if state.best.origin == "winner" else {ADAPTER, "merged"}
+        screened = [models[name] for name in state.models.keys() - unscreened]
+        evaluator = replace(evaluator, screened=screened)
+    return evaluator.ask("Final scores", asked)
 
 
 def _sample(plan: Plan, within: RowSet | None = None) -> RowSet:
