@@ -259,6 +259,10 @@ class Job(Section):
     def has_validation(self) -> bool:
         return any(task.has_rows("validation") for task in self.tasks)
 
+    @property
+    def has_floor(self) -> bool:
+        return any(map(self.floor_of, self.tasks))
+
     def floor_of(self, task: TaskSpec) -> float | None:
         return self.objective.floor if task.floor is None else task.floor
 

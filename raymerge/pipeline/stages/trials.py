@@ -90,7 +90,7 @@ class Trials(Stage):
             objective.value(t.row_scores) for t in journal.ended if t.status == "completed"
         ]
         start = objective.value(state.anchor.row_scores)
-        penalty = ", less any penalty for a floor" * any(map(plan.job.floor_of, plan.job.tasks))
+        penalty = ", less any penalty for a floor" * plan.job.has_floor
         limits = (
             limit.seconds_left if context.pace else None,
             asked.time and asked.time - journal.search_seconds,

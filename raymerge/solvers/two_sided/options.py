@@ -70,7 +70,7 @@ class TwoSidedOptions(Method):
         needs_trials |= generates and bool(
             not job.budget or polish.first or job.objective.length_penalty
         )
-        if search.trials is None and not (search.time or needs_trials or _has_floor(job)):
+        if search.trials is None and not (search.time or needs_trials or job.has_floor):
             search = search.with_defaults(trials=0)
         if polish.first is None and facts.is_search and search.trials != 0 and not polish.tune:
             polish = polish.with_defaults(first=True)
@@ -86,10 +86,6 @@ class TwoSidedOptions(Method):
         return super().identity() | (
             {"rounds": ("at most", self.rounds)} if self.stops_early else {}
         )
-
-
-def _has_floor(job: Job) -> bool:
-    return any(map(job.floor_of, job.tasks))
 
 
 def options_in(job: Job) -> TwoSidedOptions:
